@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support.models import write_tiny_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["TORCHFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """The folder of public datasets, configs and tokenizers."""
+    if not os.environ.get("TORCHFT_TEST_DATA"):
+        pytest.skip("TORCHFT_TEST_DATA does not name the folder of public test files")
+    return Path(os.environ["TORCHFT_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A Hugging Face folder with fp32 weights. Tests must not change it."""
+    return write_tiny_model(tmp_path_factory.mktemp("tiny_model"))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of HuggingFaceTB/SmolLM2-135M-Instruct, downloaded if need be."""
+    from huggingface_hub import snapshot_download
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))

@@ -1,0 +1,6 @@
+"""What `torchft` and run_train.sh exit with."""
+
+FINISHED = 0
+CRASHED = 1
+MISTAKE = 2
+STOPPED = 75  # EX_TEMPFAIL: the same command resumes the run

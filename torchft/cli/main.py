@@ -1,0 +1,66 @@
+"""Picks the command, and turns errors into messages and exit codes."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from torchft import __version__
+from torchft.cli import exit_codes
+from torchft.cli.options import keys_help, refuse_unknown, split_overrides
+from torchft.cli.output import show_logs
+from torchft.errors import TorchftError, UserError
+
+# Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
+COMMANDS = {
+    "train": "train or resume, as one process or one rank of torchrun",
+    "launch": "train under torchrun on this node's devices, as run_train.sh does",
+    "data": "show what will be trained on",
+    "plan": "estimate the memory per GPU, without a GPU or the weights",
+    "checkpoints": "list and verify a run's checkpoints",
+    "export": "write a Hugging Face folder or a PEFT adapter",
+    "eval": "measure loss and perplexity",
+    "generate": "answer a prompt, or chat",
+    "plot": "draw the curves of runs",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    show_logs()
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except TorchftError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return exit_codes.MISTAKE if isinstance(error, UserError) else exit_codes.CRASHED
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Without this, the flush at exit fails too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return exit_codes.FINISHED
+
+
+def _dispatch(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="torchft",
+        description="Fine-tune Llama models in plain PyTorch, from one TOML file.",
+        epilog=keys_help(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"torchft {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            allow_abbrev=False,
+            formatter_class=parser.formatter_class,
+        )
+        if argv[:1] == [name]:
+            module = importlib.import_module(f"torchft.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    overrides, others = split_overrides(argv)
+    args, unknown = parser.parse_known_args(others, argparse.Namespace(overrides=overrides, argv=argv[1:]))
+    refuse_unknown(unknown, args.command)
+    return args.run(args)

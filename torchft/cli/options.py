@@ -1,0 +1,63 @@
+"""`--config` and the `--section.key` overrides that commands share."""
+
+import argparse
+import re
+import textwrap
+from typing import Any
+
+from torchft.config import Config
+from torchft.config.keys import all_keys, find_key
+from torchft.errors import ConfigError, UserError
+
+_OVERRIDE = re.compile(r"--([\w-]+\.[\w.-]+)(?:=(.*))?", re.DOTALL)
+
+
+def add_config_argument(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    parser.add_argument(
+        "--config", metavar="FILE", default=default, help="a TOML file, or the name of a shipped one"
+    )
+    parser.epilog = keys_help()
+
+
+def load_config(args: argparse.Namespace) -> Config:
+    if args.config is None and not args.overrides:
+        raise ConfigError("give a config file with --config, such as --config quickstart.toml")
+    if args.config is None:
+        return Config.from_dict({}, args.overrides)
+    return Config.from_toml(args.config, args.overrides)
+
+
+def split_overrides(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """The `--section.key VALUE` arguments, parsed, and all the others."""
+    overrides, others, pending = {}, [], list(argv)
+    while pending:
+        word = pending.pop(0)
+        match = _OVERRIDE.fullmatch(word)
+        if match is None:
+            others.append(word)
+            continue
+        key, text = find_key(match[1].replace("-", "_")), match[2]
+        if text is None and pending and not pending[0].startswith("--"):
+            text = pending.pop(0)
+        if text is None and bool not in key.kinds:
+            raise ConfigError(f"--{key.name} needs a value. {key.help}")
+        overrides[key.name] = True if text is None else key.parse(text)
+    return overrides, others
+
+
+def refuse_unknown(words: list[str], command: str) -> None:
+    if not words:
+        return
+    if words[0].startswith("--") and command in ("train", "launch", "data", "plan"):
+        find_key(words[0].removeprefix("--").partition("=")[0].replace("-", "_"))
+    raise UserError(f"torchft {command} does not take {words[0]}. See torchft {command} --help")
+
+
+def keys_help() -> str:
+    lines = ["config keys, in the TOML file or as --section.key VALUE:"]
+    for key in all_keys().values():
+        text = key.help + (f" Default: {key.default}." if key.default else "")
+        lines.append(
+            textwrap.fill(text, 110, initial_indent=f"  --{key.name:<32}", subsequent_indent=" " * 36)
+        )
+    return "\n".join(lines)

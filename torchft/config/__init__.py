@@ -1,0 +1,35 @@
+"""The schema, TOML loading and overrides. Nothing here imports torch."""
+
+from torchft.config.config import Config
+from torchft.config.sections import (
+    AdapterConfig,
+    CheckpointConfig,
+    DataConfig,
+    EvalConfig,
+    LogConfig,
+    ModelConfig,
+    OptimizerConfig,
+    ParallelConfig,
+    PrecisionConfig,
+    ProfileConfig,
+    RunConfig,
+    ScheduleConfig,
+    TrainConfig,
+)
+
+__all__ = [
+    "AdapterConfig",
+    "CheckpointConfig",
+    "Config",
+    "DataConfig",
+    "EvalConfig",
+    "LogConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "ParallelConfig",
+    "PrecisionConfig",
+    "ProfileConfig",
+    "RunConfig",
+    "ScheduleConfig",
+    "TrainConfig",
+]

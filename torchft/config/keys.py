@@ -1,0 +1,163 @@
+"""The schema seen as dotted keys: listing them, reading them from text, and explaining mistakes in them."""
+
+import difflib
+import json
+import types
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import tomli
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from torchft.config.sections import Section
+from torchft.errors import ConfigError
+
+# What other trainers call some keys.
+_SYNONYMS = {
+    "learning_rate": "optimizer.lr",
+    "batch_size": "train.global_batch_size",
+    "max_steps": "train.steps",
+    "output_dir": "run.dir",
+    "r": "adapter.rank",
+}
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    field: FieldInfo
+
+    @property
+    def kinds(self) -> list[Any]:
+        """The types that the key takes, with unions and constraints unwrapped."""
+        return _unwrap(self.field.annotation)
+
+    @property
+    def choices(self) -> list[str]:
+        kinds = [item for kind in self.kinds for item in _items(kind)]
+        return [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+
+    @property
+    def default(self) -> str:
+        """The default as TOML, or nothing where there is none or it is worked out later."""
+        return (
+            "" if self.field.is_required() or self.field.default is None else json.dumps(self.field.default)
+        )
+
+    @property
+    def help(self) -> str:
+        choices = f" Choices: {', '.join(self.choices)}." if self.choices else ""
+        return f"{self.field.description}{choices}"
+
+    def parse(self, text: str) -> Any:
+        """A value typed on the command line: TOML, except that text and simple lists need no quotes."""
+        if text == "none" and text not in self.choices and type(None) in self.kinds:
+            return None
+        takes_list = any(get_origin(kind) is list for kind in self.kinds)
+        if str in self.kinds and not (takes_list and text.startswith("[")):
+            return text
+        if takes_list:
+            value = _toml_or_text(text)
+            if isinstance(value, list):
+                return value
+            if any(str in _items(kind) for kind in self.kinds):
+                return [text]
+            return [_toml_or_text(item.strip()) for item in text.strip("[]").split(",")]
+        return _toml_or_text(text.lower() if bool in self.kinds else text)
+
+
+def _unwrap(annotation: Any) -> list[Any]:
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return _unwrap(get_args(annotation)[0])
+    if origin in (Union, types.UnionType):
+        return [kind for member in get_args(annotation) for kind in _unwrap(member)]
+    return [annotation]
+
+
+def _items(kind: Any) -> list[Any]:
+    return _unwrap(get_args(kind)[0]) if get_origin(kind) is list else [kind]
+
+
+def _toml_or_text(text: str) -> Any:
+    try:
+        return tomli.loads(f"value = {text}")["value"]
+    except tomli.TOMLDecodeError:
+        return text
+
+
+@cache
+def all_keys() -> dict[str, Key]:
+    """Every key of the schema, in its order."""
+    sections = {kind.__name__.removesuffix("Config").lower(): kind for kind in Section.__subclasses__()}
+    return {
+        f"{section}.{name}": Key(f"{section}.{name}", field)
+        for section, kind in sections.items()
+        if section
+        for name, field in kind.model_fields.items()
+    }
+
+
+def find_key(name: str) -> Key:
+    keys = all_keys()
+    if name in keys:
+        return keys[name]
+    leaf = name.lower().rpartition(".")[2]
+    same_leaf = [key for key in keys if key.endswith(f".{leaf}")]
+    nearest = _SYNONYMS.get(leaf) or _nearest(name, same_leaf or keys)
+    raise ConfigError(f"unknown config key {name}. Did you mean {nearest}?")
+
+
+def _nearest(word: str, options: Iterable[str]) -> str:
+    return difflib.get_close_matches(word.lower(), list(options), n=1, cutoff=0)[0]
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Sections to dotted keys. An empty or absent section stays under its own name."""
+    sections = {key.partition(".")[0] for key in all_keys()}
+    flat = {}
+    for name, table in values.items():
+        if isinstance(table, Mapping) and table:
+            flat |= {find_key(f"{name}.{key}").name: value for key, value in table.items()}
+        elif name in sections:
+            if table not in (None, {}):
+                raise ConfigError(f"{name} is a section: put its keys under [{name}]")
+            flat[name] = table
+        elif isinstance(table, Mapping):
+            raise ConfigError(f"unknown config section [{name}]. Did you mean [{_nearest(name, sections)}]?")
+        else:
+            flat[find_key(name).name] = table
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys to sections. None stands for the default, of a key or of a whole section."""
+    tables: dict[str, Any] = {}
+    for name, value in flat.items():
+        section, _, key = name.partition(".")
+        if value is not None:
+            tables.setdefault(section, {}).update({key: value} if key else {})
+        elif not key:
+            tables.pop(section, None)
+    return tables
+
+
+def explain(error: ValidationError) -> ConfigError:
+    """One line for each key that is wrong."""
+    lines: dict[str, str] = {}
+    for problem in error.errors():
+        name = ".".join(map(str, problem["loc"][:2]))
+        reason = problem["msg"].removeprefix("Value error, ")
+        if name not in all_keys():
+            line = reason
+        elif problem["type"] == "missing":
+            line = f"{name} is required. {all_keys()[name].help}"
+        else:
+            line = f"{name} = {problem['input']!r}: {reason.replace('Input should', 'it should')}."
+            if problem["type"] == "literal_error":
+                line += f" Did you mean {_nearest(str(problem['input']), all_keys()[name].choices)!r}?"
+        lines.setdefault(name, line)
+    return ConfigError("\n".join(lines.values()))

@@ -1,0 +1,240 @@
+"""One class for each TOML section. A key's docstring is its line in `--help` and in the reference."""
+
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+DtypeName = Literal["fp32", "bf16", "fp16"]
+Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        strict=True,
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+
+class RunConfig(Section):
+    dir: Text
+    """Where the run is kept. Default: runs/<config name>; required when the config comes from no file."""
+    seed: NonNegativeInt = 0
+    """Decides the data order, the evaluation split, dropout and random weights."""
+    allow_changes: bool = False
+    """Resume although the rate, the batch size or the like has changed."""
+    max_minutes: PositiveFloat | None = None
+    """Save and stop before this much wall-clock time has passed."""
+
+
+class ModelConfig(Section):
+    source: Text
+    """A hub name, a Hugging Face folder or a Meta folder."""
+    init: Literal["pretrained", "random"] = "pretrained"
+    """Random weights need only the source's config and tokenizer."""
+    revision: Text | None = None
+    """The hub branch, tag or commit. It is pinned to a commit when the run starts."""
+    tokenizer: Text | None = None
+    """A hub name, folder or file to take the tokenizer from. Default: the source."""
+    chat_template: Text | None = None
+    """A .jinja file to use in place of the tokenizer's chat template."""
+    quantize: Literal["nf4"] | None = None
+    """Hold the frozen projections in 4 bits (QLoRA). Needs an adapter."""
+    add_tokens: list[Text] = []
+    """New tokens, added to the tokenizer and the embeddings."""
+
+
+class AdapterConfig(Section):
+    rank: PositiveInt = 16
+    """The LoRA rank. Without an [adapter] section or an --adapter.* override, all weights train."""
+    alpha: PositiveFloat = 32.0
+    """The adapter's output is scaled by alpha / rank."""
+    dropout: BelowOne = 0.0
+    """Dropout on the adapter's input."""
+    targets: Annotated[list[Projection], Field(min_length=1)] = list(get_args(Projection))
+    """The projections that get an adapter."""
+    also_train: list[Literal["embed_tokens", "lm_head", "norm"]] = []
+    """Base weights that train beside the adapter."""
+    init_from: Text | None = None
+    """A PEFT adapter (folder or hub name) to go on training. Its settings are the defaults here."""
+
+
+class DataConfig(Section):
+    train: Text | list[Text] | None = None
+    """A path or glob, or a list of them. Required, unless records are given to the Trainer."""
+    weights: list[PositiveFloat] | None = None
+    """For each entry of data.train, its share of an epoch's examples. Default: each example once."""
+    eval: Text | list[Text] | None = None
+    """Held-out data, given like data.train."""
+    eval_fraction: BelowOne = 0.0
+    """The share of data.train to hold out, in place of data.eval."""
+    prompt: Text | None = None
+    """Builds the user's turn from any columns, as in "{question}"."""
+    completion: Text | None = None
+    """Builds the assistant's turn, as in "{answer}"."""
+    system: Text | None = None
+    """Builds the system turn, for chats that have none."""
+    max_seq_len: Annotated[int, Field(ge=2)] = 2048
+    """The most tokens in a sequence."""
+    train_on: Literal["assistant", "last_turn", "all"] = "assistant"
+    """The tokens of a chat that the loss covers."""
+    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    """What to do with a chat longer than data.max_seq_len."""
+    bad_records: Literal["error", "skip"] = "error"
+    """Stop at a record that cannot be used, or count it and go on."""
+    shuffle: bool = True
+    """Take each epoch in a new order."""
+    template_date: Annotated[str, Field(pattern=r"^\d{4}-\d\d-\d\d$")] | None = None
+    """The date (YYYY-MM-DD) that a chat template sees. Default: the day the run starts."""
+    cache_dir: Text | None = None
+    """Where tokenized data is kept. Default: $TORCHFT_CACHE, or ~/.cache/torchft."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.eval and self.eval_fraction:
+            raise ValueError("set data.eval or data.eval_fraction, not both")
+        if (self.prompt is None) != (self.completion is None):
+            raise ValueError("data.prompt and data.completion go together: set both")
+        entries = len(self.train) if isinstance(self.train, list) else 1
+        if self.weights is not None and len(self.weights) != entries:
+            raise ValueError(f"data.weights needs one number for each of the {entries} entries of data.train")
+        return self
+
+
+class TrainConfig(Section):
+    objective: Literal["sft", "dpo"] = "sft"
+    """Supervised fine-tuning, or direct preference optimization on chosen/rejected pairs."""
+    dpo_beta: PositiveFloat = 0.1
+    """How strongly DPO holds the model to its starting weights."""
+    global_batch_size: PositiveInt = 32
+    """Examples in an optimizer step, over all ranks."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens that a rank holds at once; changes speed and memory only. Default: chosen for the device."""
+    epochs: PositiveInt = 1
+    """Passes over the data."""
+    steps: NonNegativeInt | None = None
+    """Optimizer steps. When set, it alone decides the length."""
+    share_prefixes: bool = True
+    """Compute a prefix that examples have in common once."""
+    deterministic: bool = False
+    """Use deterministic CUDA kernels, for a bit-identical resume. Turns compile off by default."""
+    max_skipped_steps: PositiveInt = 5
+    """Stop after this many steps in a row with a non-finite loss or gradient."""
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw"] = "adamw"
+    """The optimizer. The library takes any other as a factory."""
+    lr: NonNegativeFloat | None = None
+    """The peak learning rate. Default: 2e-5, or 2e-4 with an adapter."""
+    betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """The decay rates of the two moments."""
+    eps: PositiveFloat = 1e-8
+    """Added to the denominator."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay, never on norms or biases."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Clip the gradient to this norm. 0: no clipping."""
+
+
+class ScheduleConfig(Section):
+    kind: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """How the rate falls after warm-up. wsd holds it, then lowers it linearly."""
+    warmup_fraction: Fraction = 0.03
+    """The share of the steps over which the rate rises, rounded up."""
+    warmup_steps: NonNegativeInt | None = None
+    """The warm-up in steps, in place of schedule.warmup_fraction."""
+    decay_fraction: Fraction = 0.2
+    """For wsd: the share of the steps over which the rate falls."""
+    min_lr_fraction: Fraction = 0.0
+    """The floor that the rate falls toward, as a share of optimizer.lr."""
+
+
+class PrecisionConfig(Section):
+    policy: Literal["auto", "fp32", "bf16-mixed", "bf16-pure", "fp16-mixed"] = "auto"
+    """A row of the dtype table. auto: bf16-mixed on a GPU with bf16, else fp16-mixed; fp32 on a CPU."""
+    frozen: DtypeName | None = None
+    """The dtype of frozen weights, in place of the policy's."""
+    trainable: DtypeName | None = None
+    """The dtype of trainable weights, in place of the policy's."""
+    compute: DtypeName | None = None
+    """The dtype of activations and products, in place of the policy's."""
+    reduce: DtypeName | None = None
+    """The dtype in which gradients are summed over ranks, in place of the policy's."""
+    optimizer: DtypeName | None = None
+    """The dtype of the optimizer's moments, in place of the policy's."""
+    loss_scaling: bool | None = None
+    """Whether the loss is scaled. Default: where compute is fp16."""
+
+
+class ParallelConfig(Section):
+    replicate: PositiveInt = 1
+    """Copies of the model, each sharded over its share of the ranks. Above 1: HSDP."""
+    recompute: Literal["auto", "none", "selective", "full"] = "auto"
+    """Activation checkpointing. auto: the least that fits."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and optimizer state in host memory."""
+    reshard_after_forward: bool | None = None
+    """Free a block's gathered weights after each use. Default: only where memory needs it."""
+    compile: bool | None = None
+    """Compile each block with torch.compile. Default: on for CUDA."""
+    timeout_seconds: PositiveFloat = 600.0
+    """How long a rank may be silent before the job fails."""
+
+
+class CheckpointConfig(Section):
+    every_steps: PositiveInt | None = None
+    """Save after every so many steps."""
+    every_minutes: NonNegativeFloat = 15.0
+    """Save when this long has passed since the last save. 0: never by the clock."""
+    keep: PositiveInt = 3
+    """How many of the newest checkpoints stay. The best by evaluation loss stays too."""
+    background: bool = True
+    """Write while training goes on, from a copy in host memory."""
+    save_optimizer: bool = True
+    """false makes checkpoints smaller, but an exact resume impossible."""
+    missing_optimizer: Literal["error", "reset"] = "error"
+    """What a resume does when the checkpoint has no optimizer state."""
+    init_from: Text | None = None
+    """A checkpoint or run whose weights start this new run."""
+
+
+class EvalConfig(Section):
+    every_steps: PositiveInt | None = None
+    """Default: after each epoch. There is also one before the first step and after the last."""
+    prompts: list[Text] = []
+    """Prompts to answer at each evaluation."""
+    max_tokens: PositiveInt = 64
+    """The longest reply to one of eval.prompts."""
+
+
+class ExportConfig(Section):
+    final: bool = True
+    """Write export/ when the run finishes."""
+
+
+class LogConfig(Section):
+    tensorboard: bool = False
+    """Write TensorBoard events under the run directory."""
+    wandb_project: Text | None = None
+    """Log to this Weights & Biases project."""
+
+
+class ProfileConfig(Section):
+    steps: list[PositiveInt] = []
+    """The steps to record with torch.profiler, as traces under the run directory."""

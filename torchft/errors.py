@@ -1,0 +1,33 @@
+"""The errors that torchft raises on purpose. Each message names the cause and the mend."""
+
+
+class TorchftError(Exception):
+    """The base of them all. The command line prints these without a traceback."""
+
+
+class UserError(TorchftError):
+    """Something given to torchft is wrong, so that running it again would not help."""
+
+
+class ConfigError(UserError):
+    """A key or value of the config is wrong, or conflicts with the run being resumed."""
+
+
+class DataError(UserError):
+    """A dataset, tokenizer or chat template cannot be used."""
+
+
+class ModelError(UserError):
+    """A model or adapter cannot be found, read or represented."""
+
+
+class CheckpointError(UserError):
+    """A checkpoint is missing, damaged or does not match what it is loaded into."""
+
+
+class StorageError(TorchftError):
+    """A checkpoint or export could not be written."""
+
+
+class TrainingError(TorchftError):
+    """The run cannot go on: it diverged, ran out of memory or lost a rank."""

@@ -1,0 +1,36 @@
+"""The numbers that define a model."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's stretching of the low RoPE frequencies."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_positions: int
+
+
+@dataclass(frozen=True)
+class ModelArgs:
+    """A Llama's shape. Mistral, Qwen2.5 and Qwen3 are the options at the end."""
+
+    vocab_size: int
+    dim: int
+    ffn_dim: int
+    n_layers: int
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    norm_eps: float = 1e-5
+    rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    tie_embeddings: bool = False
+    max_positions: int = 2048
+    init_std: float = 0.02
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    # Full attention equals windowed attention up to this length; longer sequences are refused.
+    sliding_window: int | None = None

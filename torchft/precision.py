@@ -1,0 +1,98 @@
+"""The dtype policy table: the only place where a dtype is chosen."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from torchft.config import PrecisionConfig
+from torchft.errors import ConfigError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FP32, _BF16, _FP16 = DTYPES.values()
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return {value: name for name, value in DTYPES.items()}.get(dtype, str(dtype).removeprefix("torch."))
+
+
+def narrows(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether the cast can change a value. bf16 and fp16 each hold values that the other cannot."""
+    return target not in (source, _FP32)
+
+
+@dataclass(frozen=True)
+class DtypePolicy:
+    """One row of the table. RoPE angles, norm statistics and the loss are fp32 in every row."""
+
+    name: str
+    frozen: torch.dtype
+    trainable: torch.dtype
+    compute: torch.dtype
+    reduce: torch.dtype
+    optimizer: torch.dtype
+    loss_scaling: bool
+
+    def __post_init__(self) -> None:
+        for impossible, reason in [
+            (self.trainable == _FP16, "updates underflow fp16 weights: set precision.trainable to fp32"),
+            (self.optimizer == _FP16, "Adam's moments underflow fp16: set precision.optimizer to fp32"),
+            (
+                self.compute == _FP16 and not self.loss_scaling,
+                "fp16 gradients underflow unless the loss is scaled: leave precision.loss_scaling on",
+            ),
+            (
+                self.reduce == _FP16 and not self.loss_scaling,
+                "precision.reduce = fp16 needs loss scaling: use bf16 or fp32",
+            ),
+            (
+                self.loss_scaling and self.trainable != _FP32,
+                "loss scaling needs precision.trainable = fp32",
+            ),
+        ]:
+            if impossible:
+                raise ConfigError(f"impossible precision ({self}): {reason}")
+
+    @staticmethod
+    def named(name: str, device: torch.device | str = "cpu") -> "DtypePolicy":
+        """The row of this name. "auto" is the row that suits `device`."""
+        if name == "auto":
+            device = torch.device(device)
+            if device.type != "cuda":
+                return POLICIES["fp32"]
+            has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+            return POLICIES["bf16-mixed" if has_bf16 else "fp16-mixed"]
+        if name not in POLICIES:
+            raise ConfigError(f"unknown dtype policy {name!r}: choose auto, {', '.join(POLICIES)}")
+        return POLICIES[name]
+
+    def storage(self, trainable: bool) -> torch.dtype:
+        """The dtype in which a weight is kept."""
+        return self.trainable if trainable else self.frozen
+
+    def __str__(self) -> str:
+        cells = ", ".join(f"{cell} {dtype_name(getattr(self, cell))}" for cell in _DTYPE_CELLS)
+        return f"{self.name}: {cells}, {'with' if self.loss_scaling else 'no'} loss scaling"
+
+
+_DTYPE_CELLS = ("frozen", "trainable", "compute", "reduce", "optimizer")
+
+POLICIES = {
+    row.name: row
+    for row in [
+        #           name          frozen trainable compute reduce optimizer loss scaling
+        DtypePolicy("fp32",       _FP32, _FP32,    _FP32,  _FP32, _FP32,    False),
+        DtypePolicy("bf16-mixed", _BF16, _FP32,    _BF16,  _FP32, _FP32,    False),
+        DtypePolicy("bf16-pure",  _BF16, _BF16,    _BF16,  _FP32, _BF16,    False),
+        DtypePolicy("fp16-mixed", _FP16, _FP32,    _FP16,  _FP32, _FP32,    True),
+    ]
+}  # fmt: skip
+
+
+def resolve_policy(config: PrecisionConfig, device: torch.device | str) -> DtypePolicy:
+    """The configured row, with its overridden cells."""
+    row = DtypePolicy.named(config.policy, device)
+    cells = {cell: DTYPES[name] for cell in _DTYPE_CELLS if (name := getattr(config, cell))}
+    scaling = config.loss_scaling
+    if scaling is None:
+        scaling = cells.get("compute", row.compute) == _FP16
+    return replace(row, **cells, loss_scaling=scaling)  # type: ignore[arg-type]
