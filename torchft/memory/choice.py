@@ -1,0 +1,45 @@
+"""Chooses the layout settings that the config leaves open."""
+
+from dataclasses import replace
+from typing import get_args
+
+from torchft.memory.estimate import peak_usage
+from torchft.memory.job import Job, Layout, Recompute
+
+# Shares of the device's memory. The rest is for the CUDA context, NCCL's buffers and fragmentation.
+FITS = 0.9
+ROOMY = 0.8  # memory is spent on speed only up to here
+
+_SMALLEST_TOKENS = 256
+_EFFICIENT_TOKENS = 2048  # recomputing is better than going below this
+_LARGEST_TOKENS = {"cpu": 2048, "cuda": 16384}
+
+
+def fastest_layout(job: Job, device_bytes: float) -> Layout:
+    """The least recomputation that fits, then what else there is room for. If none fits, the leanest."""
+
+    def within(share: float, layout: Layout) -> bool:
+        return peak_usage(job, layout).total <= share * device_bytes
+
+    parallel, tokens = job.config.parallel, job.config.train.micro_batch_tokens
+    modes = get_args(Recompute) if parallel.recompute == "auto" else (parallel.recompute,)
+    reshard = parallel.reshard_after_forward
+    for mode in modes:
+        layout = Layout(tokens or _EFFICIENT_TOKENS, mode, reshard is not False)
+        if within(FITS, layout):
+            break
+    else:
+        while not tokens and not within(FITS, layout):
+            half = layout.micro_batch_tokens // 2
+            if half < max(_SMALLEST_TOKENS, job.longest_example):
+                break
+            layout = replace(layout, micro_batch_tokens=half)
+
+    if reshard is None and within(ROOMY, gathered := replace(layout, reshard_after_forward=False)):
+        layout = gathered
+    while not tokens and layout.micro_batch_tokens < _LARGEST_TOKENS[job.device_type]:
+        doubled = replace(layout, micro_batch_tokens=2 * layout.micro_batch_tokens)
+        if not within(ROOMY, doubled):
+            break
+        layout = doubled
+    return layout
