@@ -1,0 +1,138 @@
+import fcntl
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+from tests.support.ranks import run_ranks, start_ranks
+from torchft.config import ParallelConfig
+from torchft.errors import ConfigError, DataError, TrainingError, UserError
+from torchft.parallel import world as world_module
+from torchft.parallel.layout import check_layout
+from torchft.parallel.world import World
+
+
+def error_of(function, *args):
+    with pytest.raises(Exception) as caught:
+        function(*args)
+    return caught.type, str(caught.value)
+
+
+def test_a_layout_that_does_not_divide_is_refused_with_those_that_would():
+    check_layout(12, 4)
+    with pytest.raises(ConfigError, match=r"replicate = 5 .* 12\. These would: 1, 2, 3, 4, 6, 12$"):
+        check_layout(12, 5)
+
+
+@pytest.mark.parametrize(
+    ("replicate", "shards"),
+    [(1, [[0, 1, 2, 3]] * 4), (2, [[0, 1], [0, 1], [2, 3], [2, 3]]), (4, [[0], [1], [2], [3]])],
+)
+def test_neighbouring_ranks_share_a_copy(replicate, shards):
+    def place():
+        world = World(ParallelConfig(replicate=replicate))
+        return dist.get_process_group_ranks(world.shard_group), world.shard_rank
+
+    expected = [(group, group.index(rank)) for rank, group in enumerate(shards)]
+    assert run_ranks(4, place) == expected
+
+
+@pytest.mark.parametrize(("size", "replicate", "join"), [(1, 1, False), (2, 1, False), (2, 2, True)])
+def test_worlds_follow_one_another_and_leave_the_callers_group(size, replicate, join):
+    def twice():
+        sums = []
+        for _ in range(2):
+            world = World(ParallelConfig(replicate=replicate))
+            layer = fully_shard(torch.nn.Linear(4, 4, bias=False), mesh=world.mesh)
+            layer(torch.ones(4)).sum().backward()
+            sums.append((layer.weight.grad * 2).sum().full_tensor().item())
+            world.ranks.any(False)
+            world.close()
+            world.close()
+        return sums, dist.is_initialized()
+
+    assert run_ranks(size, twice, join=join) == [([32, 32], join)] * size
+
+
+def test_a_refused_layout_leaves_no_group_behind():
+    def refuse():
+        return error_of(World, ParallelConfig(replicate=2))[0], dist.is_initialized()
+
+    assert run_ranks(1, refuse, join=False) == [(ConfigError, False)]
+
+
+def test_half_of_torchruns_variables_are_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UserError, match="WORLD_SIZE is set without RANK"):
+        World(ParallelConfig())
+
+
+def test_ranks_that_differ_all_hear_which_keys_do():
+    def check():
+        layouts = error_of(World, ParallelConfig(replicate=1 + 2 * (dist.get_rank() == 1)))
+        world = World(ParallelConfig())
+        world.check_same({"data": "abc"})
+        facts = {"data": "abc", "optimizer.lr": 0.1} | (
+            {"optimizer.lr": 0.2, "x": 1} if world.rank == 2 else {}
+        )
+        return layouts, error_of(world.check_same, facts)
+
+    for layouts, (kind, message) in run_ranks(3, check):
+        assert "parallel.replicate: 1 on rank 0, 3 on rank 1" in layouts[1]
+        assert kind is ConfigError
+        assert message.splitlines()[1:] == [
+            "  optimizer.lr: 0.1 on rank 0, 0.2 on rank 2",
+            "  x: None on rank 0, 1 on rank 2",
+        ]
+
+
+def test_a_folder_that_is_not_shared_is_refused_on_every_rank(tmp_path):
+    def check():
+        world_module._SHARED_FILE_SECONDS = 0.2
+        world = World(ParallelConfig())
+        world.check_shared(tmp_path / "shared")
+        return error_of(world.check_shared, tmp_path / f"local-{world.rank}")
+
+    for kind, message in run_ranks(2, check):
+        assert kind is ConfigError
+        assert "rank 1" in message and "all nodes share" in message
+    assert not list(tmp_path.rglob(".probe*"))
+
+
+def test_preparing_outlasts_the_timeout_and_shares_an_error():
+    def prepare():
+        dist.barrier()
+        world = World(ParallelConfig(timeout_seconds=1.5))
+        with pytest.raises(DataError, match="bad record"), world.preparing():
+            if world.rank == 1:
+                time.sleep(2)
+                raise DataError("bad record")
+        return world.ranks.gather(world.rank)
+
+    assert run_ranks(2, prepare) == [[0, 1]] * 2
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_rank_ends_preparing_even_for_one_that_waits_for_a_lock(fault, tmp_path):
+    def prepare():
+        dist.barrier()
+        world = World(ParallelConfig(timeout_seconds=1.5))
+        with pytest.raises(TrainingError, match="died or fallen silent"), world.preparing():
+            if world.rank == 1:
+                os.kill(os.getpid(), fault)
+            with open(tmp_path / "lock") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+        os._exit(42)
+
+    with open(tmp_path / "lock", "w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        processes = [process for process, _ in start_ranks(2, prepare)]
+        processes[0].join(30)
+        code = processes[0].exitcode
+        for process in processes:
+            process.kill()
+    assert code == 42

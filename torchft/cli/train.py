@@ -1,0 +1,106 @@
+"""`torchft train`: one process, or one rank of torchrun."""
+
+import argparse
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING
+
+from torchft.cli import exit_codes
+from torchft.cli.failure import LAUNCHER_PID, Ending, report, report_error
+from torchft.cli.options import add_config_argument, load_config
+from torchft.cli.streams import outliving_the_reader
+from torchft.config import Config
+from torchft.sinks.metrics import EvalMetrics, StepMetrics
+
+if TYPE_CHECKING:
+    from torchft.sinks.console import Console
+    from torchft.train.trainer import Trainer
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOPPED_EARLY = Ending(exit_codes.STOPPED, "stopped before training began; the same command starts again")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with outliving_the_reader(), ExitStack() as stack:
+        try:
+            return _train(load_config(args), stack)
+        except Exception as error:
+            # Before the Trainer closes: that cuts the other ranks off, and may itself wait for them.
+            code = report_error(error)
+            stack.__exit__(*sys.exc_info())
+            return code
+
+
+def _train(config: Config, stack: ExitStack) -> int:
+    progress = _Progress()
+    stack.enter_context(_quitting_until_started(progress))
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        parent = int(os.environ.get(LAUNCHER_PID, os.getppid()))
+        threading.Thread(target=_stop_when_orphaned, args=(parent,), daemon=True).start()
+
+    from torchft.train.trainer import Trainer
+
+    trainer = stack.enter_context(Trainer(config, callbacks=[progress], handle_signals=True))
+    with closing(progress):
+        trainer.fit()
+    return exit_codes.STOPPED if trainer.state == "stopped" else exit_codes.FINISHED
+
+
+class _Progress:
+    """The callback that shows the run on rank 0's console."""
+
+    def __init__(self) -> None:
+        self.started = False
+        self._console: Console | None = None
+
+    def on_start(self, trainer: "Trainer") -> None:
+        from torchft.sinks.console import Console
+
+        self.started = True
+        if trainer.rank == 0:
+            self._console = Console(trainer.step, trainer.total_steps)
+
+    def on_step(self, trainer: "Trainer", metrics: StepMetrics) -> None:
+        if self._console:
+            self._console.step(metrics)
+
+    def on_eval(self, trainer: "Trainer", metrics: EvalMetrics) -> None:
+        if self._console:
+            self._console.evaluation(metrics)
+
+    def close(self) -> None:
+        if self._console:
+            self._console.close()
+
+
+@contextmanager
+def _quitting_until_started(progress: _Progress) -> Iterator[None]:
+    """Handle the stop signals outside the loop, where the Trainer does not."""
+
+    def handle(*_: object) -> None:
+        # Set-up has nothing to lose, and unwinding it would wait for downloads and for other ranks.
+        if not progress.started:
+            os._exit(report(STOPPED_EARLY))
+
+    previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _stop_when_orphaned(parent: int) -> None:
+    """torchrun gives each rank a session of its own, so a rank would train on after torchrun is killed."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGTERM)
