@@ -3,15 +3,62 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torchft.errors import (
+    CheckpointError,
+    ConfigError,
+    DataError,
+    ModelError,
+    StorageError,
+    TorchftError,
+    TrainingError,
+    UserError,
+)
+
 if TYPE_CHECKING:
+    from torchft.checkpoint import CheckpointManager, ModelState, OptimizerState
     from torchft.config import Config
+    from torchft.model.llama import Llama
+    from torchft.precision import DtypePolicy
+    from torchft.train.callbacks import Callback, EarlyStopping
+    from torchft.train.objectives import Objective
+    from torchft.train.trainer import Trainer
 
 __version__ = "0.1.0"
 
-__all__ = ["Config"]
+__all__ = [
+    "Callback",
+    "CheckpointError",
+    "CheckpointManager",
+    "Config",
+    "ConfigError",
+    "DataError",
+    "DtypePolicy",
+    "EarlyStopping",
+    "Llama",
+    "ModelError",
+    "ModelState",
+    "Objective",
+    "OptimizerState",
+    "StorageError",
+    "TorchftError",
+    "Trainer",
+    "TrainingError",
+    "UserError",
+]
 
 # Imported on first use, so that help and config errors do not wait for torch.
-_HOMES = {"Config": "config"}
+_HOMES = {
+    "Callback": "train.callbacks",
+    "CheckpointManager": "checkpoint",
+    "Config": "config",
+    "DtypePolicy": "precision",
+    "EarlyStopping": "train.callbacks",
+    "Llama": "model.llama",
+    "ModelState": "checkpoint",
+    "Objective": "train.objectives",
+    "OptimizerState": "checkpoint",
+    "Trainer": "train.trainer",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,8 @@
 """The errors that torchft raises on purpose. Each message names the cause and the mend."""
 
+import errno
+import os
+
 
 class TorchftError(Exception):
     """The base of them all. The command line prints these without a traceback."""
@@ -26,7 +29,12 @@ class CheckpointError(UserError):
 
 
 class StorageError(TorchftError):
-    """A checkpoint or export could not be written."""
+    """A checkpoint, an export or another file of the run could not be written."""
+
+    @classmethod
+    def writing(cls, path: os.PathLike[str], error: OSError) -> "StorageError":
+        cause = "disk full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror or str(error)
+        return cls(f"cannot write {path}: {cause}")
 
 
 class TrainingError(TorchftError):

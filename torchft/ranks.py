@@ -58,8 +58,11 @@ class Ranks:
         except Exception as error:
             kind = type(error) if isinstance(error, TorchftError) else TrainingError
             message = str(error) if isinstance(error, TorchftError) else f"{type(error).__name__}: {error}"
+            self.any(True)
             self.gather((kind, message))
             raise
+        if not self.any(False)[0]:
+            return
         for rank, failure in enumerate(self.gather(None)):
             if failure is not None:
                 kind, message = failure

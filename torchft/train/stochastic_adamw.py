@@ -72,7 +72,9 @@ class StochasticAdamW(torch.optim.Optimizer):
                     piece.copy_(round_stochastically(values, generator))
 
 
-def _adamw(weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: int, group: dict[str, Any]) -> None:
+def _adamw(
+    weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: int, group: dict[str, Any]
+) -> None:
     lr, (beta1, beta2) = group["lr"], group["betas"]
     mean.lerp_(grad, 1 - beta1)
     square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)

@@ -1,0 +1,99 @@
+"""Building the sharded model and its optimizer, and filling in the base weights."""
+
+import hashlib
+import logging
+from typing import Any
+
+import torch
+
+from torchft.formats.weights import Weights
+from torchft.model.llama import Llama
+from torchft.model.tuning import choose_attention
+from torchft.parallel.sharding import parallelize
+from torchft.parallel.world import World
+from torchft.precision import dtype_name
+from torchft.runs.build import (
+    build_model,
+    fingerprint,
+    load_weights,
+    main_dtype,
+    open_base,
+    warn_of_untrained_stop_token,
+)
+from torchft.train import resume
+from torchft.train.learner import Learner
+from torchft.train.loss_scale import LossScale
+from torchft.train.optimizers import OptimizerFactory, adamw, parameter_groups
+from torchft.train.preparation import Preparation
+
+logger = logging.getLogger(__name__)
+
+
+def build_learner(prepared: Preparation, world: World, optimizer: OptimizerFactory | None) -> Learner:
+    """A learner whose weights are allocated, shard by shard, and not yet filled."""
+    config, policy = prepared.config, prepared.policy
+    model = build_model(prepared.inputs.args, config, policy)
+    choose_attention(model, world.device, policy.compute)
+    sharding = parallelize(model, world.mesh, config.parallel, policy, reduce_once=prepared.plan.reduce_once)
+    model.to_empty(device="cpu" if config.parallel.cpu_offload else world.device)
+    if prepared.inputs.args.tie_embeddings:
+        # to_empty unties weights that FSDP does not manage.
+        model.lm_head.weight = model.model.embed_tokens.weight
+    factory = optimizer or adamw(model, config.optimizer, policy, config.run.seed, world.shard_rank)
+    return Learner(
+        model,
+        sharding,
+        factory(parameter_groups(model, config.optimizer)),
+        world,
+        config.optimizer.max_grad_norm,
+        LossScale() if policy.loss_scaling else None,
+    )
+
+
+def load_base(
+    model: Llama, prepared: Preparation, world: World, saved: dict[str, Any] | None
+) -> dict[str, Any]:
+    """Fill in the base's weights where no checkpoint will, and return what identifies them."""
+    config = prepared.config
+    changes = resume.changes_between(saved["config"], config) if saved else {}
+    all_saved = saved is not None and config.adapter is None
+    if saved and all_saved and not changes.keys() & {"model.source", "model.revision"}:
+        return saved["base"]
+
+    with world.preparing():
+        base = open_base(prepared.inputs)
+        sample = _sample(base)
+    world.check_same({"the model's weights": sample})
+    identity = {"fingerprint": fingerprint(base, world.ranks), "dtype": dtype_name(main_dtype(base))}
+    if saved:
+        resume.check_content("base", saved["base"]["fingerprint"], identity["fingerprint"], changes, config)
+    if not all_saved:
+        with world.preparing():
+            load_weights(model, base, prepared.inputs, prepared.policy)
+            warn_of_untrained_stop_token(base, prepared.inputs)
+    return prepared.facts["base"] | identity
+
+
+def _sample(base: Weights) -> str:
+    """A digest of some first rows. The fingerprint is shared work, so it cannot tell ranks' copies apart."""
+    digest = hashlib.sha256()
+    names = sorted(base.shapes)
+    for name in names[:: max(1, len(names) // 8)]:
+        digest.update(base.read(name, slice(0, 1)).contiguous().view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def report(learner: Learner, prepared: Preparation, world: World, source_dtype: str) -> None:
+    config, plan = prepared.config, prepared.plan
+    trainable = learner.trainable_parameters
+    method = "full" if config.adapter is None else "QLoRA" if config.model.quantize else "LoRA"
+    logger.info("model: %s, %s, %s trainable parameters", config.model.source, method, f"{trainable:,}")
+    logger.info("precision: %s; the source is %s", prepared.policy, source_dtype)
+    logger.info(
+        "layout: %d x %s%s, %d tokens a micro-batch, recompute %s",
+        world.size,
+        world.device.type,
+        f" in {config.parallel.replicate} replicas" if config.parallel.replicate > 1 else "",
+        plan.micro_batch_tokens,
+        plan.recompute,
+    )

@@ -1,0 +1,77 @@
+"""Hooks into the loop."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch.distributed.checkpoint.stateful import Stateful
+
+from torchft.sinks.metrics import EvalMetrics, StepMetrics
+
+if TYPE_CHECKING:
+    from torchft.train.trainer import Trainer
+
+
+class Callback:
+    """The hooks that a callback may have; any object with some of them will do. They run on every rank.
+
+    One with `state_dict` and `load_state_dict` is checkpointed with the run.
+    """
+
+    def on_start(self, trainer: "Trainer") -> None:
+        """Before the first step of this process, on a resume too."""
+
+    def on_step(self, trainer: "Trainer", metrics: StepMetrics) -> None:
+        """After each step, before its evaluation and its checkpoint."""
+
+    def on_eval(self, trainer: "Trainer", metrics: EvalMetrics) -> None:
+        """After each evaluation."""
+
+    def on_checkpoint(self, trainer: "Trainer", path: Path) -> None:
+        """When a checkpoint is complete on disk, which for a background save is some steps later."""
+
+    def on_end(self, trainer: "Trainer") -> None:
+        """When the run has finished or stopped, and is saved."""
+
+
+class EarlyStopping(Callback):
+    """Stops the run after `patience` evaluations in a row that fail to beat the best by `min_delta`."""
+
+    def __init__(self, patience: int = 3, min_delta: float = 0.0) -> None:
+        self._patience = patience
+        self._min_delta = min_delta
+        self._best = math.inf
+        self._misses = 0
+
+    def on_start(self, trainer: "Trainer") -> None:
+        if self._misses >= self._patience:
+            trainer.request_stop()
+
+    def on_eval(self, trainer: "Trainer", metrics: EvalMetrics) -> None:
+        if metrics.eval_loss is None:
+            return
+        if metrics.eval_loss < self._best - self._min_delta:
+            self._best, self._misses = metrics.eval_loss, 0
+        else:
+            self._misses += 1
+        if self._misses >= self._patience:
+            trainer.request_stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "misses": self._misses}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best, self._misses = state["best"], state["misses"]
+
+
+def callback_states(callbacks: Iterable[object]) -> dict[str, Stateful]:
+    """Checkpoint parts, named by class so that the order of different callbacks does not matter."""
+    states, seen = {}, Counter[str]()
+    for callback in callbacks:
+        if isinstance(callback, Stateful):
+            name = type(callback).__name__
+            seen[name] += 1
+            states[f"callback.{name}" + (f".{seen[name]}" if seen[name] > 1 else "")] = callback
+    return states

@@ -1,0 +1,153 @@
+"""All that is settled and checked before any weights are read."""
+
+import datetime
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torchft.config import Config
+from torchft.config.keys import flatten
+from torchft.data.dataset import Datasets, prepare
+from torchft.errors import ConfigError
+from torchft.memory import Plan, choose_layout, preflight
+from torchft.parallel.world import World
+from torchft.precision import DtypePolicy, resolve_policy
+from torchft.runs.inputs import Inputs, open_inputs
+from torchft.train import resume
+from torchft.train.hardware import total_memory
+
+logger = logging.getLogger(__name__)
+
+Records = Sequence[Mapping[str, Any]]
+
+# Nodes may keep the same files in different places; their content is compared instead.
+_LOCAL_PATHS = {
+    *("run.dir", "model.source", "model.tokenizer", "model.chat_template", "adapter.init_from"),
+    *("data.train", "data.eval", "data.cache_dir", "checkpoint.init_from"),
+}
+
+
+@dataclass(frozen=True)
+class Preparation:
+    config: Config  # with every automatic choice made
+    inputs: Inputs
+    datasets: Datasets
+    policy: DtypePolicy
+    plan: Plan
+    facts: dict[str, Any]  # what a checkpoint records, for a later resume to compare
+
+
+def prepare_run(
+    config: Config,
+    world: World,
+    saved: dict[str, Any] | None,
+    train_data: Records | None,
+    eval_data: Records | None,
+) -> Preparation:
+    """Open the tokenizer and the data and choose the layout. `saved` is the metadata of the run so far."""
+    asked_revision = saved["base"]["asked_revision"] if saved else config.model.revision
+    if saved:
+        config = resume.inherit(config, saved)
+    policy = resolve_policy(config.precision, world.device)
+    config = config.replace(_defaults(config, policy, world))
+    world.check_same(
+        {key: value for key, value in flatten(config.to_dict()).items() if key not in _LOCAL_PATHS}
+    )
+
+    with world.preparing():
+        inputs = open_inputs(config)
+    config = inputs.config
+    changes = resume.changes_between(saved["config"], config) if saved else {}
+    resume.check_changes(changes, config)
+
+    pairs = config.train.objective == "dpo"
+    with world.preparing():
+        datasets = prepare(
+            config.data,
+            inputs.tokenizer,
+            seed=config.run.seed,
+            pairs=pairs,
+            train_records=train_data,
+            eval_records=eval_data,
+        )
+    facts: dict[str, Any] = {
+        "model": asdict(inputs.args),
+        "tokenizer": inputs.tokenizer.fingerprint,
+        "data": datasets.train.fingerprint,
+        "eval_data": datasets.eval.fingerprint if datasets.eval else None,
+    }
+    world.check_same(facts | {"model.revision": config.model.revision})
+    if saved:
+        resume.check_content("base", saved["model"], facts["model"], changes, config)
+        resume.check_content("tokenizer", saved["tokenizer"], facts["tokenizer"], changes, config)
+        resume.check_content("data", saved["data"], facts["data"], changes, config)
+        if pairs and saved["eval_data"] != facts["eval_data"]:
+            raise ConfigError(
+                "the evaluation data has changed, and DPO's reference for it came from the starting weights. "
+                "Restore data.eval, or start a new run under another run.dir."
+            )
+
+    longest = _report_data(datasets, inputs)
+    config, plan, facts["layout"] = _settle_layout(config, inputs, policy, world, longest, saved)
+    tokens_per_step = int(datasets.train.mean_tokens * config.train.global_batch_size)
+    for warning in preflight(plan, config, local_ranks=world.local_size, tokens_per_step=tokens_per_step):
+        logger.warning("%s", warning)
+    facts |= {"config": config.to_dict(), "base": {"asked_revision": asked_revision}}
+    return Preparation(config, inputs, datasets, policy, plan, facts)
+
+
+def _defaults(config: Config, policy: DtypePolicy, world: World) -> dict[str, Any]:
+    """Values for the keys whose default depends on other keys, the device or the day."""
+    defaults = {
+        "optimizer.lr": 2e-4 if config.adapter else 2e-5,
+        "parallel.compile": world.device.type == "cuda" and not config.train.deterministic,
+        "data.template_date": world.ranks.first(datetime.date.today().isoformat()),
+    }
+    given = flatten(config.to_dict())
+    return {key: given.get(key, value) for key, value in defaults.items()} | {"precision.policy": policy.name}
+
+
+def _report_data(datasets: Datasets, inputs: Inputs) -> int:
+    """Log what the data came to, and return its longest sequence."""
+    longest = 0
+    for name, dataset in [("training", datasets.train), ("evaluation", datasets.eval)]:
+        if dataset:
+            logger.info("%s data: %s", name, dataset.summary())
+            longest = max(longest, dataset.longest)
+    inputs.check_length(longest)
+    return longest
+
+
+def _settle_layout(
+    config: Config,
+    inputs: Inputs,
+    policy: DtypePolicy,
+    world: World,
+    longest: int,
+    saved: dict[str, Any] | None,
+) -> tuple[Config, Plan, dict[str, Any]]:
+    """Make the planner's choices, or keep the saved ones where the same was asked of the same devices."""
+    asked = config.parallel.model_dump(exclude={"timeout_seconds"}) | {
+        "micro_batch_tokens": config.train.micro_batch_tokens,
+        "ranks": world.size,
+        "device": world.device.type,
+        "device_bytes": min(world.ranks.gather(total_memory(world.device, world.local_size))),
+    }
+    if saved and saved["layout"]["asked"] == asked:
+        config = config.replace(saved["layout"]["chosen"])
+    plan = choose_layout(
+        config,
+        inputs.args,
+        policy,
+        ranks=world.size,
+        device_bytes=asked["device_bytes"],
+        device_type=world.device.type,
+        longest=longest,
+    )
+    chosen = {
+        "train.micro_batch_tokens": plan.micro_batch_tokens,
+        "parallel.recompute": plan.recompute,
+        "parallel.reshard_after_forward": plan.reshard_after_forward,
+    }
+    return config.replace(chosen), plan, {"asked": asked, "chosen": chosen}

@@ -1,0 +1,51 @@
+"""How far a run has come."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torchft.config import TrainConfig
+from torchft.data.loader import Position
+from torchft.train.learner import Outcome
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    position: Position = field(default_factory=Position)
+    skipped_steps: int = 0
+    diverged_in_a_row: int = 0
+    loss: float | None = None  # of the last step that was not skipped
+    eval_loss: float | None = None
+    eval_step: int | None = None
+
+    @property
+    def fresh_eval_loss(self) -> float | None:
+        """The evaluation loss, if it is that of the weights as they are."""
+        return self.eval_loss if self.eval_step == self.step else None
+
+    def advance(self, outcome: Outcome, examples: int, epoch_size: int) -> None:
+        """A skipped step counts too: its examples are spent, and the schedule moves on."""
+        self.step += 1
+        self.position = self.position.after(examples, epoch_size)
+        self.diverged_in_a_row = self.diverged_in_a_row + 1 if outcome.diverged else 0
+        if outcome.skipped:
+            self.skipped_steps += 1
+        else:
+            self.loss = outcome.loss
+
+    def total_steps(self, config: TrainConfig, epoch_size: int) -> int:
+        """Counted on from here, because the batch size may have changed on the way."""
+        if config.steps is not None:
+            return config.steps
+        batch = config.global_batch_size
+        rest_of_epoch = math.ceil((epoch_size - self.position.consumed) / batch)
+        return (
+            self.step + rest_of_epoch + (config.epochs - self.position.epoch) * math.ceil(epoch_size / batch)
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, position=Position(**state["position"]))

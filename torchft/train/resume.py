@@ -1,0 +1,132 @@
+"""What may differ between a saved run and the command that resumes it."""
+
+import json
+import logging
+from typing import Any
+
+from torchft.config import Config
+from torchft.config.keys import all_keys, flatten
+from torchft.errors import ConfigError
+from torchft.train.progress import Progress
+from torchft.train.schedule import rate_factor
+
+logger = logging.getLogger(__name__)
+
+# Each entry is a key or a whole section. A key in none of the three needs run.allow_changes.
+_FREE = {
+    *("parallel", "eval", "export", "log", "profile", "run.dir", "run.allow_changes", "run.max_minutes"),
+    *("train.micro_batch_tokens", "train.share_prefixes", "train.deterministic", "train.max_skipped_steps"),
+    *("checkpoint.every_steps", "checkpoint.every_minutes", "checkpoint.keep", "checkpoint.background"),
+    *("checkpoint.save_optimizer", "checkpoint.missing_optimizer", "data.cache_dir", "data.eval"),
+    *("train.epochs", "train.steps"),  # see check_length
+}
+# Paths may change, and options that change no token: what counts is the fingerprint of the result.
+_BY_CONTENT = {
+    "base": ("the base model", {"model.source", "model.revision"}),
+    "tokenizer": ("the tokenizer", {"model.source", "model.tokenizer", "model.chat_template"}),
+    "data": ("the training data", {"data", "model.chat_template"}),
+}
+_FIXED = {
+    *("precision", "run.seed", "train.objective", "model.init", "model.quantize", "model.add_tokens"),
+    *("adapter.rank", "adapter.alpha", "adapter.targets", "adapter.also_train", "data.shuffle"),
+}
+_START_ANEW = "Restore it, or start a new run under another run.dir (checkpoint.init_from starts one from these weights)."
+
+Changes = dict[str, tuple[Any, Any]]
+
+
+def inherit(config: Config, metadata: dict[str, Any]) -> Config:
+    """Keep what the run pinned when it started, wherever the config leaves it open."""
+    before = flatten(metadata["config"])
+    pins = {}
+    if config.precision.policy == "auto":
+        pins["precision.policy"] = before["precision.policy"]
+    if config.data.template_date is None:
+        pins["data.template_date"] = before.get("data.template_date")
+    # A branch may have moved on since.
+    same_request = config.model.revision in (None, metadata["base"]["asked_revision"])
+    if config.model.source == before["model.source"] and same_request:
+        pins["model.revision"] = before.get("model.revision")
+    return config.replace(pins)
+
+
+def changes_between(saved: dict[str, Any], config: Config) -> Changes:
+    """Each key that differs, with its value then and now."""
+    # Through the schema, so that a key added since the run was saved has its default.
+    before, after = flatten(Config.model_validate(saved).to_dict()), flatten(config.to_dict())
+    pairs = {key: (before.get(key), after.get(key)) for key in all_keys()}
+    return {key: pair for key, pair in pairs.items() if _canonical(key, pair[0]) != _canonical(key, pair[1])}
+
+
+def check_changes(changes: Changes, config: Config) -> None:
+    fixed = _among(changes, _FIXED)
+    if fixed:
+        raise ConfigError(
+            f"the run in {config.run.dir} cannot go on with this config:\n{_describe(fixed)}\n{_START_ANEW}"
+        )
+    allowed = _among(changes, _FREE.union(*(keys for _, keys in _BY_CONTENT.values())))
+    _need_consent({key: pair for key, pair in changes.items() if key not in allowed}, config)
+
+
+def check_content(kind: str, before: object, after: object, changes: Changes, config: Config) -> None:
+    """Refuse a base, tokenizer or dataset whose fingerprint is not the saved one."""
+    if before == after:
+        return
+    name, keys = _BY_CONTENT[kind]
+    causes = _describe({key: pair for key, pair in _among(changes, keys).items() if key not in _FREE})
+    raise ConfigError(
+        f"{name} is not what the run in {config.run.dir} was trained with:\n"
+        f"{causes or '  the config is the same, so the content has changed'}\n{_START_ANEW}"
+    )
+
+
+def check_length(saved: dict[str, Any], config: Config, progress: Progress, epoch_size: int) -> None:
+    """A run may always grow. Say what that does to the rate, since the schedule spans the whole length."""
+    earlier = Config.model_validate(saved)
+    if (earlier.train.steps, earlier.train.epochs) == (config.train.steps, config.train.epochs):
+        return
+    before, after = (progress.total_steps(each.train, epoch_size) for each in (earlier, config))
+    if after < progress.step:
+        raise ConfigError(
+            f"the run in {config.run.dir} is at step {progress.step}, past the end of this config. "
+            "Raise train.steps or train.epochs, or choose another run.dir."
+        )
+    if after < before:
+        _need_consent({"the length in steps": (before, after)}, config)
+    elif after > before:
+        last = (earlier.optimizer.lr or 0) * rate_factor(
+            earlier.schedule, max(progress.step, 1), max(before, 1)
+        )
+        following = (config.optimizer.lr or 0) * rate_factor(config.schedule, progress.step + 1, after)
+        logger.warning(
+            "extending the run from %d to %d steps. The schedule is stretched over the new length, so the "
+            "learning rate goes from %.3g at step %d to %.3g at step %d.",
+            *(before, after, last, progress.step, following, progress.step + 1),
+        )
+
+
+def _need_consent(changes: Changes, config: Config) -> None:
+    if changes and not config.run.allow_changes:
+        raise ConfigError(
+            f"{config.run.dir} holds a run with other settings:\n{_describe(changes)}\n"
+            "For a new run, choose another run.dir. To go on with these changes, set run.allow_changes = true."
+        )
+    if changes:
+        logger.warning("resuming with changed settings:\n%s", _describe(changes))
+
+
+def _among(changes: Changes, names: set[str]) -> Changes:
+    return {key: pair for key, pair in changes.items() if key in names or key.partition(".")[0] in names}
+
+
+def _canonical(key: str, value: Any) -> Any:
+    return set(value or ()) if key in ("adapter.targets", "adapter.also_train") else value
+
+
+def _describe(changes: Changes) -> str:
+    def show(value: Any) -> str:
+        return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+
+    return "\n".join(
+        f"  {key}: was {show(before)}, is now {show(after)}" for key, (before, after) in changes.items()
+    )
