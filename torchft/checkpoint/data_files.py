@@ -1,0 +1,142 @@
+"""Writes a snapshot's tensors as ordinary DCP files, hashing and indexing them on the way."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from torchft.checkpoint.dcp_errors import plain_errors
+from torchft.checkpoint.index import Piece
+from torchft.checkpoint.manifest import FileEntry
+from torchft.checkpoint.snapshot import Snapshot
+from torchft.checkpoint.store import describe_file
+from torchft.errors import StorageError
+from torchft.ranks import Ranks
+
+# A file is hashed by one thread, so several let a load on any number of ranks share the work.
+FILE_BYTES = 512 * 2**20
+
+_DCP_METADATA = ".metadata"
+
+
+def write_tensors(
+    snapshot: Snapshot, folder: Path, ranks: Ranks
+) -> tuple[dict[str, FileEntry], list[tuple[str, Piece]]]:
+    """Collective. Returns the files that this rank wrote and synced, and the pieces of tensors in them."""
+    writer = _Writer(folder, snapshot, ranks.rank)
+    # Of replicas the lowest rank's is kept, so that a checkpoint never mixes copies that have drifted apart.
+    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
+    with plain_errors():
+        dcp.save(
+            snapshot.tensors,
+            storage_writer=writer,
+            planner=planner,
+            process_group=ranks.group,
+            no_dist=ranks.size == 1,
+        )
+    return writer.files, writer.pieces
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError.writing(path, error) from error
+
+
+class _Writer(dcp.FileSystemWriter):
+    """DCP plans who writes what, from the live tensors' shapes. The data comes from the snapshot."""
+
+    def __init__(self, folder: Path, snapshot: Snapshot, rank: int) -> None:
+        super().__init__(folder)
+        self._folder, self._snapshot, self._own_rank = folder, snapshot, rank
+        self.files: dict[str, FileEntry] = {}
+        self.pieces: list[tuple[str, Piece]] = []
+
+    def storage_meta(self) -> StorageMeta:
+        # The default holds the path, which means nothing once the folder has moved.
+        return StorageMeta()
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        with writing(self._folder):
+            return super().prepare_local_plan(plan)
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        results = []
+        for number, items in enumerate(self._split_into_files(plan.items)):
+            path = self._folder / f"__{self._own_rank}_{number}.distcp"
+            with writing(path), path.open("wb") as file, path.open("rb", buffering=0) as written:
+                stream = _HashingStream(file)
+                results += [self._write_item(item, path.name, stream, written) for item in items]
+                os.fsync(file.fileno())
+            self.files[path.name] = FileEntry(size=stream.size, sha256=stream.digest.hexdigest())
+        done: Future[list[WriteResult]] = Future()
+        done.set_result(results)
+        return done
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        with writing(self._folder / _DCP_METADATA):
+            super().finish(metadata, results)
+            self.files[_DCP_METADATA] = describe_file(self._folder / _DCP_METADATA)
+
+    def _split_into_files(self, items: list[WriteItem]) -> list[list[WriteItem]]:
+        """No file mixes parts, so that reading the weights leaves the optimizer's files alone."""
+        files: list[list[WriteItem]] = []
+        part, size = None, 0
+        for item in items:
+            if self._snapshot.owners[item.index.fqn] != part or size >= FILE_BYTES:
+                files.append([])
+                part, size = self._snapshot.owners[item.index.fqn], 0
+            files[-1].append(item)
+            size += self._snapshot.shards[item.index.fqn].nbytes
+        return files
+
+    def _write_item(self, item: WriteItem, file: str, stream: Any, written: BinaryIO) -> WriteResult:
+        shard = self._snapshot.shards[item.index.fqn].cpu().resolve_conj()
+        # torch.save writes the whole storage, as it lies.
+        if not shard.is_contiguous() or shard.untyped_storage().nbytes() != shard.nbytes:
+            shard = shard.clone(memory_format=torch.contiguous_format)
+        start = stream.size
+        torch.save(shard, stream)
+        stream.flush()
+        if shard.numel():
+            assert item.tensor_data is not None
+            written.seek(start)
+            data_start = start + torch._C.PyTorchFileReader(written).get_record_offset("data/0")
+            offsets = list(item.tensor_data.chunk.offsets)
+            self.pieces.append((item.index.fqn, Piece(file, data_start, offsets, list(shard.shape))))
+        return WriteResult(item.index, stream.size - start, _StorageInfo(file, start, stream.size - start))
+
+
+class _HashingStream:
+    """Holds a write's error until the flush, because torch.save would turn it into "unexpected pos"."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._error: OSError | None = None
+        self.digest = hashlib.sha256()
+        self.size = 0
+
+    def write(self, data: memoryview) -> int:
+        try:
+            self.size += self._file.write(data)
+            self.digest.update(data)
+        except OSError as error:
+            self._error = self._error or error
+        return len(data)
+
+    def flush(self) -> None:
+        if self._error is not None:
+            raise self._error
+        self._file.flush()
