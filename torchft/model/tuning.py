@@ -1,0 +1,99 @@
+"""Settings that change a model's speed and memory, and neither its results nor its parameters' names."""
+
+import ctypes
+import logging
+import platform
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from torchft.model.args import ModelArgs
+from torchft.model.attention import Kernel, cpu_attention, flash_attention, plain_attention
+from torchft.model.block import Block, after_attention, before_attention
+from torchft.model.llama import Llama
+from torchft.model.paths import trace_paths
+
+logger = logging.getLogger(__name__)
+
+
+def set_recompute(llama: Llama, mode: Literal["none", "selective", "full"]) -> None:
+    """Which blocks keep only their input, and run again in backward: none, every second one, or all."""
+    for index, block in enumerate(llama.blocks):
+        block.recompute = {"none": False, "selective": index % 2 == 0, "full": True}[mode]
+
+
+def compile_blocks(llama: Llama, backend: str | Callable = "inductor") -> None:
+    """Compile the two halves of a block. All blocks and all token counts share the graphs."""
+    halves = _compile(before_attention, backend), _compile(after_attention, backend)
+    for block in llama.blocks:
+        block.halves = halves
+
+
+def _compile(half: Callable, backend: str | Callable) -> Callable:
+    from torch._dynamo import maybe_mark_dynamic
+    from torch._functorch import config as autograd_config
+
+    compiled = torch.compile(half, backend=backend, fullgraph=True)
+
+    def run(block: Block, *tensors: Tensor | None) -> Any:
+        for tensor in tensors:
+            if tensor is not None:
+                maybe_mark_dynamic(tensor, 0)
+        # Merging equal expressions would keep what backward means to make again, unpacked weights above all.
+        with autograd_config.patch(cse=False):
+            return compiled(block, *tensors)
+
+    return run
+
+
+def choose_attention(llama: Llama, device: torch.device, dtype: torch.dtype) -> None:
+    """Use the device's fast kernel if it runs here and agrees with the plain form, and else say why not."""
+    kernel = cpu_attention if device.type == "cpu" else flash_attention
+    if kernel is flash_attention and dtype == torch.float32:
+        fault: str | None = "flash attention has no fp32 form"
+    else:
+        fault = kernel_fault(kernel, llama.args, device, dtype)
+    if fault:
+        logger.info("attention uses SDPA, sequence by sequence: %s", fault)
+    llama.attention = plain_attention if fault else kernel
+
+
+def kernel_fault(kernel: Kernel, args: ModelArgs, device: torch.device, dtype: torch.dtype) -> str | None:
+    """What is wrong with a kernel's output or gradients, on paths of unequal lengths with shared prefixes."""
+    paths, _ = trace_paths(lengths=[37, 70, 21, 9], shared=[0, 30, 12, 0])
+    paths = paths.to(device)
+    generator = torch.Generator().manual_seed(0)
+    grad, *inputs = (
+        torch.randn(sum(paths.own_lengths), heads, args.head_dim, generator=generator).to(device, dtype)
+        for heads in (args.n_heads, args.n_heads, args.n_kv_heads, args.n_kv_heads)
+    )
+
+    def results(kernel: Kernel, dtype: torch.dtype) -> Tensor:
+        q, k, v = (x.detach().to(dtype).requires_grad_() for x in inputs)
+        with torch.enable_grad():
+            out = kernel(q, k, v, paths)
+        grads = torch.autograd.grad(out, (q, k, v), grad.to(dtype))
+        return torch.cat([x.detach().float().flatten() for x in (out, *grads)])
+
+    try:
+        found = results(kernel, dtype)
+    except RuntimeError as error:
+        return f"the fast kernel cannot run here ({str(error).splitlines()[0]})"
+    if torch._subclasses.fake_tensor.is_fake(found):  # a memory trace, which has no values to compare
+        return None
+    expected = results(plain_attention, torch.float32)
+    difference = float((found - expected).norm() / expected.norm())
+    if not difference < max(4 * torch.finfo(dtype).eps, 1e-3):
+        return f"the fast kernel's results differ from the plain form's by {difference:.1%}"
+    return None
+
+
+def reuse_host_memory() -> None:
+    """Have glibc keep freed memory for the next tensor, which otherwise faults in every page anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # mallopt's parameter numbers
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 2**30)
+        libc.mallopt(trim_threshold, 2**31 - 1)
