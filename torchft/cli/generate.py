@@ -1,0 +1,71 @@
+"""`torchft generate`."""
+
+import argparse
+import math
+import sys
+from collections.abc import Iterator
+
+from torchft.cli import exit_codes
+from torchft.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "path", metavar="RUN_OR_MODEL", help="a run, checkpoint, adapter, model folder or hub name"
+    )
+    parser.add_argument("--prompt", metavar="TEXT", help="without it, chat: each line of input is a turn")
+    parser.add_argument("--system", metavar="TEXT", help="the system turn (default: the run's data.system)")
+    parser.add_argument(
+        "--max-tokens", metavar="N", type=int, default=256, help="the longest reply (default: 256)"
+    )
+    parser.add_argument(
+        "--temperature",
+        metavar="T",
+        type=float,
+        default=0.0,
+        help="default: 0, the likeliest token each time",
+    )
+    parser.add_argument("--seed", metavar="N", type=int, default=0, help="for a temperature above 0")
+    parser.add_argument("--best", action="store_true", help="the checkpoint with the lowest evaluation loss")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.max_tokens < 1:
+        raise UserError("--max-tokens must be 1 or more")
+    if not 0 <= args.temperature < math.inf:
+        raise UserError("--temperature must be 0 or more")
+    from torchft.runs.replies import opening_turns, stream_reply
+    from torchft.runs.saved import open_model
+    from torchft.seeds import derive_seed
+
+    opened = open_model(args.path, overrides=args.overrides, best=args.best)
+    messages = opening_turns(opened.inputs.config.data, args.system)
+    try:
+        for prompt in _typed_lines() if args.prompt is None else [args.prompt]:
+            messages.append({"role": "user", "content": prompt})
+            seed, reply = derive_seed(args.seed, len(messages)), ""
+            for text in stream_reply(
+                opened, messages, max_tokens=args.max_tokens, temperature=args.temperature, seed=seed
+            ):
+                print(text, end="", flush=True)
+                reply += text
+            print(flush=True)
+            messages.append({"role": "assistant", "content": reply})
+    except KeyboardInterrupt:
+        print()
+    return exit_codes.FINISHED
+
+
+def _typed_lines() -> Iterator[str]:
+    """The lines of standard input. Hints go to standard error, which leaves standard output to the replies."""
+
+    def hint(text: str) -> None:
+        if sys.stdin.isatty():
+            print(text, end="", file=sys.stderr, flush=True)
+
+    hint("Type a message and press Enter. Ctrl-D ends the chat.\n> ")
+    for line in sys.stdin:
+        if line.strip():
+            yield line.rstrip("\r\n")
+        hint("> ")
+    hint("\n")

@@ -1,0 +1,100 @@
+"""From a folder or hub name to a local folder. Hub files lie in huggingface_hub's own cache."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchft.errors import ModelError, StorageError
+
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "params.json",
+    "adapter_config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where the files of a model, tokenizer or adapter are."""
+
+    name: str
+    folder: Path
+    revision: str | None  # a hub commit; None for a folder of the user's
+
+    def fetch(self, files: Sequence[str]) -> None:
+        """Download those of `files` that the hub has and the cache lacks."""
+        missing = [file for file in files if not (self.folder / file).exists()]
+        if self.revision and missing:
+            logger.info(f"Downloading the weights of {self.name}")
+            first_rank = os.environ.get("RANK", "0") == "0"
+            _download(self.name, self.revision, missing, progress=first_rank and sys.stderr.isatty())
+
+
+def locate(name: str, revision: str | None = None) -> Location:
+    """A folder as it is; for a hub name, its config and tokenizer files at `revision`."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return Location(name, path, None)
+    if path.exists():
+        raise ModelError(f"{name} is a file: give the folder that holds the model's config and weights")
+    if name.startswith((".", "~", "/")) or name.count("/") > 1:
+        raise ModelError(f"there is no folder {name}")
+    folder = _download(name, revision, _SMALL_FILES, progress=False)
+    return Location(name, folder, folder.name)
+
+
+def _download(name: str, revision: str | None, files: Sequence[str], *, progress: bool) -> Path:
+    # Imported here: it takes a while, and a local folder does not need it.
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": not progress})
+
+    # The hub greets every anonymous download with a warning. Real failures are raised.
+    hub_logger = logging.getLogger("huggingface_hub")
+    level = hub_logger.level
+    hub_logger.setLevel(logging.ERROR)
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files), tqdm_class=Bar))
+    except errors.GatedRepoError:
+        raise ModelError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then give a token of that "
+            "account: run `hf auth login`, or set HF_TOKEN"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise ModelError(f"{name} has no branch, tag or commit {revision!r}: check model.revision") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise ModelError(
+            f"{name} is neither a folder nor a model on the Hugging Face hub. Check the spelling; "
+            "for a private model, run `hf auth login` or set HF_TOKEN"
+        ) from None
+    except Exception as error:  # the hub's HTTP client and its errors differ from version to version
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+            raise StorageError(
+                f"cannot store {name} in the hub cache: {error}. Make room, or set HF_HOME to another folder"
+            ) from None
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ModelError(
+            f"{name} is not a folder, is not wholly in the hub cache, and cannot be downloaded ({cause}). "
+            f"Check the network, HF_HUB_OFFLINE and HF_TOKEN, or run `hf download {name} --local-dir DIR` "
+            "on another machine and give that folder"
+        ) from None
+    finally:
+        hub_logger.setLevel(level)

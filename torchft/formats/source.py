@@ -1,0 +1,55 @@
+"""A base model as its small files describe it. Nothing here reads weights or needs torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torchft.errors import ModelError
+from torchft.formats.hf_config import args_from_config
+from torchft.formats.hub import Location, locate
+from torchft.formats.json_files import read_json
+from torchft.formats.meta_config import args_from_params
+from torchft.model.args import ModelArgs
+
+
+@dataclass(frozen=True)
+class ModelSource(Location):
+    args: ModelArgs
+    config: dict[str, Any]  # config.json; empty for a Meta folder
+    generation: dict[str, Any]  # generation_config.json, or empty
+
+    @property
+    def is_meta(self) -> bool:
+        return not self.config
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The end-of-sequence ids of both files, each of which may give one or a list."""
+        given = [values.get("eos_token_id") for values in (self.generation, self.config)]
+        ids = [token for value in given for token in (value if isinstance(value, list) else [value])]
+        return [token for token in dict.fromkeys(ids) if token in range(self.args.vocab_size)]
+
+
+def open_source(name: str, revision: str | None = None) -> ModelSource:
+    """Open a Hugging Face folder, a Meta folder or a hub name."""
+    place = locate(name, revision)
+    config_file, generation_file = place.folder / "config.json", place.folder / "generation_config.json"
+    if config_file.exists():
+        config = read_json(config_file)
+        args = args_from_config(config, config_file)
+    elif (place.folder / "params.json").exists():
+        config, args = {}, args_from_params(place.folder / "params.json")
+    elif (place.folder / "adapter_config.json").exists():
+        raise ModelError(
+            f"{name} is a PEFT adapter: give it as adapter.init_from, and its base as model.source"
+        )
+    elif (place.folder / "checkpoints").is_dir() or (place.folder / "manifest.json").exists():
+        raise ModelError(
+            f"{name} is a run or a checkpoint: give its export, or set checkpoint.init_from to it"
+        )
+    else:
+        raise ModelError(
+            f"{name} has neither config.json (a Hugging Face folder) nor params.json (a Meta folder). "
+            "Other forms, such as GGUF, are not read"
+        )
+    generation = read_json(generation_file) if generation_file.exists() else {}
+    return ModelSource(place.name, place.folder, place.revision, args, config, generation)

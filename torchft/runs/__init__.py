@@ -1,0 +1,1 @@
+"""Work on a run: its inputs, its model, its export."""

@@ -1,0 +1,204 @@
+"""From a config to a model: opening the base, building on the meta device, and filling in each rank's rows."""
+
+import hashlib
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from torchft.config import AdapterConfig, Config
+from torchft.formats.hf_weights import open_hf_weights
+from torchft.formats.meta_weights import MetaWeights
+from torchft.formats.names import EMBEDDING, HEAD
+from torchft.formats.peft_config import PeftAdapter
+from torchft.formats.peft_weights import open_peft_weights
+from torchft.formats.weights import Weights, check_weights, overlay, pieces, raw_bytes, tie
+from torchft.model import nf4
+from torchft.model.args import ModelArgs
+from torchft.model.llama import Llama
+from torchft.model.lora import add_adapter
+from torchft.precision import DtypePolicy, dtype_name, narrows
+from torchft.ranks import Ranks
+from torchft.runs.derived import GrownWeights, RandomWeights, refuse_overflow
+from torchft.runs.inputs import Inputs
+
+logger = logging.getLogger(__name__)
+
+# <|im_end|> and its nearest row: 0.9999 in SmolLM2-135M, 0.991 in SmolLM2-135M-Instruct.
+_TWIN_COSINE = 0.999
+
+
+def open_base(inputs: Inputs) -> Weights:
+    """The source's weights, downloaded if need be, and checked against its config."""
+    source, expected = inputs.source, trainable_shapes(inputs.source.args, None)
+    if inputs.config.model.init == "random":
+        return RandomWeights(expected, source.args, inputs.config.run.seed)
+    weights = MetaWeights(source, source.args) if source.is_meta else open_hf_weights(source)
+    file = source.folder / ("params.json" if source.is_meta else "config.json")
+    if source.args.tie_embeddings:
+        weights = tie(
+            weights,
+            f"{source.name} should have tied embeddings, but its head differs from its embedding. "
+            f'To use both, put "tie_word_embeddings": false in {file}',
+        )
+    check_weights(weights, expected, f"the weights of {source.name} are not those that {file.name} describes")
+    return weights
+
+
+def open_adapter_weights(adapter: PeftAdapter, inputs: Inputs) -> Weights:
+    """A PEFT adapter's weights, checked against the base's config."""
+    args = inputs.source.args
+    weights = open_peft_weights(adapter, tied=args.tie_embeddings)
+    expected = trainable_shapes(
+        replace(args, vocab_size=max(args.vocab_size, adapter.vocab_size)), adapter.settings
+    )
+    # An adapter may hold some of the norms and not others.
+    expected = {
+        name: shape for name, shape in expected.items() if name in weights.shapes or "norm" not in name
+    }
+    check_weights(weights, expected, f"the adapter {adapter.name} does not fit {inputs.source.name}")
+    return weights
+
+
+def trainable_shapes(args: ModelArgs, adapter: AdapterConfig | None) -> dict[str, tuple[int, ...]]:
+    """What a run trains: without an adapter, the whole model."""
+    model = _meta_model(args, adapter)
+    return {name: tuple(weight.shape) for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def main_dtype(weights: Weights) -> torch.dtype:
+    """The dtype of most of the elements."""
+    elements: Counter[torch.dtype] = Counter()
+    for name, shape in weights.shapes.items():
+        elements[weights.dtypes[name]] += math.prod(shape)
+    return elements.most_common(1)[0][0]
+
+
+def describe_dtypes(weights: Weights) -> dict[str, object]:
+    """What a run records, so that its export has the source's dtypes without reading the source's weights."""
+    main = main_dtype(weights)
+    others = {name: dtype_name(dtype) for name, dtype in weights.dtypes.items() if dtype != main}
+    return {"dtype": dtype_name(main), "other_dtypes": others}
+
+
+def fingerprint(weights: Weights, ranks: Ranks) -> str:
+    """A hash of the names, shapes, dtypes and values, whatever files hold them. A collective."""
+    # Dealt out by size, so that the ranks finish together.
+    names = sorted(weights.shapes, key=lambda name: (math.prod(weights.shapes[name]), name))
+    digests = []
+    with ranks.together():
+        for name in names[ranks.rank :: ranks.size]:
+            digest = hashlib.sha256(
+                f"{name} {list(weights.shapes[name])} {dtype_name(weights.dtypes[name])}".encode()
+            )
+            for rows in pieces(weights.shapes[name]):
+                digest.update(raw_bytes(weights.read(name, rows)))
+            digests.append(digest.digest())
+    everyones = sorted(part for share in ranks.gather(digests) for part in share)
+    return hashlib.sha256(b"".join(everyones)).hexdigest()
+
+
+def build_model(args: ModelArgs, config: Config, policy: DtypePolicy) -> Llama:
+    """The model on the meta device, with its adapter, each weight in the dtype that it is kept in."""
+    model = _meta_model(args, config.adapter)
+    for weight in model.parameters():
+        weight.data = weight.data.to(policy.storage(weight.requires_grad))
+    if config.model.quantize:
+        nf4.quantize_projections(model, policy.compute)
+    return model
+
+
+def load_weights(model: Llama, base: Weights, inputs: Inputs, policy: DtypePolicy) -> None:
+    """Give an allocated model a run's starting weights. `base` is from `open_base`. No collectives."""
+    if inputs.adapter:
+        adapter = open_adapter_weights(inputs.adapter, inputs)
+    else:
+        shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters() if ".lora_" in name}
+        adapter = RandomWeights(shapes, inputs.args, inputs.config.run.seed)
+    fill(model, GrownWeights(overlay(base, adapter), inputs.args.vocab_size), policy)
+
+
+@torch.no_grad()
+def fill(model: Llama, weights: Weights, policy: DtypePolicy) -> None:
+    """Copy this rank's rows of each weight into place, a piece at a time, casting each value once."""
+    packed = {
+        f"{name}.weight" for name, module in model.named_modules() if getattr(module, "quantized", False)
+    }
+    parameters = dict(model.named_parameters())
+    expected = {
+        name: weights.shapes[name] if name in packed else held.shape for name, held in parameters.items()
+    }
+    check_weights(weights, expected, "the weights do not fit the model")
+    for name, parameter in parameters.items():
+        local, first = _own_rows(parameter)
+        for rows in pieces(weights.shapes[name], slice(first, first + len(local))):
+            values = weights.read(name, rows)
+            for dtype in {parameter.dtype, policy.compute}:
+                refuse_overflow(name, values, dtype, 'Set precision.policy to "bf16-mixed" or "fp32"')
+            if name in packed:
+                values = nf4.pack(values.to(local.device), parameter.dtype)
+            local[rows.start - first : rows.stop - first].copy_(values)
+    log_narrowing(
+        (weights.dtypes[name], held.dtype) for name, held in parameters.items() if name not in packed
+    )
+    if packed:
+        logger.info(f"{len(packed)} projections are quantized to NF4")
+
+
+def log_narrowing(casts: Iterable[tuple[torch.dtype, torch.dtype]]) -> None:
+    for (source, target), count in Counter(casts).items():
+        if narrows(source, target):
+            logger.info(f"{count} tensors are narrowed from {dtype_name(source)} to {dtype_name(target)}")
+
+
+def warn_of_untrained_stop_token(base: Weights, inputs: Inputs) -> None:
+    """Warn where an adapter run needs a token that the base never learned, and freezes that token's rows."""
+    config, tied = inputs.config, inputs.args.tie_embeddings
+    if config.adapter is None:
+        return
+    frozen = {"embed_tokens", "lm_head"} - set(config.adapter.also_train)
+    if len(frozen) < (2 if tied else 1):
+        return
+    mend = 'Set adapter.also_train = ["embed_tokens", "lm_head"]'
+    if config.model.add_tokens:
+        logger.warning(f"the embeddings of model.add_tokens are frozen, so they cannot be learned. {mend}")
+    elif "lm_head" in frozen and config.model.init == "pretrained":
+        for token in inputs.chat.stop_ids:
+            if _has_twin(base, EMBEDDING if tied else HEAD, token):
+                logger.warning(
+                    f"{inputs.source.name} was never trained on {inputs.tokenizer.decode([token])}, and LoRA alone "
+                    f"cannot teach it, so replies may not stop. {mend}, or start from an instruct model"
+                )
+
+
+def _has_twin(weights: Weights, head: str, token: int) -> bool:
+    """Tokens that were never a label all got the same gradient, so their rows of the head point the same way."""
+    if token >= weights.shapes[head][0]:
+        return False
+    row = weights.read(head, slice(token, token + 1)).float()
+    likeness = (
+        torch.cosine_similarity(weights.read(head, rows).float(), row)
+        for rows in pieces(weights.shapes[head])
+    )
+    return sum(int((cosines > _TWIN_COSINE).sum()) for cosines in likeness) > 1
+
+
+def _meta_model(args: ModelArgs, adapter: AdapterConfig | None) -> Llama:
+    with torch.device("meta"):
+        model = Llama(args)
+        if adapter:
+            add_adapter(model, adapter)
+    return model
+
+
+def _own_rows(parameter: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """The rows that this rank holds, and the number of the first. FSDP shards over its mesh's last axis."""
+    if not isinstance(parameter, DTensor):
+        return parameter, 0
+    mesh = parameter.device_mesh
+    rows_per_rank = math.ceil(len(parameter) / mesh.size(mesh.ndim - 1))
+    return parameter.to_local(), rows_per_rank * mesh.get_local_rank(mesh.ndim - 1)

@@ -1,0 +1,96 @@
+"""Weights that are computed as they are read: random, grown, quantized, merged and cast."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+import torch
+
+from torchft.errors import ModelError
+from torchft.formats.names import EMBEDDING, HEAD
+from torchft.formats.weights import ALL_ROWS, Weights, pieces
+from torchft.model import nf4
+from torchft.model.args import ModelArgs
+from torchft.model.init import initial_value
+from torchft.precision import dtype_name, narrows
+
+
+class RandomWeights:
+    """Each tensor is drawn whole, from the seed and its name, so that any rows are the same on every rank."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], args: ModelArgs, seed: int) -> None:
+        self.shapes = shapes
+        self.dtypes = dict.fromkeys(shapes, torch.float32)
+        self._draw = lru_cache(maxsize=1)(lambda name: initial_value(name, shapes[name], args, seed))
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        return self._draw(name)[rows]
+
+
+class GrownWeights:
+    """The embedding and head at `vocab_size` rows. A new row is the mean of the old, so its logit is average."""
+
+    def __init__(self, weights: Weights, vocab_size: int) -> None:
+        self._weights = weights
+        self.dtypes = weights.dtypes
+        self.shapes = {
+            name: (vocab_size, shape[1]) if name in (EMBEDDING, HEAD) else shape
+            for name, shape in weights.shapes.items()
+        }
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        shape = self._weights.shapes[name]
+        start, stop, _ = rows.indices(self.shapes[name][0])
+        if stop <= shape[0]:
+            return self._weights.read(name, slice(start, stop))
+        sums = [self._weights.read(name, piece).sum(0, dtype=torch.float64) for piece in pieces(shape)]
+        mean = (torch.stack(sums).sum(0) / shape[0]).to(self.dtypes[name])
+        new = mean.expand(stop - max(start, shape[0]), -1)
+        return (
+            new if start >= shape[0] else torch.cat([self._weights.read(name, slice(start, shape[0])), new])
+        )
+
+
+class MergedWeights:
+    """Each adapted projection plus its scale * B @ A, in fp32. With `quantized`, on the base as NF4 held it."""
+
+    def __init__(self, weights: Weights, scale: float, *, quantized: bool) -> None:
+        self._weights, self._scale, self._quantized = weights, scale, quantized
+        self.shapes = {name: shape for name, shape in weights.shapes.items() if ".lora_" not in name}
+        self.dtypes = {
+            name: torch.float32 if name.endswith("_proj.weight") else weights.dtypes[name]
+            for name in self.shapes
+        }
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        weight = self._weights.read(name, rows)
+        if not name.endswith("_proj.weight"):
+            return weight
+        if self._quantized:
+            weight = nf4.unpack(nf4.pack(weight, torch.float32), weight.shape[1], torch.float32)
+        projection = name.removesuffix(".weight")
+        if f"{projection}.lora_A" not in self._weights.shapes:
+            return weight.float()
+        down = self._weights.read(f"{projection}.lora_A").float()
+        up = self._weights.read(f"{projection}.lora_B", rows).float()
+        return torch.addmm(weight.float(), up, down, alpha=self._scale)
+
+
+class CastWeights:
+    def __init__(self, weights: Weights, dtypes: Mapping[str, torch.dtype]) -> None:
+        self._weights = weights
+        self.shapes = weights.shapes
+        self.dtypes = dtypes
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        values = self._weights.read(name, rows)
+        refuse_overflow(name, values, self.dtypes[name], "Export with --dtype bf16 or --dtype fp32")
+        return values.to(self.dtypes[name])
+
+
+def refuse_overflow(name: str, values: torch.Tensor, dtype: torch.dtype, mend: str) -> None:
+    if dtype == torch.float16 and narrows(values.dtype, dtype):
+        largest = torch.stack(values.aminmax()).abs().max()
+        if largest.to(dtype).isinf():
+            raise ModelError(
+                f"{name} holds {largest.item():.3g}, which overflows {dtype_name(dtype)}. {mend}"
+            )

@@ -1,0 +1,173 @@
+"""Opening whatever holds a model: a run, a checkpoint, a PEFT adapter, a model folder or a hub name."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchft.checkpoint.reader import TensorReader
+from torchft.checkpoint.store import Checkpoint, find_checkpoint
+from torchft.config import Config
+from torchft.errors import CheckpointError, ModelError, UserError
+from torchft.formats.hub import locate
+from torchft.formats.peft_config import ADAPTER_CONFIG, open_adapter
+from torchft.formats.weights import Weights, check_weights, overlay
+from torchft.model.llama import Llama
+from torchft.model.tuning import choose_attention
+from torchft.precision import DTYPES, resolve_policy
+from torchft.ranks import Ranks
+from torchft.runs import build
+from torchft.runs.derived import GrownWeights
+from torchft.runs.inputs import Inputs, has_tokenizer, open_inputs
+
+logger = logging.getLogger(__name__)
+
+Overrides = Mapping[str, Any] | None
+
+# The other keys of these sections say what the weights are, and so cannot change.
+_MOVABLE = {"model.source", "model.revision", "model.tokenizer", "model.chat_template"}
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """A model on disk. Its base is opened only when something needs it."""
+
+    inputs: Inputs
+    checkpoint: Checkpoint | None
+    trained: Weights | None  # the whole model or an adapter; None for a model that is its source
+
+    @cached_property
+    def base(self) -> Weights:
+        base = build.open_base(self.inputs)
+        if self.checkpoint:
+            trained_on = self.checkpoint.metadata["base"]["fingerprint"]
+            if build.fingerprint(base, Ranks(alone=True)) != trained_on:
+                raise _not_as_trained(
+                    f"the weights of {self.inputs.source.name} are", self.checkpoint, "model.source"
+                )
+        return base
+
+    @property
+    def weights(self) -> Weights:
+        """Every parameter, the adapter's among them."""
+        if self.trained and self.inputs.config.adapter is None:
+            return self.trained
+        layers = [self.base, self.trained] if self.trained else [self.base]
+        return GrownWeights(overlay(*layers), self.inputs.args.vocab_size)
+
+    @property
+    def source_dtypes(self) -> Mapping[str, torch.dtype]:
+        if self.checkpoint is None:
+            return self.base.dtypes
+        recorded = self.checkpoint.metadata["base"]
+        others = recorded.get("other_dtypes", {})
+        names = build.trainable_shapes(self.inputs.args, None)
+        return {name: DTYPES[others.get(name, recorded["dtype"])] for name in names}
+
+
+@dataclass(frozen=True)
+class OpenModel:
+    model: Llama
+    inputs: Inputs
+    device: torch.device
+
+
+def open_model(path: str | os.PathLike[str], *, overrides: Overrides = None, best: bool = False) -> OpenModel:
+    """The model in one piece on the best device, in its policy's compute dtype, ready for inference."""
+    saved = open_saved(path, overrides=overrides, best=best)
+    config, args = saved.inputs.config, saved.inputs.args
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    policy = resolve_policy(config.precision, device)
+    weights = saved.weights
+    model = build.build_model(args, config, policy).to(policy.compute).to_empty(device=device)
+    if args.tie_embeddings:
+        model.lm_head.weight = model.model.embed_tokens.weight  # to_empty unties them
+    choose_attention(model, device, policy.compute)
+    build.fill(model, weights, policy)
+    return OpenModel(model.eval().requires_grad_(False), saved.inputs, device)
+
+
+def open_saved(
+    path: str | os.PathLike[str], *, overrides: Overrides = None, best: bool = False
+) -> SavedModel:
+    name, overrides = os.fspath(path), overrides or {}
+    folder = Path(name).expanduser()
+    if _is_run(folder):
+        return _open_checkpoint(find_checkpoint(folder, best=best), overrides)
+    if best:
+        raise UserError(f"{name} is not a run, so it has no best checkpoint")
+    place = locate(name, None if "model.source" in overrides else overrides.get("model.revision"))
+    # Nothing is written to run.dir, but every config has one.
+    values: dict[str, Any] = {"run": {"dir": "."}, "model": {"source": name}}
+    if (place.folder / ADAPTER_CONFIG).exists():
+        return _open_peft(name, values, overrides)
+    _refuse_changes(overrides, _MOVABLE - {"model.source"} | {"model.init"})
+    return SavedModel(open_inputs(Config.from_dict(values, overrides)), None, None)
+
+
+def _is_run(folder: Path) -> bool:
+    marks = ("checkpoints", "status.json", "manifest.json", "step-*")
+    is_model = any((folder / file).exists() for file in ("config.json", "params.json", ADAPTER_CONFIG))
+    return folder.is_dir() and not is_model and any(any(folder.glob(mark)) for mark in marks)
+
+
+def _open_checkpoint(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> SavedModel:
+    _refuse_changes(overrides, _MOVABLE)
+    metadata = checkpoint.metadata
+    if "config" not in metadata:
+        raise CheckpointError(f"{checkpoint.path} was not written by torchft's Trainer: it holds no config")
+    checkpoint.verify()
+    config = Config.model_validate(metadata["config"])
+    # The checkpoint has replaced what the run started from, which may be gone.
+    started_from = {"adapter.init_from": None} if config.adapter else {}
+    moved = {"model.revision": None} if "model.source" in overrides else {}
+    config = config.replace(started_from | moved | dict(overrides))
+    trained = TensorReader(checkpoint, "adapter" if config.adapter else "model")
+    try:
+        inputs = open_inputs(config, trained_vocab_size=metadata["model"]["vocab_size"])
+    except ModelError as error:
+        raise ModelError(
+            f"{error}. If the run's base has moved, give its new place with --model.source"
+        ) from None
+    if asdict(inputs.args) != metadata["model"]:
+        raise _not_as_trained(f"the config of {inputs.source.name} is", checkpoint, "model.source")
+    if inputs.tokenizer.fingerprint != metadata["tokenizer"] and not overrides.keys() & {
+        "model.tokenizer",
+        "model.chat_template",
+    }:
+        raise _not_as_trained("the tokenizer or its chat template is", checkpoint, "model.tokenizer")
+    expected = build.trainable_shapes(inputs.args, config.adapter)
+    check_weights(trained, expected, f"{checkpoint.path} does not hold what its config describes")
+    logger.info(f"Using {checkpoint.path}")
+    return SavedModel(inputs, checkpoint, trained)
+
+
+def _open_peft(name: str, values: dict[str, Any], overrides: Mapping[str, Any]) -> SavedModel:
+    _refuse_changes(overrides, _MOVABLE | {"model.quantize", "model.add_tokens"})
+    adapter = open_adapter(name)
+    model: dict[str, str | None] = {"tokenizer": name if has_tokenizer(adapter.folder) else None}
+    if "model.source" not in overrides:
+        if not adapter.base:
+            raise ModelError(f"the adapter {name} does not name its base: give it with --model.source")
+        model |= {"source": adapter.base, "revision": adapter.base_revision}
+    inputs = open_inputs(
+        Config.from_dict(values | {"model": model, "adapter": {"init_from": name}}, overrides)
+    )
+    return SavedModel(inputs, None, build.open_adapter_weights(adapter, inputs))
+
+
+def _refuse_changes(overrides: Mapping[str, Any], allowed: set[str]) -> None:
+    for key in overrides:
+        if key.startswith(("model.", "adapter.")) and key not in allowed:
+            raise UserError(f"{key} cannot be changed here. These can: {', '.join(sorted(allowed))}")
+
+
+def _not_as_trained(subject: str, checkpoint: Checkpoint, key: str) -> ModelError:
+    return ModelError(
+        f"{subject} not what {checkpoint.path} was trained with. Give the right one with --{key}"
+    )
