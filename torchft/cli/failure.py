@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import socket
 import sys
 import time
@@ -33,6 +34,10 @@ class Ending:
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         return cls(**json.loads(text))
+
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOPPED_EARLY = Ending(exit_codes.STOPPED, "stopped before training began; the same command starts again")
 
 
 def report_file(error_file: str) -> Path:

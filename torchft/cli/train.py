@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
 from torchft.cli import exit_codes
-from torchft.cli.failure import LAUNCHER_PID, Ending, report, report_error
+from torchft.cli.failure import LAUNCHER_PID, STOP_SIGNALS, STOPPED_EARLY, report, report_error
 from torchft.cli.options import add_config_argument, load_config
 from torchft.cli.streams import outliving_the_reader
 from torchft.config import Config
@@ -20,9 +20,6 @@ from torchft.sinks.metrics import EvalMetrics, StepMetrics
 if TYPE_CHECKING:
     from torchft.sinks.console import Console
     from torchft.train.trainer import Trainer
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-STOPPED_EARLY = Ending(exit_codes.STOPPED, "stopped before training began; the same command starts again")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

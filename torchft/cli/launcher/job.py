@@ -1,0 +1,87 @@
+"""The shape of the job, from the environment and from Slurm. Nothing here imports torch."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from torchft.errors import UserError
+
+DEFAULT_PORT = 29400  # as torchrun's
+
+
+@dataclass(frozen=True)
+class Job:
+    ranks_here: int | None  # None: one for each visible GPU
+    min_nodes: int
+    max_nodes: int
+    host: str
+    port: int  # 0: any
+    max_restarts: int
+
+
+def read_job(environment: Mapping[str, str]) -> Job:
+    given = {name: value.strip() for name, value in environment.items() if value.strip()}
+    values = _slurm_defaults(given) | given
+    ranks_name = "NPROC" if "NPROC" in values else "NGPU"
+    min_nodes, max_nodes = _node_range(values.get("NNODES", "1"))
+    if max_nodes > 1 and "RDZV_ENDPOINT" not in values:
+        raise UserError(
+            "with several nodes, set RDZV_ENDPOINT=host:port on each, naming the same one of them"
+        )
+    host, port = _endpoint(values["RDZV_ENDPOINT"]) if max_nodes > 1 else ("127.0.0.1", 0)
+    return Job(
+        ranks_here=_count(values, ranks_name, least=1),
+        min_nodes=min_nodes,
+        max_nodes=max_nodes,
+        host=host,
+        port=port,
+        max_restarts=_count(values, "MAX_RESTARTS", least=0) or 0,
+    )
+
+
+def _slurm_defaults(values: Mapping[str, str]) -> dict[str, str]:
+    """A step's own variables come first, since it may have fewer nodes than its job."""
+
+    def first_of(*names: str) -> str:
+        return next((values[name] for name in names if name in values), "")
+
+    if "SLURM_JOB_ID" not in values:
+        return {}
+    nodes = first_of("SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES", "SLURM_NNODES") or "1"
+    if values.get("SLURM_STEP_NUM_TASKS", nodes) != nodes and "NNODES" not in values:
+        raise UserError("run_train.sh starts all of a node's ranks itself: give srun --ntasks-per-node=1")
+    defaults = {"NNODES": nodes}
+    if names := first_of("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST"):
+        host = re.sub(r"\[(\w+)[^]]*]", r"\1", names).partition(",")[0]  # gpu[07-09,12],x -> gpu07
+        # Jobs that share a node get different ports, below the range that the kernel hands out.
+        port = 20000 + (_count(values, "SLURM_JOB_ID", least=0) or 0) % 10000
+        defaults["RDZV_ENDPOINT"] = f"{host}:{port}"
+    return defaults
+
+
+def _count(values: Mapping[str, str], name: str, least: int) -> int | None:
+    if name not in values:
+        return None
+    if not values[name].isdecimal() or int(values[name]) < least:
+        raise UserError(f"{name}={values[name]}: it should be a whole number, {least} or more")
+    return int(values[name])
+
+
+def _node_range(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)(?::(\d+))?", text)
+    if match is None or not 1 <= int(match[1]) <= int(match[2] or match[1]):
+        raise UserError(f"NNODES={text}: it should be a number of nodes, or the fewest and most, as in 1:4")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _endpoint(text: str) -> tuple[str, int]:
+    mistake = UserError(f"RDZV_ENDPOINT={text}: it should be host:port, as in node1:{DEFAULT_PORT}")
+    try:
+        address = urlsplit(f"//{text}")
+        host, port = address.hostname, address.port
+    except ValueError:
+        raise mistake from None
+    if not host or port == 0 or address.path:
+        raise mistake
+    return host, port or DEFAULT_PORT
