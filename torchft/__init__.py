@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torchft.config import Config
     from torchft.model.llama import Llama
     from torchft.precision import DtypePolicy
+    from torchft.runs.saved import load_model
     from torchft.train.callbacks import Callback, EarlyStopping
     from torchft.train.objectives import Objective
     from torchft.train.trainer import Trainer
@@ -44,6 +45,7 @@ __all__ = [
     "Trainer",
     "TrainingError",
     "UserError",
+    "load_model",
 ]
 
 # Imported on first use, so that help and config errors do not wait for torch.
@@ -58,6 +60,7 @@ _HOMES = {
     "Objective": "train.objectives",
     "OptimizerState": "checkpoint",
     "Trainer": "train.trainer",
+    "load_model": "runs.saved",
 }
 
 

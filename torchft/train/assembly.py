@@ -11,15 +11,14 @@ from torchft.model.llama import Llama
 from torchft.model.tuning import choose_attention
 from torchft.parallel.sharding import parallelize
 from torchft.parallel.world import World
-from torchft.precision import dtype_name
 from torchft.runs.build import (
     build_model,
+    describe_dtypes,
     fingerprint,
     load_weights,
-    main_dtype,
     open_base,
-    warn_of_untrained_stop_token,
 )
+from torchft.runs.untrained import warn_of_untrained_stop_token
 from torchft.train import resume
 from torchft.train.learner import Learner
 from torchft.train.loss_scale import LossScale
@@ -64,13 +63,14 @@ def load_base(
         base = open_base(prepared.inputs)
         sample = _sample(base)
     world.check_same({"the model's weights": sample})
-    identity = {"fingerprint": fingerprint(base, world.ranks), "dtype": dtype_name(main_dtype(base))}
+    identity = {"fingerprint": fingerprint(base, world.ranks)} | describe_dtypes(base)
     if saved:
         resume.check_content("base", saved["base"]["fingerprint"], identity["fingerprint"], changes, config)
     if not all_saved:
         with world.preparing():
             load_weights(model, base, prepared.inputs, prepared.policy)
-            warn_of_untrained_stop_token(base, prepared.inputs)
+            if world.rank == 0 and not saved:
+                warn_of_untrained_stop_token(base, prepared.inputs)
     return prepared.facts["base"] | identity
 
 

@@ -1,16 +1,22 @@
 """Measuring a model: its loss on held-out data, and its replies to prompts."""
 
+import logging
 from dataclasses import dataclass
 
+import torch
+
 from torchft.config import EvalConfig
-from torchft.data.dataset import Dataset
+from torchft.data.dataset import Dataset, open_dataset
 from torchft.data.loader import Loader
-from torchft.model.generation import generate
 from torchft.model.llama import Llama
 from torchft.runs.inputs import Inputs
+from torchft.runs.replies import opening_turns, stream_reply
+from torchft.runs.saved import OpenModel
 from torchft.sinks.metrics import EvalMetrics
-from torchft.train.objectives import Objective
+from torchft.train.objectives import Objective, SupervisedObjective
 from torchft.train.sums import Sums
+
+logger = logging.getLogger(__name__)
 
 
 def mean_results(model: Llama, objective: Objective, dataset: Dataset, loader: Loader) -> dict[str, float]:
@@ -42,13 +48,18 @@ class Evaluator:
 
     def _reply(self, model: Llama, prompt: str) -> str:
         """Greedy, so that all ranks go in step: each forward is a collective."""
-        ids = self.inputs.chat.prompt_ids([{"role": "user", "content": prompt}])
-        reply = generate(
-            model,
-            ids,
-            max_tokens=self.config.max_tokens,
-            temperature=0,
-            stop_ids=self.inputs.stop_ids,
-            seed=0,
-        )
-        return self.inputs.tokenizer.decode(list(reply))
+        opened = OpenModel(model, self.inputs, self.loader.device)
+        turns = [*opening_turns(self.inputs.config.data, None), {"role": "user", "content": prompt}]
+        return "".join(stream_reply(opened, turns, max_tokens=self.config.max_tokens, temperature=0, seed=0))
+
+
+def evaluate_model(opened: OpenModel, paths: list[str]) -> tuple[float, int]:
+    """An unsharded model's mean cross-entropy on some files, and how many examples they hold."""
+    config = opened.inputs.config.replace({"data.eval": paths, "data.eval_fraction": None})
+    dataset = open_dataset(config.data.eval, config.data, opened.inputs.tokenizer)
+    logger.info("data: %s", dataset.summary())
+    opened.inputs.check_length(dataset.longest)
+    budget = config.train.micro_batch_tokens or config.data.max_seq_len
+    loader = Loader(0, 1, budget, config.train.share_prefixes, config.run.seed, opened.device)
+    with torch.no_grad():
+        return mean_results(opened.model, SupervisedObjective(), dataset, loader)["loss"], len(dataset.ids)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from torchft.memory.preflight import host_bytes
+
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that the device's contains counts.
 _PEAK_TFLOPS = {
     "H100 PCIe": 756,
@@ -32,7 +34,7 @@ def total_memory(device: torch.device, local_ranks: int) -> int:
     """A rank's share of all the memory there is. Free memory would make runs differ."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // local_ranks
+    return host_bytes() // local_ranks
 
 
 def peak_memory(device: torch.device) -> int:

@@ -81,7 +81,7 @@ class Learner:
             grad_norm=math.sqrt(sum(by_rank["_squares"]) / replicas) / scale,
             lr=self._peak_rates[0] * rate_factor,
             loss_scale=scale if self.loss_scale else None,
-            computed_tokens=int(sum(by_rank["_tokens"])),
+            computed_tokens=work.tokens - int(sum(by_rank["_spared"])),
             flops=sum(by_rank["_flops"]),
             peak_memory_bytes=int(max(by_rank["_memory"])),
         )
@@ -100,7 +100,7 @@ class Learner:
             results = self.model(batch.to(self._world.device), objective)
             (results["loss"] * loss_factor).backward()
             sums.add(results)
-            sums.add({"_tokens": batch.nodes if batch.example_ids else 0, "_flops": self.model.flops(batch)})
+            sums.add({"_spared": batch.spared_nodes, "_flops": self.model.flops(batch)})
         return sums
 
     @contextmanager

@@ -10,7 +10,8 @@ from torchft.config import Config
 from torchft.config.keys import flatten
 from torchft.data.dataset import Datasets, prepare
 from torchft.errors import ConfigError
-from torchft.memory import Plan, choose_layout, preflight
+from torchft.memory.plan import Plan, choose_layout
+from torchft.memory.preflight import preflight
 from torchft.parallel.world import World
 from torchft.precision import DtypePolicy, resolve_policy
 from torchft.runs.inputs import Inputs, open_inputs

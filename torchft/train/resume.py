@@ -30,7 +30,10 @@ _FIXED = {
     *("precision", "run.seed", "train.objective", "model.init", "model.quantize", "model.add_tokens"),
     *("adapter.rank", "adapter.alpha", "adapter.targets", "adapter.also_train", "data.shuffle"),
 }
-_START_ANEW = "Restore it, or start a new run under another run.dir (checkpoint.init_from starts one from these weights)."
+_START_ANEW = (
+    "Restore it, or start a new run under another run.dir. "
+    "checkpoint.init_from starts one from this run's weights."
+)
 
 Changes = dict[str, tuple[Any, Any]]
 
@@ -94,15 +97,16 @@ def check_length(saved: dict[str, Any], config: Config, progress: Progress, epoc
     if after < before:
         _need_consent({"the length in steps": (before, after)}, config)
     elif after > before:
-        last = (earlier.optimizer.lr or 0) * rate_factor(
-            earlier.schedule, max(progress.step, 1), max(before, 1)
-        )
-        following = (config.optimizer.lr or 0) * rate_factor(config.schedule, progress.step + 1, after)
+        last, following = _rate(earlier, progress.step, before), _rate(config, progress.step + 1, after)
         logger.warning(
-            "extending the run from %d to %d steps. The schedule is stretched over the new length, so the "
+            "extending the run from %d to %d steps. The schedule now spans the new length, so the "
             "learning rate goes from %.3g at step %d to %.3g at step %d.",
             *(before, after, last, progress.step, following, progress.step + 1),
         )
+
+
+def _rate(config: Config, step: int, total_steps: int) -> float:
+    return (config.optimizer.lr or 0.0) * rate_factor(config.schedule, step, total_steps) if step else 0.0
 
 
 def _need_consent(changes: Changes, config: Config) -> None:

@@ -51,7 +51,7 @@ class Saver:
         if "optimizer" not in checkpoint.parts and self._config.missing_optimizer == "error":
             raise CheckpointError(
                 f"{checkpoint.path} was saved without optimizer state, so the run cannot go on exactly. "
-                'To go on from its weights with a fresh optimizer, set checkpoint.missing_optimizer = "reset".'
+                'To go on with a fresh optimizer, set checkpoint.missing_optimizer = "reset".'
             )
         optional = {part for part in self._parts if part == "optimizer" or part.startswith("callback.")}
         fresh = optional - set(checkpoint.parts)
@@ -71,8 +71,8 @@ class Saver:
         part = "adapter" if "adapter" in self._parts else "model"
         if part not in checkpoint.parts:
             raise CheckpointError(
-                f"checkpoint.init_from: {checkpoint.path} is not from {'an adapter' if part == 'adapter' else 'a full'} "
-                f"run like this one. Make a model of it with `torchft export {path} --to DIR --merge`, "
+                f"checkpoint.init_from: this run trains the {part}, and {checkpoint.path} holds none. "
+                f"Make a model of it with `torchft export {path} --to DIR --merge`, "
                 "and use that as model.source."
             )
         for name, theirs, ours in _must_match(checkpoint.metadata, self._metadata):

@@ -24,6 +24,8 @@ class Sums:
         """Every rank's totals. A collective, and the one place where the host waits for the device."""
         names = sorted(self._totals)
         mine = torch.stack([self._totals[name] for name in names])
-        everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
-        dist.all_gather(everyone, mine)
+        everyone = [mine]
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+            dist.all_gather(everyone, mine)
         return dict(zip(names, torch.stack(everyone, dim=1).tolist(), strict=True))

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
@@ -16,7 +16,7 @@ from torchft.errors import TrainingError
 from torchft.parallel.world import World
 from torchft.runs.directory import RunDirectory, State
 from torchft.runs.export import export
-from torchft.sinks.metrics import EvalMetrics, StepMetrics
+from torchft.sinks.metrics import StepMetrics
 from torchft.sinks.sinks import check_sinks
 from torchft.train import assembly, hardware, resume
 from torchft.train.callbacks import callback_states
@@ -129,11 +129,13 @@ class Trainer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None:
+    def __exit__(self, *error: Any) -> None:
+        if error[0] is None:
+            self.close()
+        else:
             # Other ranks may not have seen the error, and saving needs them all.
             self._fail()
-        self.close()
+            self._opened.__exit__(*error)
 
     # Setting up
 
@@ -179,7 +181,7 @@ class Trainer:
             self.config.eval, self._prepared.inputs, datasets.eval, for_eval, self._loader
         )
 
-    def _restore(self, base: dict[str, object]) -> None:
+    def _restore(self, base: dict[str, Any]) -> None:
         config = self.config
         self._states |= learner_states(self._learner, adapter=config.adapter is not None)
         metadata = self._prepared.facts | {"base": base}

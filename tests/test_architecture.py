@@ -1,0 +1,46 @@
+"""Imports point one way."""
+
+import ast
+from pathlib import Path
+
+import torchft
+
+PACKAGE = Path(torchft.__file__).parent
+LAYERS = [
+    {"errors", "seeds"},
+    {"config", "ranks"},
+    {"model", "precision"},
+    {"checkpoint", "parallel", "data", "formats", "sinks", "memory"},
+    {"runs"},
+    {"train"},
+    {"cli"},
+    {"__init__", "__main__"},
+]
+LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+
+
+def imports():
+    """Each part of the package with each module that it imports, inside functions too."""
+    for file in PACKAGE.rglob("*.py"):
+        part = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((part, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{file} has a relative import"
+                yield from ((part, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def test_a_part_imports_only_from_the_layers_below():
+    used = {(part, name.split(".")[1]) for part, name in imports() if name.startswith("torchft.")}
+    assert ("train", "runs") in used
+    assert {(a, b) for a, b in used if b not in (a, "__version__") and LEVEL[b] >= LEVEL[a]} == set()
+
+
+def test_the_checkpoint_package_knows_no_model_and_no_config():
+    names = [name for part, name in imports() if part == "checkpoint"]
+    assert [name for name in names if name.startswith(("torchft.model", "torchft.config"))] == []
+
+
+def test_the_reference_libraries_are_never_imported():
+    assert not {name.split(".")[0] for _, name in imports()} & {"transformers", "peft", "trl", "accelerate"}

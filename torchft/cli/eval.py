@@ -1,0 +1,31 @@
+"""`torchft eval`: a model's loss and perplexity on some data."""
+
+import argparse
+import json
+import math
+
+from torchft.cli import exit_codes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="RUN_OR_MODEL", help="a run, checkpoint, adapter, folder or hub name"
+    )
+    parser.add_argument("--data", metavar="FILE", nargs="+", required=True, help="paths or globs")
+    parser.add_argument("--best", action="store_true", help="take the run's best checkpoint, not its newest")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.epilog = 'A run\'s own settings apply. Keys such as --data.prompt "{question}" override them.'
+
+
+def run(args: argparse.Namespace) -> int:
+    from torchft.runs.saved import open_model
+    from torchft.train.evaluation import evaluate_model
+
+    opened = open_model(args.model, overrides=args.overrides, best=args.best)
+    loss, examples = evaluate_model(opened, args.data)
+    perplexity = math.exp(min(loss, 700))  # a larger power overflows
+    if args.json:
+        print(json.dumps({"eval_loss": loss, "perplexity": perplexity, "examples": examples}))
+    else:
+        print(f"loss {loss:.4f}, perplexity {perplexity:.2f}, over {examples:,} examples")
+    return exit_codes.FINISHED
