@@ -36,7 +36,7 @@ def write_tensors(
     writer = _Writer(folder, snapshot, ranks.rank)
     # Of replicas the lowest rank's is kept, so that a checkpoint never mixes copies that have drifted apart.
     planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
-    with plain_errors():
+    with plain_errors(), torch.no_grad():
         dcp.save(
             snapshot.tensors,
             storage_writer=writer,
@@ -52,7 +52,8 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StorageError.writing(path, error) from error
+        problem = StorageError.writing(path, error)
+        raise StorageError(f"{problem}. Earlier checkpoints are intact: mend that, and resume") from error
 
 
 class _Writer(dcp.FileSystemWriter):

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import operator
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,6 +48,13 @@ class StoredTensor(BaseModel):
         return _DTYPES[self.dtype]
 
     def is_whole(self) -> bool:
+        """Whether the pieces lie within the tensor and add up to it."""
+        for piece in self.pieces:
+            if not len(piece.offsets) == len(piece.sizes) == len(self.shape):
+                return False
+            ends = map(operator.add, piece.offsets, piece.sizes)
+            if any(map(operator.gt, ends, self.shape)):
+                return False
         return sum(math.prod(piece.sizes) for piece in self.pieces) == math.prod(self.shape)
 
 
@@ -82,7 +90,7 @@ def read_box(file: Path, descriptor: int, piece: Piece, corner: Sequence[int], t
     """Fill `target` with the box of its shape that starts at `corner` within the piece."""
     rows_shape = (*target.shape[:1], *piece.sizes[1:])
     in_place = type(target) is torch.Tensor and target.is_cpu and target.is_contiguous()
-    in_place = in_place and target.shape == rows_shape
+    in_place = in_place and target.shape == rows_shape and not target.is_conj()
     rows = target if in_place else torch.empty(rows_shape, dtype=target.dtype, device="cpu")
     position = piece.start + (corner[0] * math.prod(piece.sizes[1:]) * target.itemsize if corner else 0)
     # Not through numpy, which would forbid resizing the tensor's storage from then on.
