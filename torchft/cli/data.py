@@ -1,0 +1,115 @@
+"""`torchft data`: what will be trained on."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import logging
+import sys
+from typing import TYPE_CHECKING
+
+from torchft.cli import exit_codes
+from torchft.cli.options import add_config_argument, load_config
+from torchft.errors import UserError
+
+if TYPE_CHECKING:
+    from torchft.config import Config
+    from torchft.data.dataset import Dataset, Datasets
+    from torchft.data.examples import Example, TokenSequence
+    from torchft.data.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+_SHOWN = 2
+_SIDES = ("chosen", "rejected")
+# Data must not steer the terminal.
+_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_argument(parser)
+    parser.add_argument(
+        "--show",
+        type=int,
+        metavar="N",
+        help=f"how many examples to print (default: {_SHOWN}; with --json, all)",
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print the ids and labels of each example as a line of JSON"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.show is not None and args.show < 0:
+        raise UserError("--show takes a number of examples, 0 or more")
+    config = load_config(args)
+
+    from torchft.data.dataset import prepare
+    from torchft.runs.inputs import open_inputs
+
+    inputs = open_inputs(config)
+    config = inputs.config
+    data = prepare(config.data, inputs.tokenizer, seed=config.run.seed, pairs=config.train.objective == "dpo")
+    if args.json:
+        log.info("train: %s", data.train.summary())
+        for id_ in data.train.ids[: args.show]:
+            print(_as_json(data.train.example(id_)))
+        return exit_codes.FINISHED
+    _print_counts(data, config)
+    for id_ in data.train.ids[: _SHOWN if args.show is None else args.show]:
+        _print_example(data.train.example(id_), inputs.tokenizer)
+    return exit_codes.FINISHED
+
+
+def _as_json(example: Example) -> str:
+    import numpy as np
+
+    from torchft.data.records import IGNORED_LABEL
+
+    sides = [
+        {
+            "input_ids": side.tokens.tolist(),
+            "labels": np.where(side.supervised, side.tokens, IGNORED_LABEL).tolist(),
+        }
+        for side in example.sequences
+    ]
+    return json.dumps(sides[0] if len(sides) == 1 else dict(zip(_SIDES, sides, strict=True)))
+
+
+def _print_counts(data: Datasets, config: Config) -> None:
+    _print_dataset("train", data.train)
+    for entry, (size, quota) in enumerate(data.train.mix, 1):
+        print(f"  entry {entry} of data.train: {size:,} examples, {quota:,} drawn an epoch")
+    if data.eval is not None:
+        _print_dataset("eval", data.eval)
+    batch = config.train.global_batch_size
+    print(f"steps an epoch: {-(-len(data.train) // batch):,}, at train.global_batch_size = {batch}")
+
+
+def _print_dataset(name: str, dataset: Dataset) -> None:
+    import numpy as np
+
+    points = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+    lengths = np.percentile(dataset.lengths, list(points.values()), method="inverted_cdf")
+    print(f"{name}: {dataset.summary()}")
+    print("  tokens a sequence: " + ", ".join(f"{p} {n:,}" for p, n in zip(points, lengths, strict=True)))
+
+
+def _print_example(example: Example, tokenizer: Tokenizer) -> None:
+    sides = [f", {side}" for side in _SIDES] if len(example.sequences) == 2 else [""]
+    for side, sequence in zip(sides, example.sequences, strict=True):
+        counts = f"{len(sequence.tokens):,} tokens, {sequence.supervised.sum():,} ⟦supervised⟧"
+        print(f"\n--- example {example.id + 1}{side}: {counts} ---")
+        print(_marked(sequence, tokenizer))
+
+
+def _marked(sequence: TokenSequence, tokenizer: Tokenizer) -> str:
+    opening, closing = ("\x1b[32m⟦", "⟧\x1b[0m") if sys.stdout.isatty() else "⟦⟧"
+    parts, end, shown = [], 0, 0
+    for supervised, group in itertools.groupby(sequence.supervised):
+        end += len(list(group))
+        # Decoded from the start, because SentencePiece drops a space at the front of what it is given.
+        text = tokenizer.decode(sequence.tokens[:end])
+        part, shown = text[shown:].translate(_ESCAPES), len(text)
+        parts.append(opening + part + closing if supervised else part)
+    return "".join(parts)

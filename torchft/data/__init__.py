@@ -1,0 +1,1 @@
+"""Files -> records -> tokenized examples -> cache -> step plan -> micro-batches."""

@@ -1,0 +1,131 @@
+"""Conversations and plain text, as the ids that a model is trained on and prompted with."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torchft.data.bad_record import BadRecordError
+from torchft.data.messages import Conversation, read_messages
+from torchft.data.speller import Span, Speller
+from torchft.data.template import Message, Template
+from torchft.data.tokenizer import Tokenizer
+from torchft.data.turns import Turns
+from torchft.errors import DataError
+
+_OTHER_TEMPLATE = "set model.chat_template to a template that writes them, or take them out of the data"
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    mask: bytearray  # 1 where the loss covers the token
+    spells_special: bool = False  # the data's text has a special token's spelling, which stayed text
+
+
+class Chat:
+    def __init__(self, tokenizer: Tokenizer, date: str | None) -> None:
+        self._tokenizer = tokenizer
+        source = tokenizer.template
+        self._template = None if source is None else Template(source, tokenizer.named_tokens, date)
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """The end-of-turn token and EOS."""
+        ending = [] if self._turns is None else [self._tokenizer.backend.token_to_id(self._turns.ending)]
+        return [id_ for id_ in dict.fromkeys([*ending, self._tokenizer.eos_id]) if id_ is not None]
+
+    def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
+        """What the model continues to give the next reply. With no template, the messages' plain text."""
+        protected = self._protect(read_messages(list(messages)).messages)
+        if self._template is None:
+            text = "".join(message["content"] for message in protected)
+            return self._tokenizer.start_ids + self._encode(text, []).ids
+        return self._encode(self._template.render(protected, prompt=True), []).ids
+
+    def encode_conversation(self, conversation: Conversation, train_on: str) -> Encoded:
+        if self._template is None:
+            raise DataError(
+                "the data has chats, and the tokenizer has no chat template, as is usual for a base model. "
+                "Set model.chat_template to a .jinja file, or model.tokenizer to the model's instruct "
+                "version; or train on plain text, with data.prompt and data.completion"
+            )
+        messages, tools = self._protect(conversation.messages), self._speller.protect(conversation.tools)
+        text = self._template.render(messages, tools)
+        turns = self._turns or self._learn_turns(self._template)  # the second says why there are none
+        _check_nothing_is_dropped(turns, messages, tools)
+        if train_on == "all" and all(conversation.learned):
+            return self._encode(text, [(0, len(text))])
+        replies = _find_replies(turns, text, messages)
+        if train_on == "all":
+            unlearned = [span for span, learn in zip(replies, conversation.learned, strict=True) if not learn]
+            edges = [0, *(edge for span in unlearned for edge in span), len(text)]
+            return self._encode(text, list(zip(edges[::2], edges[1::2], strict=True)))
+        spans = [span for span, learn in zip(replies, conversation.learned, strict=True) if learn]
+        return self._encode(text, spans[-1:] if train_on == "last_turn" else spans)
+
+    def encode_plain(self, prompt: str, completion: str) -> Encoded:
+        """BOS if the tokenizer adds one, the two texts, and EOS. The loss covers what follows the prompt."""
+        if self._tokenizer.eos_id is None:
+            raise DataError("the tokenizer has no EOS token to end a text: set eos_token in its config file")
+        text = self._speller.protect(prompt + completion)
+        # A spelling across the seam puts its break in the prompt's part, so that this can be a little early.
+        seam = len(self._speller.protect(prompt))
+        ids, mask, spells_special = self._encode(text, [(seam, len(text))])
+        start = self._tokenizer.start_ids
+        return Encoded(
+            [*start, *ids, self._tokenizer.eos_id], bytearray(len(start)) + mask + b"\1", spells_special
+        )
+
+    def _encode(self, text: str, spans: list[Span]) -> Encoded:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise BadRecordError(
+                f"its text has {text[error.start]!a}, which is half of a character: remove it"
+            ) from None
+        return Encoded(*self._speller.encode(text, spans), self._speller.hides_special(text))
+
+    def _protect(self, messages: list[Message]) -> list[Message]:
+        # Keys and roles are ours, and a plain-text header may spell them.
+        protect = self._speller.protect
+        return [
+            {key: value if key == "role" else protect(value) for key, value in message.items()}
+            for message in messages
+        ]
+
+    def _learn_turns(self, template: Template) -> Turns:
+        return Turns(template, [token.content for token in self._tokenizer.specials])
+
+    @cached_property
+    def _turns(self) -> Turns | None:
+        """None where replies cannot be found, which stands in the way of training on chats alone."""
+        try:
+            return None if self._template is None else self._learn_turns(self._template)
+        except DataError:
+            return None
+
+    @cached_property
+    def _speller(self) -> Speller:
+        return Speller(self._tokenizer, [] if self._turns is None else self._turns.marks)
+
+
+def _check_nothing_is_dropped(turns: Turns, messages: list[Message], tools: list[Any] | None) -> None:
+    if tools and not turns.writes_tools:
+        raise BadRecordError(f"the chat template would drop its tools: {_OTHER_TEMPLATE}")
+    if not turns.writes_calls and any("tool_calls" in turn or turn["role"] == "tool" for turn in messages):
+        raise BadRecordError(f"the chat template would drop its tool calls or results: {_OTHER_TEMPLATE}")
+    if not turns.writes_system and any(turn["role"] == "system" for turn in messages):
+        raise BadRecordError(f"the chat template would drop system turns: {_OTHER_TEMPLATE}")
+
+
+def _find_replies(turns: Turns, text: str, messages: list[Message]) -> list[Span]:
+    spans = turns.find(text)
+    replies = [message for message in messages if message["role"] == "assistant"]
+    if len(spans) != len(replies):
+        raise BadRecordError(
+            f"it has {len(replies)} assistant turns, and the chat template writes {len(spans)}, so that "
+            "there is no telling which tokens are whose: make the user and the assistant take turns"
+        )
+    for reply, (start, end) in zip(replies, spans, strict=True):
+        if any(call["function"]["name"] not in text[start:end] for call in reply.get("tool_calls", ())):
+            raise BadRecordError(f"the chat template would drop some of its tool calls: {_OTHER_TEMPLATE}")
+    return spans

@@ -1,0 +1,96 @@
+"""Where records come from, a file or memory: each source has a digest, and gives its rows in chunks."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torchft.data.files import Row, file_kind, read_rows
+from torchft.errors import DataError
+
+_CHUNK_CHARACTERS = 2**18
+
+
+class Chunk(NamedTuple):
+    place: str  # with a row's number after it, this names the row
+    rows: list[Row]
+
+
+class FileSource:
+    def __init__(self, file: Path) -> None:
+        self.name = str(file)
+        self._file, self._kind = file, file_kind(file)
+        self._stamp = self._read_stamp()
+        self.size = self._stamp[0]
+        try:
+            with file.open("rb") as raw:
+                self.digest = self._kind + hashlib.file_digest(raw, "sha256").hexdigest()
+        except OSError as error:
+            raise DataError(f"cannot read {file}: {error.strerror}") from None
+
+    def chunks(self) -> Iterator[tuple[Chunk, int]]:
+        """Each chunk, and how much of `size` has been read by then."""
+        place = f"{self._file}, {'row' if self._kind == '.parquet' else 'line'}"
+        with self._file.open("rb") as raw:
+            for rows in _grouped(read_rows(self._file, raw)):
+                yield Chunk(place, rows), raw.tell()
+        if self._read_stamp() != self._stamp:
+            raise DataError(f"{self._file} changed while it was being read: run again when it is complete")
+
+    def _read_stamp(self) -> tuple[int, int]:
+        status = self._file.stat()
+        return status.st_size, status.st_mtime_ns
+
+
+class MemorySource:
+    def __init__(self, name: str, records: Iterable[Any]) -> None:
+        if isinstance(records, str | bytes | Mapping) or not isinstance(records, Iterable):
+            raise DataError(f"{name} must be a sequence of records, not a {type(records).__name__}")
+        self.name = name
+        # They are read twice: for the digest, and again if the cache lacks them.
+        self._records = list(records) if isinstance(records, Iterator) else records
+        digest, self.size = hashlib.sha256(), 0
+        for row in self._rows():
+            digest.update(row.value.encode() + b"\n")
+            self.size += row.size
+        self.digest = digest.hexdigest()
+
+    def chunks(self) -> Iterator[tuple[Chunk, int]]:
+        done = 0
+        for rows in _grouped(self._rows()):
+            done += sum(row.size for row in rows)
+            yield Chunk(f"{self.name}, index", rows), done
+
+    def _rows(self) -> Iterator[Row]:
+        for index, record in enumerate(self._records):
+            try:
+                line = json.dumps(record, default=_plain)
+            except (TypeError, ValueError, RecursionError) as error:
+                raise DataError(f"{self.name}, index {index}: {error}") from None
+            yield Row(index, line, len(line))
+
+
+Source = FileSource | MemorySource
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):  # arrays and tensors
+        return value.tolist()
+    if hasattr(value, "isoformat"):
+        return str(value)
+    raise TypeError(f"it holds a {type(value).__name__}: give only text, numbers, lists and dicts")
+
+
+def _grouped(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    group, size = [], 0
+    for row in rows:
+        group.append(row)
+        size += row.size
+        if size >= _CHUNK_CHARACTERS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

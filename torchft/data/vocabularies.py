@@ -1,0 +1,146 @@
+"""Each kind of tokenizer file, read into the one backend that encodes, decodes and is exported."""
+
+import base64
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, processors
+
+Settings = dict[str, Any]  # the contents of tokenizer_config.json
+
+_LLAMA3_RANKS = 128_000
+_LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# The ranks file does not hold them. These are the names in Llama 3.1's tokenizer.json.
+_LLAMA3_SPECIALS = [
+    "begin_of_text",
+    "end_of_text",
+    "reserved_special_token_0",
+    "reserved_special_token_1",
+    "finetune_right_pad_id",
+    "reserved_special_token_2",
+    "start_header_id",
+    "end_header_id",
+    "eom_id",
+    "eot_id",
+    "python_tag",
+    *(f"reserved_special_token_{number}" for number in range(3, 248)),
+]
+
+
+def read_vocabulary(file: Path, settings: Settings) -> tuple[tokenizers.Tokenizer, Settings]:
+    """The backend, and the names of the special tokens where the file itself implies them."""
+    if file.suffix == ".json":
+        return _from_json(file, settings), {}
+    content = file.read_bytes()
+    # A SentencePiece file starts with protobuf's tag of field 1; a ranks file with base64.
+    return _from_sentencepiece(content, settings) if content.startswith(b"\n") else _from_ranks(content)
+
+
+def _from_json(file: Path, settings: Settings) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+    backend.no_truncation()
+    backend.no_padding()
+    # For these classes transformers splits words in the class's way, whatever the file says.
+    kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    if kind == "GPT2Tokenizer":
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(
+            add_prefix_space=bool(settings.get("add_prefix_space"))
+        )
+    elif kind == "LlamaTokenizer" and getattr(backend.model, "byte_fallback", False):
+        _mark_spaces(backend, settings)
+    return backend
+
+
+def _from_sentencepiece(content: bytes, settings: Settings) -> tuple[tokenizers.Tokenizer, Settings]:
+    from sentencepiece import SentencePieceProcessor
+
+    source = SentencePieceProcessor(model_proto=content)
+    pieces = [source.id_to_piece(index) for index in range(len(source))]
+    specials = [index for index in range(len(source)) if source.is_control(index) or source.is_unknown(index)]
+    # The best score merges first. Runs of spaces all have one score, and the longest comes first.
+    ordinary = sorted(set(range(len(source))) - set(specials))
+    ordinary.sort(key=lambda index: (-source.get_score(index), -len(pieces[index])))
+    backend = tokenizers.Tokenizer(
+        models.BPE(
+            {piece: index for index, piece in enumerate(pieces)},
+            _merges(pieces[index] for index in ordinary),
+            unk_token=pieces[source.unk_id()],
+            fuse_unk=True,
+            byte_fallback=True,
+        )
+    )
+    _mark_spaces(backend, {})
+    sample = "Fine-tuning the unbelievably  naïve ﬁrst model,\n2024 times: 你好 🦙"
+    if backend.encode(sample).ids != source.encode(sample):
+        raise ValueError("it is not a byte-fallback BPE model like Llama 2's; use the model's tokenizer.json")
+    _mark_spaces(backend, settings)
+    backend.add_special_tokens([AddedToken(pieces[index], normalized=False) for index in specials])
+    names = {"bos_token": source.bos_id(), "eos_token": source.eos_id(), "unk_token": source.unk_id()}
+    implied = {name: pieces[index] for name, index in names.items() if index >= 0}
+    if "bos_token" in implied and settings.get("add_bos_token", True):
+        _start_with(backend, implied["bos_token"])
+    return backend, implied
+
+
+def _from_ranks(content: bytes) -> tuple[tokenizers.Tokenizer, Settings]:
+    words = content.split()
+    if len(words) != 2 * _LLAMA3_RANKS:
+        raise ValueError("it is neither a SentencePiece model nor Llama 3's 128,000 tiktoken ranks")
+    letters = _byte_letters()
+    ranks = {
+        base64.b64decode(token).decode("latin-1").translate(letters): int(rank)
+        for token, rank in zip(words[::2], words[1::2], strict=True)
+    }
+    merges = _merges(sorted(ranks, key=ranks.__getitem__))
+    backend = tokenizers.Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_LLAMA3_WORDS), behavior="isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([AddedToken(f"<|{name}|>", normalized=False) for name in _LLAMA3_SPECIALS])
+    _start_with(backend, "<|begin_of_text|>")
+    return backend, {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"}
+
+
+def _merges(tokens: Iterable[str]) -> list[tuple[str, str]]:
+    """Every way to make each token from two others, in the order of `tokens`."""
+    known = dict.fromkeys(tokens)
+    return [
+        (token[:cut], token[cut:])
+        for token in known
+        for cut in range(1, len(token))
+        if token[:cut] in known and token[cut:] in known
+    ]
+
+
+def _byte_letters() -> Mapping[int, int]:
+    """Byte-level BPE writes each byte that is not a visible character as a letter from U+0100 on."""
+    invisible = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
+    return {byte: 0x100 + index for index, byte in enumerate(invisible)}
+
+
+def _mark_spaces(backend: tokenizers.Tokenizer, settings: Settings) -> None:
+    """SentencePiece's spaces: each is a ▁, and the text gets one in front."""
+    prefixed = settings.get("add_prefix_space") is not False
+    scheme = "never" if not prefixed else "always" if settings.get("legacy") else "first"
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(prefixed))])
+
+
+def _start_with(backend: tokenizers.Tokenizer, token: str) -> None:
+    backend.post_processor = processors.TemplateProcessing(
+        single=[token, "$A"],
+        pair=[token, "$A", f"{token}:1", "$B:1"],
+        special_tokens=[(token, backend.token_to_id(token))],
+    )
