@@ -12,7 +12,7 @@ ROOMY = 0.8  # memory is spent on speed only up to here
 
 _SMALLEST_TOKENS = 256
 _EFFICIENT_TOKENS = 2048  # recomputing is better than going below this
-_LARGEST_TOKENS = {"cpu": 2048, "cuda": 16384}
+_LARGEST_TOKENS = {"cpu": 4096, "cuda": 16384}
 
 
 def fastest_layout(job: Job, device_bytes: float) -> Layout:

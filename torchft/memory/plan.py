@@ -1,12 +1,12 @@
 """The planner's answer for a config and a device."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from functools import cached_property
 
 from torchft.config import Config
 from torchft.memory.advice import Overrides, as_flags, cheapest_overrides
 from torchft.memory.choice import FITS, ROOMY, fastest_layout
-from torchft.memory.estimate import Usage, peak_usage
+from torchft.memory.estimate import Usage, moments, peak_usage
 from torchft.memory.job import Job, Layout
 from torchft.model.args import ModelArgs
 from torchft.precision import DtypePolicy
@@ -24,6 +24,11 @@ class Plan(Layout):
     @cached_property
     def usage(self) -> Usage:
         return peak_usage(self.job, self)
+
+    @property
+    def most_usage(self) -> Usage:
+        """Each part at its largest. They do not all come at once."""
+        return Usage(*map(max, *map(astuple, moments(self.job, self))))
 
     @property
     def peak_bytes(self) -> int:

@@ -6,6 +6,7 @@ from math import ceil
 
 from torchft.memory.job import Job
 from torchft.model.args import ModelArgs
+from torchft.model.nf4 import packed_width
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ def stored_bytes(weights: Iterable[Weight], shards: int = 1) -> int:
 
 def trainable(weights: Iterable[Weight]) -> list[Weight]:
     return [weight for weight in weights if weight.trainable]
+
+
+def frozen(weights: Iterable[Weight]) -> list[Weight]:
+    return [weight for weight in weights if not weight.trainable]
 
 
 def projections(args: ModelArgs) -> dict[str, tuple[int, int]]:
@@ -61,8 +66,8 @@ def block_weights(job: Job) -> list[Weight]:
     weights = [_weight(job, size, 1, trains(job, "norm")) for size in norms]
     for name, (outputs, inputs) in projections(args).items():
         if job.config.model.quantize:
-            itemsize = job.policy.compute.itemsize
-            weights.append(Weight(outputs, ceil(inputs * 4.5 / 8 / itemsize), False, itemsize))
+            carrier = job.policy.compute
+            weights.append(Weight(outputs, packed_width(inputs, carrier), False, carrier.itemsize))
         else:
             weights.append(_weight(job, outputs, inputs, adapter is None))
         if args.qkv_bias and name in ("q_proj", "k_proj", "v_proj"):

@@ -33,7 +33,9 @@ class Console:
                 refresh_per_second=2,
                 redirect_stderr=sys.stderr.isatty(),
             )
-            self._task = self._bar.add_task(self._position(first_step), total=total_steps, completed=first_step)
+            self._task = self._bar.add_task(
+                self._position(first_step), total=total_steps, completed=first_step
+            )
             self._bar.start()
 
     def step(self, metrics: StepMetrics) -> None:

@@ -73,7 +73,9 @@ class WeightsAndBiases:
         self._run.log({"step": step, **values})
 
     def samples(self, step: int, replies: Mapping[str, str]) -> None:
-        texts = {f"samples/{n}": f"{prompt}\n\n{reply}" for n, (prompt, reply) in enumerate(replies.items(), 1)}
+        texts = {
+            f"samples/{n}": f"{prompt}\n\n{reply}" for n, (prompt, reply) in enumerate(replies.items(), 1)
+        }
         self._run.log({"step": step, **texts})
 
     def flush(self) -> None:

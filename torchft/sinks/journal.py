@@ -64,6 +64,4 @@ class Journal:
         try:
             yield
         except OSError as error:
-            raise StorageError(
-                f"cannot write {self.path}: {error.strerror}. Mend that, then run the same command to resume"
-            ) from error
+            raise StorageError.writing(self.path, error) from error

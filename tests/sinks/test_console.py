@@ -1,0 +1,43 @@
+import io
+import sys
+
+from torchft.sinks.console import Console
+from torchft.sinks.metrics import EvalMetrics, StepMetrics
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def show_run():
+    console = Console(first_step=2, total_steps=4)
+    for step in (3, 4):
+        console.step(StepMetrics(step, 1, 1.25, 0.5, 1e-3, 4, 100, 40, 90, 2500.0, 2**30, skipped=step == 3))
+    console.evaluation(EvalMetrics(4, 0.75, samples={"[/bold] :smile:": "a\x1b[2Jb"}))
+    console.close()
+
+
+def test_piped_output_is_plain_lines(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    show_run()
+    assert capsys.readouterr().out.splitlines() == [
+        "step 3/4  loss 1.2500  grad_norm 0.5  lr 1.00e-03  2,500 tokens/s  1.00 GiB  0:00:00 left  skipped",
+        "step 4/4  loss 1.2500  grad_norm 0.5  lr 1.00e-03  2,500 tokens/s  1.00 GiB  0:00:00 left",
+        "step 4/4  eval_loss 0.7500",
+        "  > [/bold] :smile:",
+        "    a\\x1b[2Jb",
+    ]
+
+
+def test_a_terminal_gets_a_bar_and_replies_stay_text(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr(sys, "stdout", terminal := Terminal())
+    show_run()
+    shown = terminal.getvalue()
+    assert "━" in shown
+    assert "step 4/4  loss 1.2500  2,500 tokens/s  1.00 GiB  0:00:00 left" in shown
+    assert "[/bold] :smile:" in shown
+    assert "\x1b[2J" not in shown
+    assert sys.stdout is terminal

@@ -1,0 +1,57 @@
+import json
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from torchft.cli.main import main
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def write_run(folder, steps, events=(), torn=""):
+    folder.mkdir(parents=True)
+    fields = {"grad_norm": 1.0, "lr": 1e-3, "tokens_per_s": 10, "peak_memory_bytes": 2**30}
+    records = [
+        {"step": step, "loss": None if step == 2 else 1 / step} | fields for step in range(1, steps + 1)
+    ]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records) + torn)
+    (folder / "events.jsonl").write_text("".join(json.dumps({"step": 2, "event": e}) + "\n" for e in events))
+    return str(folder)
+
+
+def test_runs_are_overlaid_under_their_own_names(tmp_path):
+    first = write_run(tmp_path / "a" / "run", 200, events=["checkpoint", "resume"], torn='{"step": 2')
+    second = write_run(tmp_path / r"_lr_$\frac$ <b>", 3)
+    assert main(["plot", first, second, "--to", str(tmp_path / "new" / "runs.svg")]) == 0
+    picture = ElementTree.parse(tmp_path / "new" / "runs.svg")
+    texts = {element.text for element in picture.iterfind(".//{*}text")}
+    assert {"a/run", r"_lr_$\frac$ <b>", "checkpoint", "resume", "Training loss", "none recorded"} <= texts
+
+
+@pytest.mark.slow
+def test_a_single_step_makes_a_png(tmp_path):
+    assert main(["plot", write_run(tmp_path / "run", 1), "--to", str(tmp_path / "run.PNG")]) == 0
+    assert (tmp_path / "run.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("run", "to", "message"),
+    [
+        ("run", "x.txt", ".png or .svg"),
+        ("typo", "x.png", "has no metrics.jsonl"),
+        ("new", "x.png", "nothing yet"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, capsys, run, to, message):
+    write_run(tmp_path / "run", 3)
+    write_run(tmp_path / "new", 0)
+    assert main(["plot", str(tmp_path / run), "--to", str(tmp_path / to)]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / to).exists()
+
+
+def test_missing_matplotlib_is_named(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main(["plot", write_run(tmp_path / "run", 3), "--to", str(tmp_path / "x.png")]) == 2
+    assert "pip install matplotlib" in capsys.readouterr().err

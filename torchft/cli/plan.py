@@ -1,0 +1,100 @@
+"""`torchft plan`: what a config needs of each GPU, from the model's config.json alone."""
+
+import argparse
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from torchft.cli import exit_codes
+from torchft.cli.options import add_config_argument, load_config
+from torchft.errors import UserError
+from torchft.memory.sizes import format_size, parse_size
+from torchft.parallel.layout import check_layout
+
+if TYPE_CHECKING:
+    from torchft.memory.plan import Plan
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_argument(parser)
+    parser.add_argument("--gpus", metavar="N", type=int, default=1, help="over all nodes. Default: 1")
+    parser.add_argument("--gpu-memory", metavar="SIZE", default="80GiB", help="of each. Default: 80GiB")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with sizes in bytes")
+
+
+def run(args: argparse.Namespace) -> int:
+    config, device_bytes = load_config(args), parse_size(args.gpu_memory)
+    if not 1 <= args.gpus <= 2**20:
+        raise UserError(f"--gpus takes a number from 1 to {2**20}, not {args.gpus}")
+    check_layout(args.gpus, config.parallel.replicate)
+
+    from torchft.formats.peft_config import open_adapter
+    from torchft.formats.source import open_source
+    from torchft.memory.plan import choose_layout
+    from torchft.precision import resolve_policy
+
+    model = open_source(config.model.source, config.model.revision).args
+    if config.adapter and config.adapter.init_from:
+        given = config.adapter.model_dump(exclude_unset=True)
+        config = config.replace(
+            {"adapter": open_adapter(config.adapter.init_from).settings.model_dump() | given}
+        )
+    if config.precision.policy == "auto":  # as on any GPU since Ampere
+        config = config.replace({"precision.policy": "bf16-mixed"})
+    policy = resolve_policy(config.precision, "cuda")
+    plan = choose_layout(
+        config, model, policy, ranks=args.gpus, device_bytes=device_bytes, device_type="cuda"
+    )
+    if args.json:
+        print(json.dumps(_facts(plan)))
+    else:
+        _show(plan, _facts(plan))
+    return exit_codes.FINISHED
+
+
+def _facts(plan: "Plan") -> dict[str, Any]:
+    from torchft.memory import storage
+
+    return {
+        "peak_bytes": plan.peak_bytes,
+        "fits": plan.fits,
+        "overrides": {} if plan.fits else plan.overrides,
+        "gpus": plan.job.ranks,
+        "gpu_memory_bytes": plan.device_bytes,
+        "policy": plan.job.policy.name,
+        "micro_batch_tokens": plan.micro_batch_tokens,
+        "recompute": plan.recompute,
+        "reshard_after_forward": plan.reshard_after_forward,
+        "at_peak": asdict(plan.usage),
+        "at_most": asdict(plan.most_usage),
+        "checkpoint_bytes": storage.checkpoint_bytes(plan.job),
+        "disk_bytes": storage.disk_bytes(plan.job),
+        "save_host_bytes": storage.snapshot_bytes(plan.job),
+        "offload_host_bytes": storage.offloaded_bytes(plan.job),
+    }
+
+
+def _show(plan: "Plan", facts: dict[str, Any]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    from torchft.memory.choice import FITS
+
+    job, size = plan.job, {key: format_size(value) for key, value in facts.items() if key.endswith("_bytes")}
+    print(f"{job.config.model.source} on {job.ranks} x {size['gpu_memory_bytes']}, {job.policy.name}")
+    print(
+        f"sequences of up to {job.longest} tokens, micro_batch_tokens {plan.micro_batch_tokens}, "
+        f"recompute {plan.recompute}, reshard_after_forward {str(plan.reshard_after_forward).lower()}"
+    )
+    columns = [Column("at the peak", size["peak_bytes"], justify="right"), Column("at most", justify="right")]
+    table = Table(Column("per GPU", "total"), *columns, box=box.SIMPLE, show_footer=True)
+    for part, at_peak in facts["at_peak"].items():
+        table.add_row(part.replace("_", " "), format_size(at_peak), format_size(facts["at_most"][part]))
+    Console().print(table)
+    print(f"checkpoint: {size['checkpoint_bytes']}; the run directory: up to {size['disk_bytes']}")
+    print(f"host memory for a background save: {size['save_host_bytes']} a GPU")
+    if job.config.parallel.cpu_offload:
+        print(f"host memory for offloading: {size['offload_host_bytes']} a GPU")
+    share = f"{size['peak_bytes']} of the {format_size(FITS * plan.device_bytes)} that tensors may take"
+    print(f"It fits: {share}." if plan.fits else f"It does not fit: {share}.\n{plan.advice}")

@@ -1,0 +1,56 @@
+"""What the model's forward keeps and its backward needs, for a micro-batch whose every token is supervised."""
+
+from math import ceil
+
+from torchft.memory.job import Job, Layout
+from torchft.memory.weights import projections
+from torchft.model.head import chunk_rows
+
+_FP32 = 4
+
+
+class Activations:
+    def __init__(self, job: Job, layout: Layout) -> None:
+        self._job, self._args, self._recompute = job, job.args, layout.recompute
+        self._tokens, self._size = job.tokens_held(layout), job.policy.compute.itemsize
+        self.hidden = self._tokens * job.args.dim * self._size  # one block's input, or its gradient
+        self.block = self._tokens * self._saved_for_a_token()
+
+    def kept(self, blocks: int) -> int:
+        """For the first so many blocks, between their forward and their backward."""
+        recomputed = {"none": 0, "selective": ceil(blocks / 2), "full": blocks}[self._recompute]
+        rope = self._tokens * 2 * self._args.head_dim * _FP32
+        return recomputed * self.hidden + (blocks - recomputed) * self.block + rope
+
+    def in_backward(self) -> int:
+        """The temporaries of the feed-forward layer's backward, the widest of a block."""
+        args, size = self._args, self._size
+        wide = self._tokens * args.ffn_dim * size
+        # Unpacking NF4 makes int32 indices and fp32 values, and then a copy in the compute dtype.
+        unpacked = (
+            args.dim * args.ffn_dim * (2 + _FP32 + size % _FP32) if self._job.config.model.quantize else 0
+        )
+        norm = self._tokens * args.dim * (3 * _FP32 + 2 * size)
+        return self.hidden + max(4 * wide, 3 * wide + unpacked, norm)
+
+    def in_head(self) -> int:
+        """The last norm's input, its fp32 form and its output, and the output's gradient."""
+        return 3 * self.hidden + self._tokens * self._args.dim * _FP32
+
+    def logits(self) -> int:
+        """One chunk in fp32, beside its narrow form if there is one."""
+        rows = min(self._tokens, chunk_rows(self._job.device_type))
+        return rows * self._args.vocab_size * (_FP32 + self._size % _FP32)
+
+    def _saved_for_a_token(self) -> int:
+        args, adapter = self._args, self._job.config.adapter
+        queries_and_keys = (args.n_heads + args.n_kv_heads) * args.head_dim
+        # Both norms' inputs; gate and up; queries and attention's output, keys and values; softmax's sums.
+        saved = 2 * (args.dim + args.ffn_dim + queries_and_keys) * self._size + args.n_heads * _FP32
+        if args.qk_norm:
+            saved += 2 * queries_and_keys * _FP32
+        if adapter:
+            adapted = [inputs for name, (_, inputs) in projections(args).items() if name in adapter.targets]
+            masks = sum(adapted) if adapter.dropout else 0
+            saved += len(adapted) * adapter.rank * self._size + masks
+        return saved
