@@ -89,7 +89,7 @@ def test_evaluation_equals_transformers_in_the_run_and_from_the_command(tmp_path
 
 
 def test_a_uniform_model_reports_the_log_of_its_vocabulary(tmp_path):
-    source = write_tiny_model(tmp_path / "model", initializer_range=0.0)
+    source = write_tiny_model(tmp_path / "model", initializer_range=1e-12)
     config = tiny_config(tmp_path / "run", source, {"optimizer.lr": 0.0, "train.micro_batch_tokens": 100})
     assert [metrics.loss for metrics in train(config, stop_at=3)] == pytest.approx([math.log(259)] * 3)
 
@@ -109,7 +109,12 @@ def test_dpo_loss_and_gradients_equal_trl(tmp_path, tiny_model):
         for a, b in zip(chats[:4], chats[4:], strict=False)
     ]
     options = {"train.objective": "dpo", "model.chat_template": tmp_path / "chat.jinja", "train.steps": 3}
-    options |= {"optimizer.max_grad_norm": 0.0, "optimizer.lr": 2e-4, "train.global_batch_size": 4}
+    options |= {
+        "optimizer.max_grad_norm": 0.0,
+        "optimizer.weight_decay": 0.0,
+        "optimizer.lr": 2e-4,
+        "train.global_batch_size": 4,
+    }
     gradients = []
 
     class WatchedSGD(torch.optim.SGD):

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import torchft
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_same_run, logged, saved_tensors, status, tiny_config, train
-from torchft import EarlyStopping, StorageError, Trainer, TrainingError
+from torchft import ConfigError, EarlyStopping, StorageError, Trainer, TrainingError
 from torchft.train.objectives import SupervisedObjective
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -61,6 +61,18 @@ def test_callbacks_hear_everything_in_order(tmp_path):
 
     train(tiny_config(tmp_path, None, {"train.steps": 2}), callbacks=[Listener()], eval_data=ROWS)
     assert heard == ["start 0", "eval 0", "step 1", "step 2", "eval 2", "checkpoint 2", "end 2"]
+
+
+def test_a_custom_optimizer_resumes_exactly_and_is_not_swapped_unnoticed(tmp_path):
+    def sgd(groups):
+        return torch.optim.SGD(groups, momentum=0.9)
+
+    train(tiny_config(tmp_path / "whole"), optimizer=sgd)
+    train(tiny_config(tmp_path / "resumed"), stop_at=2, optimizer=sgd)
+    with pytest.raises(ConfigError, match='was "SGD", is now "AdamW"'):
+        train(tiny_config(tmp_path / "resumed"))
+    train(tiny_config(tmp_path / "resumed"), optimizer=sgd)
+    assert_same_run(tmp_path / "whole", tmp_path / "resumed")
 
 
 def test_early_stopping_keeps_its_count_across_a_resume(tmp_path):

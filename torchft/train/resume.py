@@ -83,6 +83,12 @@ def check_content(kind: str, before: object, after: object, changes: Changes, co
     )
 
 
+def check_classes(before: dict[str, str], after: dict[str, str], config: Config) -> None:
+    """A program can replace the objective or the optimizer, which the config does not show."""
+    pairs = {f"the {role}'s class": (before[role], name) for role, name in after.items()}
+    _need_consent({key: pair for key, pair in pairs.items() if pair[0] != pair[1]}, config)
+
+
 def check_length(saved: dict[str, Any], config: Config, progress: Progress, epoch_size: int) -> None:
     """A run may always grow. Say what that does to the rate, since the schedule spans the whole length."""
     earlier = Config.model_validate(saved)
@@ -113,7 +119,7 @@ def _need_consent(changes: Changes, config: Config) -> None:
     if changes and not config.run.allow_changes:
         raise ConfigError(
             f"{config.run.dir} holds a run with other settings:\n{_describe(changes)}\n"
-            "For a new run, choose another run.dir. To go on with these changes, set run.allow_changes = true."
+            "For a new run, choose another run.dir. To go on like this, set run.allow_changes = true."
         )
     if changes:
         logger.warning("resuming with changed settings:\n%s", _describe(changes))

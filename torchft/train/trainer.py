@@ -177,6 +177,8 @@ class Trainer:
                     datasets.eval, train.dpo_beta
                 )
         self._states |= self._references
+        if isinstance(custom, Stateful):
+            self._states["objective"] = custom
         self._evaluator = Evaluator(
             self.config.eval, self._prepared.inputs, datasets.eval, for_eval, self._loader
         )
@@ -184,10 +186,15 @@ class Trainer:
     def _restore(self, base: dict[str, Any]) -> None:
         config = self.config
         self._states |= learner_states(self._learner, adapter=config.adapter is not None)
-        metadata = self._prepared.facts | {"base": base}
+        classes = {
+            "objective": type(self._objective).__name__,
+            "optimizer": type(self._learner.optimizer).__name__,
+        }
+        metadata = self._prepared.facts | {"base": base, "classes": classes}
         share = self._learner.trainable_parameters // self._world.size
         self._saver = Saver(self._checkpoints, list(self._states), config.checkpoint, metadata, share)
         if self._resumed:
+            resume.check_classes(self._resumed.metadata["classes"], classes, config)
             self._saver.resume(self._resumed)
         elif config.checkpoint.init_from:
             self._saver.start_from(config.checkpoint.init_from, self._world.ranks)
