@@ -1,5 +1,6 @@
 """Conversations and plain text, as the ids that a model is trained on and prompted with."""
 
+from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ _OTHER_TEMPLATE = "set model.chat_template to a template that writes them, or ta
 
 
 class Encoded(NamedTuple):
-    ids: list[int]
+    ids: array
     mask: bytearray  # 1 where the loss covers the token
     spells_special: bool = False  # the data's text has a special token's spelling, which stayed text
 
@@ -38,8 +39,8 @@ class Chat:
         protected = self._protect(read_messages(list(messages)).messages)
         if self._template is None:
             text = "".join(message["content"] for message in protected)
-            return self._tokenizer.start_ids + self._encode(text, []).ids
-        return self._encode(self._template.render(protected, prompt=True), []).ids
+            return [*self._tokenizer.start_ids, *self._encode(text, []).ids]
+        return self._encode(self._template.render(protected, prompt=True), []).ids.tolist()
 
     def encode_conversation(self, conversation: Conversation, train_on: str) -> Encoded:
         if self._template is None:
@@ -70,10 +71,9 @@ class Chat:
         # A spelling across the seam puts its break in the prompt's part, so that this can be a little early.
         seam = len(self._speller.protect(prompt))
         ids, mask, spells_special = self._encode(text, [(seam, len(text))])
-        start = self._tokenizer.start_ids
-        return Encoded(
-            [*start, *ids, self._tokenizer.eos_id], bytearray(len(start)) + mask + b"\1", spells_special
-        )
+        start = array("I", self._tokenizer.start_ids)
+        ids.append(self._tokenizer.eos_id)
+        return Encoded(start + ids, bytearray(len(start)) + mask + b"\1", spells_special)
 
     def _encode(self, text: str, spans: list[Span]) -> Encoded:
         try:

@@ -91,7 +91,7 @@ class Encoder:
             block.counts["empty_reply"] += 1
         for ids, mask, _ in sequences:
             mask[0] = 0  # nothing predicts the first token
-            block.tokens.extend(ids)
+            block.tokens += ids
             block.mask += mask
             block.lengths.append(len(ids))
             block.supervised.append(mask.count(1))
@@ -114,7 +114,7 @@ class Encoder:
                         f"input_ids has {stray[0]}, and the tokenizer's ids run from 0 to {size - 1}: "
                         "tokenize the data with this model's tokenizer"
                     )
-                return Encoded(ids, bytearray(supervised))
+                return Encoded(array("I", ids), bytearray(supervised))
 
     def _cut(self, document: Encoded) -> Iterator[Encoded]:
         """A piece starts with the last token of the one before, so that each token is predicted once."""

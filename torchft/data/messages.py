@@ -2,7 +2,6 @@
 
 import json
 import reprlib
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torchft.data.bad_record import BadRecordError
@@ -34,7 +33,7 @@ class Conversation(NamedTuple):
 
 def fields_of(value: Any, what: str) -> dict[str, Any]:
     """An object's keys in lower case, without those that are null."""
-    if not isinstance(value, Mapping):
+    if not isinstance(value, dict):
         raise BadRecordError(f"{what} must be an object with keys, not {reprlib.repr(value)}")
     fields = {key.strip().lower(): item for key, item in value.items() if item is not None}
     if len(fields) < len(value) and len(fields) < sum(item is not None for item in value.values()):

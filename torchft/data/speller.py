@@ -4,22 +4,25 @@ A spelling in users' text is broken by a mark that the tokenizer removes after i
 tokens. So the text gets the ids that it would have if there were no such token.
 """
 
+import itertools
 import json
 import re
-from bisect import bisect_left
+from array import array
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import tokenizers
 
 from torchft.data.tokenizer import Tokenizer
+from torchft.data.words import WordCache
 
 Span = tuple[int, int]
 
 _MARK = "\N{WIGGLY VERTICAL LINE}"  # rare, and left alone by a template's trim and tojson
 _BREAK, _REAL_MARK = _MARK + "0", _MARK + "1"
-_LONGEST_REMEMBERED = 16_384
+_ID_SIZE = array("I").itemsize
 
 
 def any_of(spellings: Iterable[str]) -> str:
@@ -39,7 +42,7 @@ class Speller:
         # The text before such a token has no say in the ids from it on.
         fences = any_of(t.content for t in tokenizer.specials if not (t.lstrip or t.single_word))
         self._fence = re.compile(fences)
-        self._remembered_ids = lru_cache(maxsize=512)(self._new_ids)
+        self._words = WordCache(tokenizer.backend, self._encode_word)
 
     def protect(self, value: Any) -> Any:
         """`value`, with every reserved spelling in its strings and keys broken."""
@@ -58,43 +61,38 @@ class Speller:
             return False
         return len(self._special.findall(text.replace(_BREAK, ""))) > len(self._special.findall(text))
 
-    def encode(self, text: str, spans: Sequence[Span] = ()) -> tuple[list[int], bytearray]:
+    def encode(self, text: str, spans: Sequence[Span] = ()) -> tuple[array, bytearray]:
         """The ids of a template's and protected text, and a 1 for each that overlaps one of `spans`."""
-        # Most pieces (system prompts, turn headers) recur, and are tokenized once.
-        starts = [0, *(match.start() for match in self._fence.finditer(text, 1))]
-        pieces = [self._ids(text[a:b]) for a, b in zip(starts, [*starts[1:], len(text)], strict=True)]
-        ids: list[int] = []
-        counts = []
-        for piece in pieces:
-            counts.append(len(ids))
-            ids += piece
+        starts = [0] + [match.start() for match in self._fence.finditer(text, 1)]
+        pieces = [self._words.ids(text[a:b]) for a, b in itertools.pairwise([*starts, len(text)])]
+        sizes = [0, *itertools.accumulate(map(len, pieces))]
+
+        def ids_before(position: int, round_up: bool) -> int:
+            index = bisect_right(starts, position) - 1
+            head = self._words.ids(text[starts[index] : position])
+            if pieces[index].startswith(head):
+                return (sizes[index] + len(head)) // _ID_SIZE
+            return sizes[index] // _ID_SIZE + self._count_within(pieces[index], head, round_up)
+
+        ids = array("I", b"".join(pieces))
         mask = bytearray(len(ids))
         for start, end in spans:
-            edges = []
-            for position, round_up in (start, False), (end, True):
-                index = max(bisect_left(starts, position) - 1, 0)
-                head = self._ids(text[starts[index] : position])
-                edges.append(counts[index] + self._count_within(pieces[index], head, round_up))
-            mask[edges[0] : edges[1]] = b"\1" * (edges[1] - edges[0])
+            first, last = ids_before(start, False), ids_before(end, True)
+            mask[first:last] = b"\1" * (last - first)
         return ids, mask
 
-    def _count_within(self, ids: list[int], head: list[int], round_up: bool) -> int:
-        """How many of `ids` lie in the text of `head`. One that lies across its end counts if `round_up`."""
-        if ids[: len(head)] == head:
-            return len(head)
-        count = next((i for i, (a, b) in enumerate(zip(ids, head, strict=False)) if a != b), len(ids))
-        decode = self._tokenizer.decode
-        size = len(decode(head))
+    def _count_within(self, whole: bytes, head: bytes, round_up: bool) -> int:
+        """How many ids of `whole` lie in the text of `head`. One across its end counts if `round_up`."""
+        ids, head_ids, decode = array("I", whole), array("I", head), self._tokenizer.decode
+        count = next((i for i, (a, b) in enumerate(zip(ids, head_ids, strict=False)) if a != b), len(ids))
+        size = len(decode(head_ids))
         while count < len(ids) and len(decode(ids[: count + 1])) <= size:
             count += 1
         return count + (round_up and count < len(ids) and len(decode(ids[:count])) < size)
 
-    def _ids(self, piece: str) -> list[int]:
-        return self._remembered_ids(piece) if len(piece) <= _LONGEST_REMEMBERED else self._new_ids(piece)
-
-    def _new_ids(self, piece: str) -> list[int]:
-        backend = self._mending_backend if _MARK in piece else self._tokenizer.backend
-        return backend.encode_batch_fast([piece], add_special_tokens=False)[0].ids
+    def _encode_word(self, word: str) -> list[int]:
+        backend = self._mending_backend if _MARK in word else self._tokenizer.backend
+        return backend.encode_batch_fast([word], add_special_tokens=False)[0].ids
 
     @cached_property
     def _mending_backend(self) -> tokenizers.Tokenizer:

@@ -14,6 +14,7 @@ from torchft.data.bad_record import BadRecordError
 from torchft.errors import ConfigError, DataError
 
 Message = dict[str, Any]
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 def reads_clock(source: str | None) -> bool:
@@ -26,9 +27,7 @@ class Template:
             day = datetime.date.fromisoformat(date) if date else datetime.date.today()
         except ValueError as error:
             raise ConfigError(f"data.template_date = {date!r} is not a date: {error}") from None
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
+        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
         sandbox.filters["tojson"] = _to_json
         sandbox.globals |= named_tokens
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: day.strftime(form)}
@@ -50,6 +49,25 @@ class Template:
             raise DataError(f"the chat template does what the sandbox forbids: {error}") from None
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRecordError(f"the chat template refuses this conversation: {error}") from None
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with its two slowest steps made quick."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._verdicts: dict[tuple[type, str], bool] = {}
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:  # as message.role
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = type(obj), attr  # all that Jinja's verdict depends on
+        if key not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
 
 
 class _GenerationTag(Extension):
