@@ -207,7 +207,7 @@ def test_a_rank_that_dies_during_a_save_fails_the_other_and_commits_nothing(tmp_
 
 
 def kill_at_each_file_operation(pristine, scratch, step):
-    """Yields what is left of a save of `step` that is killed before its first operation, its second, and so on."""
+    """What is left of a save that is killed before its first file operation, its second, and so on."""
     for limit in itertools.count():
         directory = shutil.copytree(pristine, scratch / str(limit))
         if (child := os.fork()) == 0:
