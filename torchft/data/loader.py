@@ -76,7 +76,8 @@ class Loader:
         """The work of each of `steps`. Prefetching uses a thread: torchrun's signals would kill a process."""
         ids = walk(dataset, start, batch_size)
         work = (self.split(dataset, next(ids), step) for step in steps)
-        return nodes.Loader(nodes.Prefetcher(nodes.IterableWrapper(work), prefetch_factor=2))
+        # Without nodes.Loader, whose reference cycle would keep the thread alive after the loop is left.
+        return nodes.Prefetcher(nodes.IterableWrapper(work), prefetch_factor=2)
 
     def once_through(self, dataset: Dataset) -> Iterator[Work]:
         """Every example once, in pieces that give each rank several micro-batches."""

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from torchft.errors import TrainingError
+from torchft.memory.plan import Plan
 from torchft.memory.preflight import host_bytes
 
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that the device's contains counts.
@@ -42,6 +44,14 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@contextmanager
+def advising_on_memory(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise TrainingError(f"out of memory: {plan.advice}") from error
 
 
 @contextmanager

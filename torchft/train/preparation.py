@@ -9,7 +9,6 @@ from typing import Any
 from torchft.config import Config
 from torchft.config.keys import flatten
 from torchft.data.dataset import Datasets, prepare
-from torchft.errors import ConfigError
 from torchft.memory.plan import Plan, choose_layout
 from torchft.memory.preflight import preflight
 from torchft.parallel.world import World
@@ -83,11 +82,7 @@ def prepare_run(
         resume.check_content("base", saved["model"], facts["model"], changes, config)
         resume.check_content("tokenizer", saved["tokenizer"], facts["tokenizer"], changes, config)
         resume.check_content("data", saved["data"], facts["data"], changes, config)
-        if pairs and saved["eval_data"] != facts["eval_data"]:
-            raise ConfigError(
-                "the evaluation data has changed, and DPO's reference for it came from the starting weights. "
-                "Restore data.eval, or start a new run under another run.dir."
-            )
+        resume.check_eval_data(saved["eval_data"], facts["eval_data"], config)
 
     longest = _report_data(datasets, inputs)
     config, plan, facts["layout"] = _settle_layout(config, inputs, policy, world, longest, saved)

@@ -17,7 +17,7 @@ class RunRecord:
         self._directory = directory
         self._ranks = ranks
         self._sinks: Sinks | None = None
-        self._found = ranks.first(directory.status())
+        self._found, self._has_export = ranks.first((directory.status(), directory.export.exists()))
         self._step = self._total_steps = 0
         self._checkpoint: int | None = None
 
@@ -29,8 +29,10 @@ class RunRecord:
                 "gone. Restore them, or choose another run.dir, or delete that folder to start again."
             )
 
-    def finished_at(self, step: int) -> bool:
-        return (self._found.get("state"), self._found.get("step")) == ("finished", step)
+    def finished_at(self, step: int, exported: bool) -> bool:
+        """Whether the run had finished at this step when it was opened, with its export if one is wanted."""
+        ended = (self._found.get("state"), self._found.get("step")) == ("finished", step)
+        return ended and (self._has_export or not exported)
 
     def open(self, config: Config, step: int, total_steps: int, resumed: bool) -> None:
         self._step, self._total_steps, self._checkpoint = step, total_steps, step if resumed else None

@@ -83,6 +83,17 @@ def check_content(kind: str, before: object, after: object, changes: Changes, co
     )
 
 
+def check_eval_data(before: str | None, after: str | None, config: Config) -> None:
+    if before == after:
+        return
+    if config.train.objective == "dpo":
+        raise ConfigError(
+            f"the held-out data has changed, and DPO has no reference for the new pairs. {_START_ANEW}"
+        )
+    if before and after:
+        logger.warning("the held-out data has changed, so earlier evaluation losses are not comparable")
+
+
 def check_classes(before: dict[str, str], after: dict[str, str], config: Config) -> None:
     """A program can replace the objective or the optimizer, which the config does not show."""
     pairs = {f"the {role}'s class": (before[role], name) for role, name in after.items()}
