@@ -3,8 +3,7 @@
 Each takes queries [nodes, heads, head_dim], keys and values [nodes, kv_heads, head_dim], and the paths.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 from torchft.model.paths import Paths
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Paths], Tensor]
 aten = torch.ops.aten
+
+
+class Kernel(Protocol):
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, paths: Paths) -> Tensor: ...
 
 
 def attend_to_history(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -78,14 +80,18 @@ class _RunAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, log_sums = ctx.saved_tensors
         grad_q, grad_k, grad_v = torch.zeros_like(q, dtype=torch.float32), *map(torch.empty_like, (k, v))
+        # The kernel gives each thread whole key heads, and there are too few of those to share out evenly.
+        group = q.shape[1] // k.shape[1]
+        k, v = (x.repeat_interleave(group, 1) for x in (k, v))
         for start, stop, end, _ in ctx.runs:
             queries, keys = slice(start, end), slice(start, stop)
             operands = _heads_first(
                 grad[queries], q[queries], k[keys], v[keys], out[queries], log_sums[queries]
             )
             results = aten._scaled_dot_product_flash_attention_for_cpu_backward(*operands, 0.0, True)
-            part, grad_k[keys], grad_v[keys] = (x[0].transpose(0, 1) for x in results)
+            part, *key_parts = (x[0].transpose(0, 1) for x in results)
             grad_q[queries].add_(part)
+            grad_k[keys], grad_v[keys] = (x.unflatten(1, (-1, group)).sum(2) for x in key_parts)
         return grad_q.to(q.dtype), grad_k, grad_v, None
 
 

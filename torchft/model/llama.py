@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -33,9 +33,18 @@ class Llama(nn.Module):
         self.args = args
         self.model = Decoder(args)
         self.lm_head = nn.Linear(args.dim, args.vocab_size, bias=False)
-        if args.tie_embeddings:
-            self.lm_head.weight = self.model.embed_tokens.weight
+        self._tie()
         self.attention: Kernel | None = None  # None: one that needs no check. See tuning.choose_attention.
+
+    def _tie(self) -> None:
+        if self.args.tie_embeddings:
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
+        """Allocate the weights. Unlike torch's, this leaves tied ones tied."""
+        super().to_empty(device=device, recurse=recurse)
+        self._tie()
+        return self
 
     @property
     def blocks(self) -> list[Block]:

@@ -11,23 +11,39 @@ _CPU_INFO = Path("/proc/cpuinfo")
 _PREFER_ONEDNN = (
     torch.backends.mkldnn.is_available() and _CPU_INFO.exists() and "AuthenticAMD" in _CPU_INFO.read_text()
 )
-# Below this, oneDNN's cost for each call and each new shape outweighs its speed.
-_SMALLEST_SIDE = 96
+# Below this many multiplications, oneDNN's cost for each call and each new shape outweighs its speed.
+_SMALLEST = 2**23
 
 
-def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    return (
-        _PREFER_ONEDNN
-        and not torch.compiler.is_compiling()
-        and left.is_cpu
-        and left.dtype == torch.float32
-        and min(*left.shape, right.shape[1]) >= _SMALLEST_SIDE
-    )
+def _is_cpu_fp32(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
+
+
+def _copy(x: Tensor) -> Tensor:
+    """`x.contiguous()`, on all threads: torch transposes a matrix on one."""
+    return x[None].contiguous()[0]
 
 
 def product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
-    """left @ right, plus `onto`, which may be overwritten. Not differentiable."""
-    if not _suits_onednn(left, right):
+    """left @ right, plus `onto`, which is overwritten. Not differentiable."""
+    if not (_PREFER_ONEDNN and _is_cpu_fp32(left) and left.numel() * right.shape[1] >= _SMALLEST):
         return left @ right if onto is None else onto.addmm_(left, right)
-    result = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-    return result if onto is None else onto.add_(result)
+    # oneDNN needs a copy of a transposed left side, so it is given the smaller of the two.
+    if not left.is_contiguous() and len(left) > right.shape[1]:
+        result = product(right.T, left.T).T
+    else:
+        result = torch.ops.mkldnn._linear_pointwise(_copy(left), right.T, None, "none", [], "")
+    return _copy(result) if onto is None else onto.add_(result)
+
+
+def adapted_product(
+    x: Tensor, weight: Tensor, low: Tensor, down: Tensor, up: Tensor, scale: float, onto: Tensor | None = None
+) -> Tensor:
+    """x @ (weight + scale * down @ up), plus `onto`, where `low` is scale * x @ down."""
+    # A thin product costs one pass over its result, so it is added to the weight if that is the smaller.
+    # Not in 16 bits, where a small update would be lost in the weight's rounding.
+    if _is_cpu_fp32(x) and len(x) > 1.5 * len(weight):
+        if weight.is_contiguous():
+            return product(x, torch.addmm(weight, down, up, alpha=scale), onto)
+        return product(x, torch.addmm(weight.T, up.T, down.T, alpha=scale).T, onto)
+    return product(x, weight, onto).addmm_(low, up)

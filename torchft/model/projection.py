@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchft.model.inputs import Input
 from torchft.model.nf4 import unpack
-from torchft.model.products import product
+from torchft.model.products import adapted_product, product
 from torchft.seeds import derive_seed
 
 
@@ -93,25 +93,39 @@ def _operands(tensors: Sequence[Any], settings: Sequence[tuple]) -> list[_Operan
     return [_Operands(*tensors[i * _TENSORS : (i + 1) * _TENSORS], *rest) for i, rest in enumerate(settings)]
 
 
+def _forward(p: _Operands, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The output, and the adapter's hidden values."""
+    weight, low = _dense(p.weight, p.quantized, p.in_features, x.dtype), None
+    if p.lora_A is None or p.lora_B is None:
+        y = product(x, weight.T)
+    else:
+        low = product(_drop(x, p.mask), p.lora_A.T).mul_(p.scale)
+        if p.mask is None:
+            y = adapted_product(x, weight.T, low, p.lora_A.T, p.lora_B.T, p.scale)
+        else:
+            y = product(x, weight.T).addmm_(low, p.lora_B.T)
+    return y if p.bias is None else y.add_(p.bias), low
+
+
+def _input_gradient(p: _Operands, grad: Tensor, grad_low: Tensor | None, onto: Tensor | None) -> Tensor:
+    weight = _dense(p.weight, p.quantized, p.in_features, grad.dtype)
+    if grad_low is None or p.lora_A is None or p.lora_B is None:
+        return product(grad, weight, onto)
+    if p.mask is None:
+        return adapted_product(grad, weight, grad_low, p.lora_B, p.lora_A, p.scale, onto)
+    return product(grad, weight, onto).addcmul_(grad_low @ p.lora_A, p.mask)
+
+
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, make_input: Callable[..., Input], settings: tuple, first: Tensor, second: Any, *tensors: Any
     ) -> tuple[Tensor, ...]:
         x = make_input(first, second).value()
-        outputs, lows = [], []
-        for p in _operands(tensors, settings):
-            y, low = product(x, _dense(p.weight, p.quantized, p.in_features, x.dtype).T), None
-            if p.bias is not None:
-                y += p.bias
-            if p.lora_A is not None and p.lora_B is not None:
-                low = (_drop(x, p.mask) @ p.lora_A.T).mul_(p.scale)
-                y.addmm_(low, p.lora_B.T)
-            outputs.append(y)
-            lows.append(low)
+        outputs, lows = zip(*[_forward(p, x) for p in _operands(tensors, settings)], strict=True)
         ctx.make_input, ctx.settings = make_input, settings
         ctx.save_for_backward(first, second, *lows, *tensors)
-        return tuple(outputs)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -122,18 +136,14 @@ class _Project(torch.autograd.Function):
         x, grad_x = source.value(), None
         results: list[Tensor | None] = []
         for i, p in enumerate(_operands(tensors, ctx.settings)):
-            grad, grad_A, grad_B = grads[i], None, None
+            grad, grad_low, grad_A, grad_B = grads[i], None, None, None
+            if p.lora_B is not None:
+                grad_low = product(grad, p.lora_B).mul_(p.scale)
+                grad_A, grad_B = product(grad_low.T, _drop(x, p.mask)), product(grad.T, lows[i])
             if first_needed or second_needed:
-                grad_x = product(grad, _dense(p.weight, p.quantized, p.in_features, x.dtype), onto=grad_x)
-            if p.lora_A is not None and p.lora_B is not None:
-                grad_low = (grad @ p.lora_B).mul_(p.scale)
-                grad_A, grad_B = grad_low.T @ _drop(x, p.mask), grad.T @ lows[i]
-                if grad_x is not None and p.mask is None:
-                    grad_x.addmm_(grad_low, p.lora_A)
-                elif grad_x is not None:
-                    grad_x += _drop(grad_low @ p.lora_A, p.mask)
+                grad_x = _input_gradient(p, grad, grad_low, onto=grad_x)
             grad_weight = product(grad.T, x) if needed[i * _TENSORS] else None
-            grad_bias = grad.sum(0) if p.bias is not None and needed[i * _TENSORS + 1] else None
+            grad_bias = grad.sum(0) if needed[i * _TENSORS + 1] else None
             results += [grad_weight, grad_bias, grad_A, grad_B, None]
         grad_sources = (None, None) if grad_x is None else source.backward(grad_x, second_needed)
         return None, None, *grad_sources, *results

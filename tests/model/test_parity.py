@@ -1,0 +1,149 @@
+"""The model against transformers and PEFT."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.llamas import assert_near, example, loss_and_gradients, random_llama
+from torchft.data.batches import build_micro_batch
+from torchft.errors import ModelError
+from torchft.model.args import RopeScaling
+from torchft.model.generation import generate
+
+VARIANTS = {
+    "plain": ("llama", {}),
+    "tied": ("llama", {"tie_embeddings": True}),
+    "no grouping": ("llama", {"n_kv_heads": 4, "norm_eps": 0.1}),
+    "explicit head_dim": ("llama", {"head_dim": 24}),
+    "llama 3.1": ("llama", {"rope_theta": 5e5, "rope_scaling": RopeScaling(8.0, 1.0, 4.0, 8192)}),
+    "llama 3.2": (
+        "llama",
+        {"rope_theta": 5e5, "rope_scaling": RopeScaling(32.0, 1.0, 4.0, 8192), "tie_embeddings": True},
+    ),
+    "mistral": ("mistral", {"sliding_window": 4096, "rope_theta": 1e6}),
+    "qwen2": ("qwen2", {"qkv_bias": True, "norm_eps": 1e-6}),
+    "qwen3": ("qwen3", {"qk_norm": True, "head_dim": 32}),
+}
+
+
+def reference_of(llama, family="llama"):
+    args, rope = llama.args, {"rope_type": "default", "rope_theta": llama.args.rope_theta}
+    if scaling := args.rope_scaling:
+        rope |= {"rope_type": "llama3", "original_max_position_embeddings": scaling.original_max_positions}
+        rope |= {key: getattr(scaling, key) for key in ("factor", "low_freq_factor", "high_freq_factor")}
+    config = AutoConfig.for_model(
+        family,
+        vocab_size=args.vocab_size,
+        hidden_size=args.dim,
+        intermediate_size=args.ffn_dim,
+        num_hidden_layers=args.n_layers,
+        num_attention_heads=args.n_heads,
+        num_key_value_heads=args.n_kv_heads,
+        head_dim=args.head_dim,
+        rms_norm_eps=args.norm_eps,
+        rope_parameters=rope,
+        max_position_embeddings=131072,
+        tie_word_embeddings=args.tie_embeddings,
+    )
+    reference = AutoModelForCausalLM.from_config(config)
+    reference.load_state_dict({name: w for name, w in llama.state_dict().items() if "lora_" not in name})
+    return reference
+
+
+def tokens(count, seed=0):
+    return torch.randint(97, (count,), generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize("family, changes", VARIANTS.values(), ids=VARIANTS)
+@torch.no_grad()
+def test_logits_equal_transformers_at_long_positions(family, changes):
+    llama, ids = random_llama(**changes), tokens(2100)
+    expected = reference_of(llama, family)(ids[None]).logits[0]
+    assert (llama.logits(ids) - expected).abs().max() <= 1e-4 * expected.abs().max()
+
+
+def reference_loss(reference, sequences, prompt):
+    labels = [ids.masked_fill(torch.arange(len(ids)) < prompt, -100) for ids in sequences]
+    losses = [
+        reference(ids[None], labels=wanted[None]).loss for ids, wanted in zip(sequences, labels, strict=True)
+    ]
+    return sum(loss * (len(ids) - prompt) for loss, ids in zip(losses, sequences, strict=True))
+
+
+SEQUENCES = [torch.cat([tokens(10), tokens(length, seed=length)]) for length in (3, 20, 11)]
+BATCH = build_micro_batch(
+    [example(i, ids.tolist(), prompt=7) for i, ids in enumerate(SEQUENCES)], share=True, seed=0
+)
+
+
+@pytest.mark.parametrize("variant", ["plain", "llama 3.2", "qwen2", "qwen3"])
+def test_gradients_equal_transformers(variant):
+    family, changes = VARIANTS[variant]
+    llama = random_llama(**changes)
+    reference = reference_of(llama, family)
+    loss = reference_loss(reference, SEQUENCES, prompt=7)
+    loss.backward()
+    expected = {"loss": loss} | {name: weight.grad for name, weight in reference.named_parameters()}
+    assert_near(loss_and_gradients(llama, BATCH), expected)
+
+
+@pytest.mark.parametrize(
+    "targets", [["q_proj", "v_proj"], ["k_proj", "o_proj", "gate_proj"], ["up_proj", "down_proj"]]
+)
+def test_adapter_gradients_equal_peft(targets):
+    llama = random_llama({"targets": targets})
+    reference = get_peft_model(reference_of(llama), LoraConfig(r=4, lora_alpha=6, target_modules=targets))
+    adapter = {
+        name.removeprefix("base_model.model.").removesuffix(".default.weight"): weight
+        for name, weight in reference.named_parameters()
+        if weight.requires_grad
+    }
+    for name, weight in adapter.items():
+        weight.data.copy_(llama.get_parameter(name))
+    loss = reference_loss(reference, SEQUENCES, prompt=7)
+    loss.backward()
+    assert_near(
+        loss_and_gradients(llama, BATCH), {"loss": loss} | {name: w.grad for name, w in adapter.items()}
+    )
+
+
+def reply(llama, prompt=(5, 6, 7), **changes):
+    return list(
+        generate(llama, prompt, **{"max_tokens": 30, "temperature": 0, "stop_ids": [], "seed": 0} | changes)
+    )
+
+
+@pytest.mark.parametrize("variant, prompt", [("llama 3.1", [5]), ("qwen3", [5, 6, 7])])
+def test_greedy_replies_equal_transformers(variant, prompt):
+    family, changes = VARIANTS[variant]
+    llama = random_llama(**changes)
+    expected = reference_of(llama, family).generate(
+        torch.tensor([prompt]), max_new_tokens=30, eos_token_id=None
+    )
+    assert reply(llama, prompt) == expected[0, len(prompt) :].tolist()
+
+
+def test_a_reply_ends_before_its_stop_token():
+    llama = random_llama()
+    whole = reply(llama)
+    assert reply(llama, stop_ids=[whole[9]]) == whole[: whole.index(whole[9])]
+
+
+def test_sampling_follows_the_seed_and_the_temperature():
+    llama = random_llama()
+    assert (
+        reply(llama, temperature=1.0)
+        == reply(llama, temperature=1.0)
+        != reply(llama, temperature=1.0, seed=1)
+    )
+    assert reply(llama, temperature=1e-50) == reply(llama) != reply(llama, temperature=1.0)
+
+
+def test_sequences_and_replies_past_a_sliding_window_are_refused():
+    llama = random_llama(sliding_window=8)
+    assert len(llama.logits(tokens(8))) == 8
+    with pytest.raises(ModelError, match="sliding window"):
+        llama.logits(tokens(9))
+    with pytest.raises(ModelError, match="sliding window"):
+        reply(llama)

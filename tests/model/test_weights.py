@@ -1,0 +1,113 @@
+"""Adapters, 4-bit weights, starting values and the count of arithmetic."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.support.llamas import ARGS, loss_sum, random_batch, random_llama
+from torchft.config import AdapterConfig
+from torchft.model import nf4
+from torchft.model.init import initial_value
+from torchft.model.llama import Llama
+from torchft.model.lora import add_adapter
+
+CARRIERS = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def on_meta(adapter=None, **changes):
+    with torch.device("meta"):
+        llama = Llama(replace(ARGS, **changes))
+    if adapter is not None:
+        add_adapter(llama, AdapterConfig(**adapter))
+    return llama
+
+
+def test_tied_weights_stay_tied_when_they_are_allocated():
+    llama = on_meta(tie_embeddings=True).to_empty(device="cpu")
+    assert llama.lm_head.weight is llama.model.embed_tokens.weight and llama.lm_head.weight.is_cpu
+    assert not list(llama.buffers())
+
+
+@pytest.mark.parametrize(
+    "also_train, tied, expected",
+    [
+        ([], False, set()),
+        (["lm_head"], False, {"lm_head"}),
+        (["lm_head"], True, {"embed_tokens"}),
+        (["norm"], False, {"norm", "input_layernorm", "post_attention_layernorm", "q_norm", "k_norm"}),
+    ],
+)
+def test_only_the_adapter_and_what_it_names_train(also_train, tied, expected):
+    llama = on_meta({"targets": ["v_proj"], "also_train": also_train}, tie_embeddings=tied, qk_norm=True)
+    trained = [name.split(".")[-2:] for name, weight in llama.named_parameters() if weight.requires_grad]
+    assert {module for module, kind in trained if kind == "weight"} == expected
+    assert {(module, kind) for module, kind in trained if kind != "weight"} == {
+        ("v_proj", "lora_A"),
+        ("v_proj", "lora_B"),
+    }
+
+
+def test_starting_values_follow_the_seed_and_the_name():
+    def value(name, seed=0):
+        return initial_value(f"model.layers.0.{name}", (256, 64), ARGS, seed)
+
+    weight = value("mlp.up_proj.weight")
+    assert weight.std() == pytest.approx(ARGS.init_std, rel=0.03)
+    assert weight.equal(value("mlp.up_proj.weight"))
+    assert not weight.equal(value("mlp.up_proj.weight", seed=1)) and not weight.equal(
+        value("mlp.gate_proj.weight")
+    )
+    assert 0.12 < value("mlp.up_proj.lora_A").abs().max() <= 1 / 8
+    assert not value("mlp.up_proj.lora_B").any() and not value("self_attn.q_proj.bias").any()
+    assert value("input_layernorm.weight").eq(1).all()
+
+
+def test_the_levels_are_the_papers_normal_quantiles():
+    edge = 1 - (1 / 32 + 1 / 30) / 2
+    quantiles = torch.special.ndtri(
+        torch.cat([torch.linspace(1 - edge, 0.5, 8), torch.linspace(0.5, edge, 9)[1:]])
+    )
+    assert nf4.LEVELS == pytest.approx((quantiles / quantiles.max()).tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("width", [64, 576, 100])
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_each_weight_becomes_the_nearest_level_of_its_block(carrier, width):
+    torch.manual_seed(0)
+    rows = torch.randn(6, width) * torch.tensor([1, 0, 1e-12, 1e12, 0.02, 3])[:, None]
+    packed = nf4.pack(rows, carrier)
+    assert packed.shape == (6, nf4.packed_width(width, carrier)) and packed.dtype == carrier
+    expected = []
+    for block in rows.split(64, dim=1):
+        choices = block.abs().amax(1, keepdim=True) * torch.tensor(nf4.LEVELS)
+        expected.append(choices.gather(1, (block[:, :, None] - choices[:, None]).abs().argmin(2)))
+    assert nf4.unpack(packed, width, torch.float32).equal(torch.cat(expected, 1))
+    assert nf4.unpack(packed[3:5], width, torch.float32).equal(torch.cat(expected, 1)[3:5])
+
+
+@pytest.mark.parametrize("dim, ffn_dim", [(64, 128), (576, 1536), (896, 4864), (4096, 11008), (3584, 18944)])
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_projections_take_four_and_a_half_bits_a_weight(carrier, dim, ffn_dim):
+    llama = on_meta({}, dim=dim, ffn_dim=ffn_dim)
+    nf4.quantize_projections(llama, carrier)
+    for projection in llama.blocks[1].early_projections + llama.blocks[1].late_projections:
+        assert projection.quantized and not projection.weight.requires_grad
+        assert 8 * projection.weight.nbytes == 4.5 * projection.in_features * projection.out_features
+
+
+@pytest.mark.parametrize(
+    "adapter", [None, {}, {"targets": ["up_proj"]}, {"also_train": ["norm", "lm_head"]}], ids=str
+)
+def test_flops_are_those_that_torch_counts(adapter):
+    """torch counts the products, but not the CPU's attention kernel or products made in place."""
+    llama, batch = random_llama(adapter, n_layers=3), random_batch()
+
+    def in_place(onto, left, right, **_):
+        return 2 * left[0] * left[1] * right[1]
+
+    with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: in_place}) as counter:
+        llama(batch, loss_sum).backward()
+    passes = 3 * 3 - 2 * (adapter == {"targets": ["up_proj"]})
+    assert llama.flops(batch) == counter.get_total_flops() + passes * 4 * batch.paths.pairs * ARGS.dim

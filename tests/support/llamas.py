@@ -1,0 +1,86 @@
+"""Tiny Llamas and examples in memory, for tests of the model itself."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from torchft.config import AdapterConfig
+from torchft.data.batches import build_micro_batch
+from torchft.data.examples import Example, TokenSequence
+from torchft.model import nf4
+from torchft.model.args import ModelArgs
+from torchft.model.llama import Llama
+from torchft.model.lora import add_adapter
+
+ARGS = ModelArgs(vocab_size=97, dim=64, ffn_dim=128, n_layers=2, n_heads=4, n_kv_heads=2, head_dim=16)
+
+
+def random_llama(adapter=None, quantize=False, dtype=torch.float32, **changes):
+    """Every weight is large and random, the adapter's too: small ones hide mistakes."""
+    torch.manual_seed(0)
+    llama = Llama(replace(ARGS, **changes))
+    if adapter is not None:
+        add_adapter(llama, AdapterConfig(**{"rank": 4, "alpha": 6.0} | adapter))
+    for name, weight in llama.named_parameters():
+        weight.data.normal_(float(name.endswith("norm.weight")), 0.15)
+    llama.to(dtype)
+    if quantize:
+        dense = dict(llama.named_parameters())
+        nf4.quantize_projections(llama, dtype)
+        for name, weight in llama.named_parameters():
+            if name.endswith("_proj.weight"):
+                weight.data = nf4.pack(dense[name].data, dtype)
+    return llama
+
+
+def example(id, *sequences, prompt=1):
+    """Each sequence's tokens after the first `prompt` are supervised."""
+    parts = [TokenSequence(np.array(s, np.uint32), np.arange(len(s)) >= prompt) for s in sequences]
+    return Example(id, tuple(parts))
+
+
+def random_batch(lengths=(9, 14, 5), prefix=6, seed=0, share=True, vocab_size=ARGS.vocab_size):
+    """Sequences of a common prefix and `lengths` more tokens, supervised from inside the prefix on."""
+    random = np.random.default_rng(seed)
+    common = random.integers(vocab_size, size=prefix)
+    sequences = [[*common, *random.integers(vocab_size, size=length)] for length in lengths]
+    return build_micro_batch(
+        [example(i, s, prompt=3) for i, s in enumerate(sequences)], share=share, seed=seed
+    )
+
+
+def loss_sum(batch, head):
+    return head.loss_sum()
+
+
+def loss_and_gradients(llama, batch, objective=loss_sum):
+    llama.zero_grad()
+    loss = llama(batch, objective)
+    loss.backward()
+    return {"loss": loss.detach()} | {name: p.grad for name, p in llama.named_parameters() if p.requires_grad}
+
+
+def assert_near(found, expected, tolerance=1e-5):
+    """Each tensor of a dict or list is within `tolerance` of its reference, relative to that one's norm."""
+    if not isinstance(expected, dict):
+        found, expected = dict(enumerate(found)), dict(enumerate(expected))
+    assert found.keys() == expected.keys() and expected
+    for key, reference in expected.items():
+        reference = reference.detach().double().cpu()
+        assert found[key].shape == reference.shape, key
+        assert (found[key].detach().cpu() - reference).norm() <= tolerance * reference.norm(), key
+
+
+def kept_bytes(llama, batch):
+    """How much a forward pass keeps for backward, apart from parameters."""
+    kept = {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        llama(batch, loss_sum)
+    weights = {weight.data_ptr() for weight in llama.parameters()}
+    return sum(storage.nbytes() for address, storage in kept.items() if address not in weights)
