@@ -41,7 +41,9 @@ def test_neighbouring_ranks_share_a_copy(replicate, shards):
     assert run_ranks(4, place) == expected
 
 
-@pytest.mark.parametrize(("size", "replicate", "join"), [(1, 1, False), (2, 1, False), (2, 2, True)])
+@pytest.mark.parametrize(
+    ("size", "replicate", "join"), [(1, 1, False), (2, 1, False), (2, 1, True), (2, 2, True)]
+)
 def test_worlds_follow_one_another_and_leave_the_callers_group(size, replicate, join):
     def twice():
         sums = []
@@ -50,7 +52,7 @@ def test_worlds_follow_one_another_and_leave_the_callers_group(size, replicate, 
             layer = fully_shard(torch.nn.Linear(4, 4, bias=False), mesh=world.mesh)
             layer(torch.ones(4)).sum().backward()
             sums.append((layer.weight.grad * 2).sum().full_tensor().item())
-            world.ranks.any(False)
+            assert torch.zeros_like(layer.weight).device_mesh.get_group("shard") is world.shard_group
             world.close()
             world.close()
         return sums, dist.is_initialized()

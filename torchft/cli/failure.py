@@ -54,7 +54,8 @@ def report_error(error: Exception) -> int:
         time.sleep(_BYSTANDER_SECONDS)
     if lost:
         message = f"{who} lost contact with another rank, which died or outlasted parallel.timeout_seconds"
-        ending = Ending(exit_codes.CRASHED, f"error: {message}\n  {str(lost).splitlines()[0]}")
+        detail = re.split(r"\. |\n", re.sub(r"^\[.*?\] ", "", str(lost)))[0]  # without source line and advice
+        ending = Ending(exit_codes.CRASHED, f"error: {message} ({detail})")
     elif isinstance(error, UserError):
         ending = Ending(exit_codes.MISTAKE, f"error: {error}")
     elif isinstance(error, TorchftError):

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from torchft.config import ParallelConfig
 from torchft.errors import ConfigError, UserError
@@ -47,6 +48,8 @@ class World:
             self.check_same({"parallel.replicate": config.replicate, "device type": self.device.type})
             check_layout(self.size, config.replicate)
             self.mesh = self._build_mesh(config.replicate)
+            # DTensor's cache would give a later, equal mesh's tensors this one's destroyed groups.
+            self._made.callback(_clear_sharding_prop_cache)
             self.shard_group = self.mesh.get_group("shard")
             self.shard_rank = self.mesh.get_local_rank("shard")
             self._made = self._made.pop_all()

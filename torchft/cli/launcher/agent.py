@@ -156,7 +156,8 @@ def worker_spec(job: Job, ranks: int, rendezvous: Rendezvous, arguments: list[st
         local_world_size=ranks,
         rdzv_handler=rendezvous,
         entrypoint=sys.executable,
-        args=("-u", "-m", "torchft", "train", *arguments),
+        # torchrun reads each argument as a string.Template.
+        args=("-u", "-m", "torchft", "train", *(word.replace("$", "$$") for word in arguments)),
         max_restarts=sys.maxsize,  # the Agent counts, since a round that lets a node in is no restart
         master_addr=job.host,
         master_port=rendezvous.port,

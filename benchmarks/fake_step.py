@@ -1,0 +1,141 @@
+"""Builds the shipped 8B and 70B configs as one rank of many, and takes a step, without GPUs or weights.
+
+    python -m benchmarks.fake_step llama-3.1-8b/config.json llama-3.1-70b/config.json
+
+The process group and the tensors are fakes: shapes, dtypes and collectives are real, values do not exist.
+"""
+
+import argparse
+import json
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchft import Config
+from torchft.data.examples import Example, Outline, TokenSequence
+from torchft.data.loader import Loader, Work
+from torchft.formats.hf_config import args_from_config
+from torchft.memory.plan import Plan, choose_layout
+from torchft.model.args import ModelArgs
+from torchft.parallel.world import World
+from torchft.precision import resolve_policy
+from torchft.train.assembly import build_learner
+from torchft.train.learner import Learner
+from torchft.train.objectives import SupervisedObjective
+
+GPU_BYTES = 80 * 2**30
+EXAMPLE_TOKENS = 1024
+
+
+def read_args(file: Path) -> ModelArgs:
+    return args_from_config(json.loads(file.read_text()), file)
+
+
+@contextmanager
+def fake_learner(config: Config, args: ModelArgs, ranks: int) -> Iterator[tuple[Learner, Plan]]:
+    """Rank 0's model and optimizer, made as the Trainer makes them, in the layout planned for 80 GiB GPUs."""
+    config = config.replace({"precision.policy": "bf16-mixed", "optimizer.lr": 1e-5})
+    policy = resolve_policy(config.precision, "cpu")
+    plan = choose_layout(config, args, policy, ranks=ranks, device_bytes=GPU_BYTES, device_type="cuda")
+    config = config.replace(
+        {"parallel.recompute": plan.recompute, "parallel.reshard_after_forward": plan.reshard_after_forward}
+    )
+    prepared = SimpleNamespace(config=config, policy=policy, plan=plan, inputs=SimpleNamespace(args=args))
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    try:
+        with closing(World(config.parallel)) as world, FakeTensorMode(allow_non_fake_inputs=True):
+            yield build_learner(prepared, world, None), plan
+    finally:
+        dist.destroy_process_group()
+
+
+class GeneratedData:
+    """Examples of one length with no common prefix, of which the second half is supervised."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+
+    def example(self, number: int) -> Example:
+        supervised = np.arange(self._length) >= self._length // 2
+        return Example(number, (TokenSequence(np.full(self._length, number), supervised),))
+
+    def outline(self, ids: np.ndarray) -> Outline:
+        lengths = np.full(len(ids), self._length)
+        return Outline(np.arange(len(ids)), lengths, lengths // 2, 0 * lengths)
+
+
+class Collectives(TorchDispatchMode):
+    """The bytes of whole tensors that go through each kind of collective."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bytes: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        for kind in ("allgather", "reduce_scatter", "allreduce"):
+            if operator.namespace == "c10d" and kind in operator.name():
+                tensors = args[0] if kind == "allreduce" else args[:2]
+                self.bytes[kind] += max(tensor.nbytes for tensor in tensors)
+        return operator(*args, **(kwargs or {}))
+
+
+def take_step(learner: Learner, work: Work) -> Counter[str]:
+    """`Learner.step` without the loss and the norm, which would read values. Returns the traffic."""
+    with Collectives() as seen:
+        learner.accumulate(work, SupervisedObjective(), 1.0)
+    for name, weight in learner.model.named_parameters():
+        if weight.requires_grad and weight.grad.to_local().shape != weight.to_local().shape:
+            raise AssertionError(f"the gradient of {name} is not sharded like it")
+    learner.optimizer.step()
+    return seen.bytes
+
+
+def measure(config: Config, args: ModelArgs, ranks: int, length: int = EXAMPLE_TOKENS) -> dict[str, object]:
+    with fake_learner(config, args, ranks) as (learner, plan):
+        loader = Loader(0, ranks, plan.micro_batch_tokens, True, 0, torch.device("cpu"))
+        work = loader.split(GeneratedData(length), np.arange(config.train.global_batch_size))
+        traffic = take_step(learner, work)
+        return {
+            "parameters": learner.trainable_parameters,
+            "on rank 0": sum(
+                state["exp_avg"].to_local().numel() for state in learner.optimizer.state.values()
+            ),
+            "fits": plan.fits,
+            "micro-batches": len(work.micro_batches),
+            "reshard": plan.reshard_after_forward,
+            **{f"{kind} bytes": traffic[kind] for kind in ("allgather", "reduce_scatter", "allreduce")},
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("config_8b", type=Path, help="Llama 3.1 8B's config.json")
+    parser.add_argument("config_70b", type=Path, help="Llama 3.1 70B's config.json")
+    parser.add_argument("--models", nargs="+", choices=["8b", "70b"], default=["8b", "70b"])
+    parser.add_argument("--ranks", nargs="+", type=int, default=[8, 64, 512])
+    parser.add_argument("--replicate", type=int, default=1)
+    options = parser.parse_args()
+    for model in options.models:
+        config = Config.from_toml(f"llama{model}.toml", {"parallel.replicate": options.replicate})
+        args = read_args(getattr(options, f"config_{model}"))
+        for ranks in options.ranks:
+            started = time.perf_counter()
+            facts = ", ".join(f"{name} {value}" for name, value in measure(config, args, ranks).items())
+            print(
+                f"llama{model}.toml on {ranks} ranks: {facts} ({time.perf_counter() - started:.0f} s)",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
