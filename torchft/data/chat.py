@@ -68,8 +68,7 @@ class Chat:
         if self._tokenizer.eos_id is None:
             raise DataError("the tokenizer has no EOS token to end a text: set eos_token in its config file")
         text = self._speller.protect(prompt + completion)
-        # A spelling across the seam puts its break in the prompt's part, so that this can be a little early.
-        seam = len(self._speller.protect(prompt))
+        seam = len(text) - len(self._speller.protect(completion))
         ids, mask, spells_special = self._encode(text, [(seam, len(text))])
         start = array("I", self._tokenizer.start_ids)
         ids.append(self._tokenizer.eos_id)

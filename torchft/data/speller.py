@@ -27,7 +27,8 @@ _ID_SIZE = array("I").itemsize
 
 def any_of(spellings: Iterable[str]) -> str:
     """A pattern for the longest of `spellings` that matches; for none, one that never matches."""
-    return "|".join(map(re.escape, sorted(set(spellings), key=lambda text: (-len(text), text)))) or "(?!)"
+    longest_first = sorted(set(spellings), key=lambda text: (-len(text), text))
+    return "|".join(map(re.escape, longest_first)) if longest_first else "(?!)"
 
 
 class Speller:

@@ -1,0 +1,155 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.data import chat, open_tokenizer, stock_template, texts, tokenize, write_jsonl
+from tests.support.ranks import run_ranks, start_ranks
+from torchft.data import cache, sources, workers
+from torchft.data.store import StoreWriter
+from torchft.errors import DataError, StorageError, TorchftError
+
+RECORDS = [chat(f"Q{number}", f"A{number}") for number in range(300)]
+
+
+@pytest.fixture
+def folders(tmp_path, monkeypatch):
+    """Lists what is in this test's own cache."""
+    monkeypatch.setenv("TORCHFT_CACHE", str(tmp_path / "cache"))
+    return lambda: sorted((tmp_path / "cache/tokens").glob("*/"))
+
+
+@pytest.fixture
+def two_workers(monkeypatch):
+    monkeypatch.setattr(cache, "worker_count", lambda size: 2)
+    monkeypatch.setattr(sources, "_CHUNK_CHARACTERS", 500)
+
+
+def test_the_key_is_content_tokenizer_template_and_options(tmp_path, folders):
+    file = write_jsonl(tmp_path / "a.jsonl", RECORDS[:2])
+    tokenize(file, template_date="2020-01-01")
+    tokenize(
+        write_jsonl(tmp_path / "copy.jsonl", RECORDS[:2]), seed=5, shuffle=False, template_date="2021-01-01"
+    )
+    assert len(folders()) == 1
+    tokenize(file, max_seq_len=24)
+    tokenize(file, system="Be brief.")
+    tokenize(file, open_tokenizer(add_tokens=["Q1"]))
+    tokenize(file, open_tokenizer(template=stock_template("smollm2")))
+    assert len(folders()) == 5
+    times = file.stat()
+    file.write_text(file.read_text().replace("A1", "B1"))
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert "B1" in texts(file)[1]
+
+
+def test_a_second_start_tokenizes_nothing(folders, monkeypatch):
+    first = tokenize(RECORDS)
+    monkeypatch.delattr(cache, "_build")
+    assert tokenize(RECORDS).fingerprint == first.fingerprint
+
+
+@pytest.mark.parametrize("name", ["tokens", "rank", "facts.json"])
+def test_a_damaged_cache_is_made_again(folders, caplog, name):
+    expected = texts(RECORDS)
+    os.truncate(folders()[0] / name, 40)
+    assert texts(RECORDS) == expected
+    assert "damaged" in caplog.text
+
+
+def test_a_failed_build_leaves_nothing(folders):
+    with pytest.raises(DataError):
+        tokenize([*RECORDS, {}])
+    assert folders() == []
+
+
+def test_a_cache_that_cannot_be_written_names_the_key(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(StorageError, match=r"data\.cache_dir"):
+        tokenize(RECORDS, cache_dir=str(tmp_path / "file"))
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path):
+    source = sources.FileSource(write_jsonl(tmp_path / "a.jsonl", RECORDS))
+    write_jsonl(tmp_path / "a.jsonl", RECORDS[:5])
+    with pytest.raises(DataError, match="changed while"):
+        list(source.chunks())
+
+
+@pytest.mark.slow
+def test_of_racing_ranks_one_builds(tmp_path, folders):
+    def race():
+        finish = StoreWriter.finish
+
+        def slowly(writer):
+            (tmp_path / f"built-{os.getpid()}").touch()
+            time.sleep(0.5)
+            finish(writer)
+
+        StoreWriter.finish = slowly
+        return tokenize(RECORDS).fingerprint
+
+    assert run_ranks(3, race) == [tokenize(RECORDS).fingerprint] * 3
+    assert len(list(tmp_path.glob("built-*"))) == len(folders()) == 1
+
+
+@pytest.mark.slow
+def test_a_killed_build_is_replaced(folders):
+    def die():
+        StoreWriter.finish = lambda writer: os.kill(os.getpid(), signal.SIGKILL)
+        tokenize(RECORDS)
+
+    ((process, _),) = start_ranks(1, die, join=False)
+    process.join()
+    assert process.exitcode == -signal.SIGKILL and "draft" in folders()[0].name
+    assert len(tokenize(RECORDS)) == 300
+    assert ["draft" in folder.name for folder in folders()] == [False]
+
+
+def test_small_data_starts_no_process(folders, monkeypatch):
+    monkeypatch.delattr(subprocess, "Popen")
+    assert len(tokenize(RECORDS)) == 300
+
+
+@pytest.mark.slow
+def test_workers_give_the_same_result_and_the_first_fault(tmp_path, request):
+    alone = tokenize(RECORDS, cache_dir=str(tmp_path))
+    request.getfixturevalue("two_workers")
+    assert tokenize(RECORDS, cache_dir=str(tmp_path / "other")).fingerprint == alone.fingerprint
+    with pytest.raises(DataError, match="index 200: its columns"):
+        tokenize([*RECORDS[:200], *[{"a": "b" * 600}] * 9])
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_is_an_error(folders, two_workers, monkeypatch):
+    encode = workers._Worker.encode
+
+    def kill_first(worker, chunk):
+        worker.process.kill()
+        return encode(worker, chunk)
+
+    monkeypatch.setattr(workers._Worker, "encode", kill_first)
+    with pytest.raises(TorchftError, match="ended with status -9"):
+        tokenize(RECORDS)
+
+
+@pytest.mark.slow
+def test_workers_do_not_run_an_unguarded_script_again(tmp_path, folders):
+    script = f"""
+import sys, threading
+sys.path.append({str(Path(__file__).parents[2])!r})
+from tests.support.data import tokenize
+from torchft.data import cache
+print("started")
+cache.worker_count = lambda size: 2
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+print(len(tokenize({json.dumps(RECORDS)})), "torch" in sys.modules)
+"""
+    (tmp_path / "script.py").write_text(script)
+    result = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("started\n300 False\n", "")

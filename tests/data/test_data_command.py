@@ -1,0 +1,61 @@
+import json
+
+import pytest
+
+from tests.support.data import BYTE_TOKENIZER, chat, open_tokenizer, write_jsonl
+from torchft.cli.main import main
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    def run(records, *options):
+        file = write_jsonl(tmp_path / "data.jsonl", records)
+        code = main(
+            [
+                "data",
+                f"--model.source={BYTE_TOKENIZER}",
+                f"--data.train={file}",
+                f"--run.dir={tmp_path}/run",
+                *options,
+            ]
+        )
+        return code, *capsys.readouterr()
+
+    return run
+
+
+def test_the_report(run):
+    records = [chat("Q", "[bold]\x1b[2J"), chat("Q", "A" * 50), chat("Q" * 50, "A"), chat("Q", "A")]
+    code, output, _ = run(records, "--data.max_seq_len=40", "--train.global_batch_size=2", "--show=1")
+    assert code == 0
+    assert "3 examples, 95 tokens, 33 supervised; 1 truncated to data.max_seq_len; 1 dropped" in output
+    assert "min 23, median 32, p90 40, p99 40, max 40" in output
+    assert "steps an epoch: 2" in output
+    assert "assistant\n⟦[bold]\\x1b[2J<|im_end|>⟧" in output
+    assert output.count("--- example") == 1
+
+
+def test_json_is_every_example_in_file_order(run):
+    code, output, _ = run([chat("Q", reply) for reply in "CBA"], "--json")
+    encode = open_tokenizer().encode
+    prompt = encode("<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n")
+    assert code == 0
+    for line, reply in zip(output.splitlines(), "CBA", strict=True):
+        ids = encode(f"{reply}<|im_end|>\n")
+        assert json.loads(line) == {
+            "input_ids": prompt + ids,
+            "labels": [-100] * len(prompt) + ids[:-1] + [-100],
+        }
+
+
+def test_a_pair_shows_both_sides(run):
+    records = [{"prompt": "Q", "chosen": "A", "rejected": "B"}]
+    assert list(json.loads(run(records, "--json", "--train.objective=dpo")[1])) == ["chosen", "rejected"]
+    output = run(records, "--train.objective=dpo")[1]
+    assert output.index("chosen") < output.index("⟦A") < output.index("rejected") < output.index("⟦B")
+
+
+def test_a_bad_record_is_a_users_mistake(run):
+    code, output, errors = run([chat("Q", "A"), {"messages": 3}])
+    assert (code, output) == (2, "")
+    assert "data.jsonl, line 2: the turns must be a list" in errors

@@ -1,0 +1,122 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.data import chat, open_tokenizer, tokenize, write_jsonl
+from torchft.config.sections import DataConfig
+from torchft.data import prefixes
+from torchft.data.dataset import open_dataset, prepare
+from torchft.errors import ConfigError, DataError
+
+RECORDS = [chat(f"Q{number}", f"A{number}") for number in range(40)]
+
+
+def datasets(seed=0, records=None, **options):
+    return prepare(DataConfig(**options), open_tokenizer(), seed=seed, train_records=records)
+
+
+@pytest.fixture
+def two_files(tmp_path):
+    return [
+        str(write_jsonl(tmp_path / "a.jsonl", RECORDS[:7])),
+        str(write_jsonl(tmp_path / "b.jsonl", RECORDS[7:])),
+    ]
+
+
+def shared_length(first, second):
+    return next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b),
+        min(len(first), len(second)),
+    )
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([0, 1, 255, 256]), min_size=2, max_size=7), min_size=1, max_size=25),
+    st.data(),
+)
+def test_an_outline_equals_sorting_the_tokens(rows, data):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prefixes, "_RUN_TOKENS", 9)  # so that several runs are merged
+        dataset = tokenize([{"input_ids": row} for row in rows])
+    ids = data.draw(st.lists(st.integers(0, len(rows) - 1), max_size=12))
+    outline = dataset.outline(ids)
+    ordered = [rows[ids[position]] for position in outline.example]
+    assert sorted(outline.example) == list(range(len(ids)))
+    assert ordered == sorted(ordered)
+    assert outline.length.tolist() == [len(row) for row in ordered]
+    assert outline.supervised.tolist() == [len(row) - 1 for row in ordered]
+    assert outline.shared.tolist() == list(map(shared_length, [[], *ordered], ordered))
+
+
+def test_an_outline_of_pairs_has_both_sides():
+    records = [{"prompt": prompt, "chosen": "Z", "rejected": "YY"} for prompt in "CBA"]
+    outline = tokenize(records, pairs=True).outline(np.array([0, 2]))
+    assert outline.example.tolist() == [1, 1, 0, 0]
+    assert outline.supervised.tolist() == [3, 2, 3, 2]
+    assert outline.shared.tolist() == [0, 20, 6, 20]
+
+
+def test_the_order_depends_on_the_seed_and_the_epoch():
+    dataset = tokenize(RECORDS)
+    assert sorted(dataset.order(1)) == list(range(40))
+    assert dataset.order(2).tolist() == tokenize(RECORDS).order(2).tolist() != dataset.order(1).tolist()
+    assert dataset.order(1).tolist() != tokenize(RECORDS, seed=1).order(1).tolist()
+    assert tokenize(RECORDS, shuffle=False).order(3).tolist() == list(range(40))
+
+
+def test_the_order_is_the_same_in_every_release():
+    """A run that resumes after an upgrade counts on it."""
+    assert tokenize(RECORDS[:8]).order(1).tolist() == [3, 1, 4, 7, 6, 2, 0, 5]
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_weights_set_shares_and_no_example_is_favoured(two_files, shuffle):
+    dataset = datasets(train=two_files, weights=[3.0, 1.0], shuffle=shuffle).train
+    assert len(dataset) == 40 and dataset.mix == [(7, 30), (33, 10)]
+    seen = Counter()
+    for epoch in range(1, 9):
+        order = dataset.order(epoch)
+        assert (order < 7).sum() == 30 and 0 < (order[:20] >= 7).sum() < 10
+        seen.update(order.tolist())
+        for part in range(7), range(7, 40):
+            assert np.ptp([seen[id_] for id_ in part]) <= 1
+
+
+def test_the_split_is_disjoint_and_follows_the_seed():
+    data = datasets(records=RECORDS, eval_fraction=0.1)
+    assert (len(data.train), len(data.eval)) == (36, 4)
+    assert sorted([*data.train.order(1), *data.eval.ids]) == list(range(40))
+    other = datasets(1, RECORDS, eval_fraction=0.1)
+    assert other.eval.ids.tolist() != data.eval.ids.tolist()
+    assert other.train.fingerprint != data.train.fingerprint
+    assert len(datasets(records=RECORDS, eval_fraction=0.001).eval) == 1
+    with pytest.raises(DataError, match="holds out every example"):
+        datasets(records=RECORDS[:1], eval_fraction=0.5)
+
+
+def test_the_fingerprint_follows_tokens_masks_and_mix_and_not_paths(two_files):
+    plain = tokenize(RECORDS).fingerprint
+    assert datasets(train=two_files).train.fingerprint == plain
+    assert open_dataset(two_files, DataConfig(max_seq_len=99), open_tokenizer()).fingerprint == plain
+    others = [
+        tokenize(RECORDS, train_on="all"),
+        tokenize(RECORDS[::-1]),
+        datasets(train=two_files, weights=[1.0, 1.0]).train,
+    ]
+    assert len({plain, *(dataset.fingerprint for dataset in others)}) == 4
+
+
+def test_records_may_be_any_iterable():
+    data = prepare(
+        DataConfig(), open_tokenizer(), seed=0, train_records=iter(RECORDS), eval_records=(RECORDS[0],)
+    )
+    assert (len(data.train), len(data.eval)) == (40, 1)
+    with pytest.raises(DataError, match="sequence of records, not a str"):
+        datasets(records="chats.jsonl")
+    with pytest.raises(DataError, match="index 0: it holds a set"):
+        datasets(records=[{"text": {1}}])
+    with pytest.raises(ConfigError, match=r"data\.train is missing"):
+        datasets()

@@ -1,0 +1,233 @@
+import csv
+import gzip
+import hashlib
+import io
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.data import chat, open_tokenizer, stock_template, texts, tokenize, write_jsonl
+from torchft.data import files
+from torchft.errors import DataError
+
+RECORDS = [
+    {"prompt": 'Say "a, b; c"', "completion": "a, b;\tc"},
+    {"prompt": "Two\nlines\u2028and\x85more", "completion": "naïve 🦙 [1] {2}"},
+]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def table(separator, header=("prompt", "completion")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows(
+        [header, *(r.values() for r in RECORDS)]
+    )
+    return text.getvalue()
+
+
+CONTENTS = {
+    "lines.jsonl": LINES,
+    "blank lines [1].JSONL": "\n \n" + LINES.replace("}\n", "}\n\n").strip(),
+    "lines.json": LINES,
+    "array.json": json.dumps(RECORDS, indent=2),
+    "commas.csv": table(","),
+    "semicolons.csv": ";\n" + table(";", (" Prompt", "COMPLETION ")) + "\n;\n",
+    "tabs.tsv": table("\t"),
+}
+
+
+@pytest.mark.parametrize("name", CONTENTS)
+@pytest.mark.parametrize("saved", ["plain", "windows", "gzip"])
+def test_every_file_gives_the_same_examples(tmp_path, name, saved):
+    content = CONTENTS[name].encode()
+    if saved == "windows":
+        content = b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n")
+    file = tmp_path / (name + ".gz" * (saved == "gzip"))
+    file.write_bytes(gzip.compress(content) if saved == "gzip" else content)
+    assert texts(file) == texts(RECORDS)
+
+
+def test_parquet_does_not_add_other_rows_keys_to_a_tool(tmp_path):
+    import pyarrow
+    from pyarrow import parquet
+
+    records = [chat("Q", "A", tools=[{"name": "f", "parameters": {key: {"type": "string"}}}]) for key in "ab"]
+    parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "data.parquet")
+    tokenizer = open_tokenizer(template=stock_template("qwen2_5"))
+    assert texts(tmp_path / "data.parquet", tokenizer) == texts(records, tokenizer)
+
+
+def test_parquet_without_pyarrow_names_the_package(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    (tmp_path / "data.parquet").write_bytes(b"PAR1")
+    with pytest.raises(DataError, match="pip install pyarrow"):
+        tokenize(tmp_path / "data.parquet")
+
+
+def test_a_cell_may_hold_turns_as_json(tmp_path):
+    with (tmp_path / "data.csv").open("w") as file:
+        csv.writer(file).writerows([["messages"], [json.dumps(chat("Q", "A")["messages"])]])
+    assert texts(tmp_path / "data.csv") == texts([chat("Q", "A")])
+
+
+def test_a_text_file_is_one_document_until_it_is_very_long(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_bytes(b"one\r\n\r\ntwo\r\nthree")
+    assert texts(tmp_path / "a.txt") == ["one\n\ntwo\nthree<|im_end|>"]
+    monkeypatch.setattr(files, "_DOCUMENT_SIZE", 6)
+    assert texts(tmp_path / "a.txt", max_seq_len=99) == ["one\n\ntwo\n<|im_end|>", "three<|im_end|>"]
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=9), lambda inner: st.lists(inner, max_size=3)
+)
+
+
+@given(
+    st.lists(st.dictionaries(st.text(max_size=3), JSON_VALUES, max_size=3), max_size=6),
+    st.integers(1, 30),
+    st.sampled_from([None, 1]),
+)
+def test_a_json_array_is_read_whatever_the_block_size(tmp_path_factory, records, block, indent):
+    content = io.BytesIO(json.dumps(records, indent=indent).encode())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(files, "_BLOCK_SIZE", block)
+        rows = list(files.read_rows(tmp_path_factory.getbasetemp() / "a.json", content))
+    assert [files.record_of(row) for row in rows] == records
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.jsonl",
+            b'{"text": "a"}\n\n{"text": }\n',
+            r"a\.jsonl, line 3: it is not valid JSON \(.* column 10\)",
+        ),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}', "line 2: it is not UTF-8"),
+        ("a.jsonl", '{"text": "a"}'.encode("utf-16"), "line 1: it is not UTF-8"),
+        ("a.jsonl", b'[\n  {"text": "a"}\n]', r"must be named \.json"),
+        ("a.jsonl", b"[" * 100_000, "nested too deeply"),
+        ("a.jsonl", b"\n", "is empty"),
+        ("a.json", b'[\n {"text": "a"},\n {\n  "txet": "b"\n }\n]', "line 3: its columns"),
+        ("a.json", b'[\n {"text": "a"},\n {\n  "text": b\n }\n]', "line 4: it is not valid JSON"),
+        ("a.json", b'[{"text": "a"},', "cut short"),
+        ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: it has 3 cells"),
+        ("a.csv", b'prompt,completion\na,"b\nc,d\n', "line 2: unexpected end of data"),
+        ("a.csv", b"text,Text\na,b\n", "same name"),
+        ("a.csv", b"text\ncaf\xe9\n", "not UTF-8"),
+        ("a.csv", b"prompt,completion\n", "is empty"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-9], "cannot read"),
+        ("a.parquet", b"nonsense", "cannot read"),
+        ("a.xlsx", b"PK", "must end in .jsonl"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_fault_is_named_with_its_line(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=message):
+        tokenize(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [("a.jsonl", '{"text": "%s"}'), ("a.json", '[{"text": "%s"}]'), ("a.csv", "text\n%s")]
+)
+def test_a_record_past_the_limit_is_refused(tmp_path, name, form):
+    (tmp_path / name).write_text(form % ("a" * (files.RECORD_LIMIT + 1)))
+    with pytest.raises(DataError, match="at most 16,777,216 characters"):
+        tokenize(tmp_path / name)
+
+
+def test_reading_goes_on_after_a_skipped_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "RECORD_LIMIT", 20)
+    (tmp_path / "a.jsonl").write_bytes(b"x" * 70 + b'\n{"text": \n\xff\n{"text": "ab"}')
+    assert tokenize(tmp_path / "a.jsonl", bad_records="skip").counts == {"skipped": 3}
+
+
+def test_a_glob_takes_its_files_in_order_of_name(tmp_path):
+    for name in "bca":
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name}])
+    assert [text[0] for text in texts(tmp_path / "*.jsonl")] == ["a", "b", "c"]
+    for path, message in (
+        (tmp_path / "*.csv", "no data file"),
+        (tmp_path, "is a folder"),
+        ("s3://a/b", "hf://"),
+    ):
+        with pytest.raises(DataError, match=message):
+            tokenize(path)
+
+
+class StandInHub(BaseHTTPRequestHandler):
+    """Answers as the hub does for the one dataset crew/logs."""
+
+    commit = "c" * 40
+    contents = {"data/a.jsonl": b'{"text": "ab"}', "data/b.jsonl": b'{"text": "cd"}', "other.jsonl": b"{"}  # noqa: RUF012
+
+    def do_GET(self):
+        path, body = self.path.partition("?")[0], None
+        if path.startswith("/api/datasets/crew/logs/tree/"):
+            body = [
+                {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                for name, data in self.contents.items()
+            ]
+        elif path.startswith("/api/datasets/crew/logs"):
+            body = {
+                "id": "crew/logs",
+                "sha": self.commit,
+                "siblings": [{"rfilename": name} for name in self.contents],
+            }
+        data = (
+            json.dumps(body).encode()
+            if body
+            else self.contents.get(path.partition(f"/resolve/{self.commit}/")[2])
+        )
+        self.send_response(404 if data is None else 200)
+        self.send_header("X-Repo-Commit", self.commit)
+        self.send_header("ETag", hashlib.sha1(data or b"").hexdigest())
+        self.send_header("Content-Length", str(len(data or b"")))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(data or b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.mark.slow
+def test_hub_paths_against_a_local_stand_in(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), StandInHub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HUB_CACHE": str(tmp_path),
+            "NO_PROXY": "127.0.0.1",
+        }
+
+        def run(address, offline="0"):
+            command = [
+                sys.executable,
+                "-m",
+                "torchft",
+                "data",
+                "--config=debug.toml",
+                f"--data.train={address}",
+            ]
+            return subprocess.run(
+                command, env=os.environ | hub | {"HF_HUB_OFFLINE": offline}, capture_output=True, text=True
+            )
+
+        found, missing = run("hf://datasets/crew/logs/data/*.jsonl"), run("hf://datasets/crew/none/a.jsonl")
+        server.shutdown()
+    assert (found.returncode, found.stderr) == (0, "")
+    assert "train: 2 examples" in found.stdout and "c⟦d" in found.stdout
+    assert missing.returncode == 2 and "cannot download hf://datasets/crew/none" in missing.stderr
+    assert not list(tmp_path.rglob("other.jsonl"))
+    assert run("hf://datasets/crew/logs/data/*.jsonl", offline="1").stdout == found.stdout
