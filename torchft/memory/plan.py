@@ -5,13 +5,14 @@ from functools import cached_property
 
 from torchft.config import Config
 from torchft.memory.advice import Overrides, as_flags, cheapest_overrides
-from torchft.memory.choice import FITS, ROOMY, fastest_layout
+from torchft.memory.choice import FITS, fastest_layout
 from torchft.memory.estimate import Usage, moments, peak_usage
 from torchft.memory.job import Job, Layout
 from torchft.model.args import ModelArgs
 from torchft.precision import DtypePolicy
 
 _MOST_RANKS = 1024
+_AFTER_RUNNING_OUT = 0.8  # the share of an estimate to aim for, once that has proved too much
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Plan(Layout):
     @cached_property
     def overrides(self) -> Overrides | None:
         """The cheapest that fit. For a plan that fits and ran out all the same, those that need less."""
-        return cheapest_overrides(self.job, self, self._advised_bytes)
+        return cheapest_overrides(self.job, self.device_bytes, self._limit)
 
     @property
     def advice(self) -> str:
@@ -56,14 +57,14 @@ class Plan(Layout):
         return f"{goal}, {', or '.join(ways) or 'use a smaller model or a device with more memory'}"
 
     @property
-    def _advised_bytes(self) -> float:
-        return ROOMY * self.peak_bytes / FITS if self.fits else self.device_bytes
+    def _limit(self) -> float:
+        return _AFTER_RUNNING_OUT * self.peak_bytes if self.fits else FITS * self.device_bytes
 
     def _ranks_that_fit(self) -> int | None:
         job = self.job
         while (job := replace(job, ranks=2 * job.ranks)).ranks <= _MOST_RANKS:
             layout = fastest_layout(job, self.device_bytes)
-            if peak_usage(job, layout).total <= FITS * self._advised_bytes:
+            if peak_usage(job, layout).total <= self._limit:
                 return job.ranks
         return None
 

@@ -1,0 +1,56 @@
+"""The planner's estimate beside a fake-tensor trace of one rank of a job too large to run here.
+
+python -m benchmarks.planner_trace llama-3.1-8b/config.json --config llama8b.toml --gpus 8
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.fake_step import fake_learner, read_args
+from benchmarks.planner import report
+from benchmarks.tensor_memory import tensor_memory
+from torchft import Config
+from torchft.data.batches import build_micro_batch
+from torchft.data.examples import Example, TokenSequence
+from torchft.data.loader import Work
+from torchft.train.objectives import SupervisedObjective
+
+
+def fullest_work(plan):
+    """Two full micro-batches, if a step can have as many, with every token supervised."""
+    job = plan.job
+    length = job.longest + 1  # a sequence's last token is only a label
+    sequence = TokenSequence(np.zeros(length, np.int64), np.arange(length) > 0)
+    examples = [Example(number, (sequence,)) for number in range(job.tokens_held(plan) // job.longest)]
+    count = 2 if job.most_tokens > job.tokens_held(plan) else 1
+    return Work([build_micro_batch(examples, share=False, seed=0)] * count, np.zeros(0), 0)
+
+
+def compare(config, args, gpus):
+    with fake_learner(config, args, gpus) as (learner, plan), tensor_memory() as memory:
+        memory.add(learner.model.parameters())
+        # Adam's two moments, as every step but the first finds them. The fused update makes no tensor.
+        trained = [weight.to_local() for weight in learner.model.parameters() if weight.requires_grad]
+        _moments = [torch.empty_like(shard) for shard in 2 * trained]
+        learner.accumulate(fullest_work(plan), SupervisedObjective(), 1.0)
+    # The layout is the GPUs', but the kernels that can be traced are the CPU's.
+    plan = replace(plan, job=replace(plan.job, device_type="cpu"))
+    name = f"{gpus} ranks, {plan.job.tokens_held(plan)} tokens, recompute {plan.recompute}"
+    return name + ", resharded" * plan.reshard_after_forward, plan.peak_bytes, memory.peak
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model_config", type=Path, help="the model's config.json")
+    parser.add_argument("--config", required=True)
+    parser.add_argument("--gpus", type=int, required=True, help="of 80 GiB each")
+    options = parser.parse_args()
+    return report([compare(Config.from_toml(options.config), read_args(options.model_config), options.gpus)])
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,56 @@
+"""The planner beside measurements. benchmarks/planner.py has the whole grid."""
+
+import pytest
+import torch
+
+from benchmarks import planner, planner_trace
+from benchmarks.tensor_memory import tensor_memory
+from tests.support.ranks import run_ranks
+from tests.support.runs import saved_tensors, tiny_config, train
+from torchft import Config
+from torchft.formats.source import open_source
+from torchft.memory.job import Job
+from torchft.memory.storage import checkpoint_bytes
+from torchft.model.args import ModelArgs
+from torchft.precision import resolve_policy
+
+
+def test_the_measure_follows_views_resizes_and_frees():
+    with tensor_memory() as memory:
+        kept = torch.ones(100)
+        _view = kept[:10]
+        torch.ones(1000)
+        assert (memory.now, memory.peak) == (400, 4400)
+        kept.untyped_storage().resize_(8000)
+        kept.untyped_storage().resize_(0)
+        assert (memory.now, memory.peak) == (0, 8000)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("variant", "ranks"), [("fp32", 1), ("mixed", 2)])
+def test_the_peak_is_within_a_tenth_of_real_runs(tmp_path, variant, ranks):
+    for name, estimated, measured in planner.compare(tmp_path, variant, ranks):
+        assert estimated == pytest.approx(measured, rel=0.1), name
+
+
+@pytest.mark.slow
+def test_the_peak_is_within_a_tenth_of_a_trace_at_70b_width():
+    args = ModelArgs(128256, 8192, 28672, 4, 64, 8, 128)
+    config = Config.from_toml(
+        "llama70b.toml", {"parallel.reshard_after_forward": True, "data.max_seq_len": 1024}
+    )
+    config = config.replace({"train.micro_batch_tokens": 1024})
+    _, estimated, measured = run_ranks(1, planner_trace.compare, config, args, 64, join=False)[0]
+    assert estimated == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "overrides", [{"precision.policy": "bf16-pure"}, {"adapter.also_train": ["lm_head"]}]
+)
+def test_the_checkpoints_size_is_that_of_its_tensors(tmp_path, overrides):
+    config = tiny_config(tmp_path, overrides=overrides | {"train.steps": 1, "train.global_batch_size": 1})
+    train(config)
+    job = Job(
+        config, open_source(config.model.source).args, resolve_policy(config.precision, "cpu"), 1, "cpu", 2
+    )
+    assert checkpoint_bytes(job) == sum(t.nbytes for t in saved_tensors(tmp_path).values() if t.ndim)

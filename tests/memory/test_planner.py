@@ -1,0 +1,193 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from torchft import Config
+from torchft.cli.main import main
+from torchft.config.files import shipped_configs
+from torchft.memory import preflight as preflight_module
+from torchft.memory.plan import choose_layout
+from torchft.memory.preflight import preflight
+from torchft.memory.weights import all_weights, elements
+from torchft.model.args import ModelArgs
+from torchft.precision import resolve_policy
+
+GIB = 2**30
+LLAMA_1B = ModelArgs(128256, 2048, 8192, 16, 32, 8, 64, tie_embeddings=True)
+LLAMA_8B = ModelArgs(128256, 4096, 14336, 32, 32, 8, 128)
+LLAMA_70B = ModelArgs(128256, 8192, 28672, 80, 64, 8, 128)
+
+
+def plan_for(name="llama8b", args=LLAMA_8B, gpus=8, gib=80, overrides=None, device_type="cuda"):
+    config = Config.from_toml(f"{name}.toml", {"precision.policy": "bf16-mixed"} | (overrides or {}))
+    policy = resolve_policy(config.precision, "cpu")
+    return choose_layout(config, args, policy, ranks=gpus, device_bytes=gib * GIB, device_type=device_type)
+
+
+@pytest.mark.parametrize(
+    ("args", "count"), [(LLAMA_1B, 1_235_814_400), (LLAMA_8B, 8_030_261_248), (LLAMA_70B, 70_553_706_496)]
+)
+def test_it_counts_the_published_parameters(args, count):
+    assert elements(all_weights(plan_for(args=args).job)) == count
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "gpus", "gib"),
+    [
+        ("llama1b", LLAMA_1B, 1, 40),
+        ("llama8b", LLAMA_8B, 8, 80),
+        ("llama8b_lora", LLAMA_8B, 1, 40),
+        ("llama8b_qlora", LLAMA_8B, 1, 16),
+        ("llama70b", LLAMA_70B, 32, 80),
+    ],
+)
+def test_shipped_configs_fit_the_hardware_that_heads_them(name, args, gpus, gib):
+    heading = (shipped_configs() / f"{name}.toml").read_text().splitlines()[0]
+    assert f"for {gpus} GPU{'s' * (gpus > 1)} of {gib} GB" in heading
+    assert plan_for(name, args, gpus, int(0.95 * gib)).fits  # cards have a little less than their names say
+
+
+def test_recomputation_is_the_least_that_fits():
+    modes = ["none", "selective", "full"]
+    chosen = {gib: plan_for(gib=gib).recompute for gib in range(30, 60, 4)}
+    assert set(chosen.values()) == set(modes)
+    for gib, mode in chosen.items():
+        for less in modes[: modes.index(mode)]:
+            assert not plan_for(gib=gib, overrides={"parallel.recompute": less}).fits
+
+
+def test_room_is_spent_on_speed():
+    tight, roomy = (plan_for(gib=gib, overrides={"data.max_seq_len": 2048}) for gib in (36, 141))
+    assert (tight.reshard_after_forward, roomy.reshard_after_forward) == (True, False)
+    assert (tight.micro_batch_tokens, roomy.micro_batch_tokens) == (2048, 16384)
+
+
+@pytest.mark.parametrize("gib", [8, 800])
+def test_configured_settings_are_kept(gib):
+    overrides = {"train.micro_batch_tokens": 999, "parallel.recompute": "selective"}
+    plan = plan_for(gib=gib, overrides=overrides | {"parallel.reshard_after_forward": gib > 8})
+    assert (plan.micro_batch_tokens, plan.recompute, plan.reshard_after_forward) == (
+        999,
+        "selective",
+        gib > 8,
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "advice"),
+    [
+        ({"gib": 40, "overrides": {"parallel.recompute": "none"}}, "add --parallel.recompute selective"),
+        ({"overrides": {"parallel.replicate": 8}}, "add --parallel.replicate 1"),
+        ({"gpus": 1}, "add --precision.policy bf16-pure, or use 2 GPUs"),
+        ({"name": "llama8b_lora", "gpus": 1, "gib": 16}, "add --model.quantize nf4"),
+        ({"args": LLAMA_70B, "gib": 1}, "use a smaller model"),
+    ],
+)
+def test_the_advice_is_the_cheapest(case, advice):
+    assert plan_for(**case).advice.startswith(f"To fit, {advice}")
+
+
+@settings(max_examples=30)
+@given(
+    name=st.sampled_from(["llama8b", "llama8b_lora", "llama8b_qlora"]),
+    gpus=st.sampled_from([1, 2, 8]),
+    gib=st.sampled_from([12, 24, 48, 80]),
+    overrides=st.fixed_dictionaries(
+        {},
+        optional={
+            "precision.policy": st.sampled_from(["fp32", "fp16-mixed"]),
+            "train.micro_batch_tokens": st.just(16384),
+            "train.objective": st.just("dpo"),
+            "parallel.recompute": st.just("none"),
+            "parallel.reshard_after_forward": st.just(False),
+        },
+    ),
+)
+def test_following_the_advice_works(name, gpus, gib, overrides):
+    plan = plan_for(name, LLAMA_1B, gpus, gib, overrides)
+    if plan.overrides is not None:
+        advised = plan_for(name, LLAMA_1B, gpus, gib, overrides | plan.overrides)
+        assert advised.fits and advised.peak_bytes < plan.peak_bytes
+    assert plan.fits or plan.overrides
+
+
+@pytest.fixture
+def warnings(monkeypatch, tmp_path):
+    def warn(*, gib=80, host_gib=1000, disk_gib=1000, tokens=10**6, overrides=None):
+        monkeypatch.setattr(preflight_module, "host_bytes", lambda: host_gib * GIB)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=disk_gib * GIB))
+        plan = plan_for(gib=gib, overrides={"run.dir": tmp_path / "new" / "run"} | (overrides or {}))
+        return preflight(plan, plan.job.config, local_ranks=8, tokens_per_step=tokens)
+
+    return warn
+
+
+def test_a_healthy_job_gets_no_warning(warnings):
+    assert warnings() == []
+
+
+@pytest.mark.parametrize(
+    ("shortage", "mend"),
+    [
+        ({"gib": 24}, "To fit, add"),
+        (
+            {"host_gib": 64},
+            "89.7 GiB of it for background saves, and has 64.0 GiB. Set checkpoint.background",
+        ),
+        ({"host_gib": 100, "overrides": {"parallel.cpu_offload": True}}, "Use more nodes"),
+        ({"disk_gib": 200}, "Lower checkpoint.keep"),
+        ({"tokens": 800}, "about 100 tokens"),
+        ({"overrides": {"train.global_batch_size": 6}}, "2 of the 8 ranks idle"),
+    ],
+)
+def test_each_shortage_is_warned_of_with_its_mend(warnings, shortage, mend):
+    (warning,) = warnings(**shortage)
+    assert mend in warning
+
+
+@pytest.fixture
+def command(tmp_path, capsys):
+    """`torchft plan` on a folder that has a config.json and nothing else, with data that does not exist."""
+    shape = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    heads = {"model_type": "llama", "num_attention_heads": 32, "num_key_value_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps(shape | heads))
+
+    def run(*words):
+        inputs = ["--model.source", str(tmp_path), "--data.train", "missing.jsonl"]
+        return main(["plan", "--config", "llama8b.toml", *inputs, *words]), capsys.readouterr()
+
+    return run
+
+
+def test_json_gives_the_peak_and_its_parts(command):
+    code, output = command("--gpus", "8", "--json")
+    facts = json.loads(output.out)
+    assert (code, facts["fits"], facts["overrides"]) == (0, True, {})
+    assert facts["peak_bytes"] == sum(facts["at_peak"].values())
+    assert facts["at_peak"]["weights"] == 4 * 8_030_261_248 // 8
+    assert facts["checkpoint_bytes"] == 8 * facts["save_host_bytes"] == 12 * 8_030_261_248
+
+
+def test_the_printed_flags_make_it_fit(command):
+    _, output = command("--gpu-memory", "24GB")
+    assert "It does not fit" in output.out and "gathered blocks" in output.out
+    flags = output.out.partition("To fit, add ")[2].partition(",")[0].split()
+    assert "It fits" in command("--gpu-memory", "24GB", *flags)[1].out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--gpu-memory", "80"], "such as 80GiB"),
+        (["--gpu-memory", "0GiB"], "positive"),
+        (["--gpus", "0"], "--gpus"),
+        (["--gpus", "8", "--parallel.replicate", "3"], "does not divide"),
+    ],
+)
+def test_mistakes_are_named(command, words, message):
+    code, output = command(*words)
+    assert code == 2 and message in output.err
