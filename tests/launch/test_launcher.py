@@ -73,13 +73,14 @@ def cluster(tmp_path):
     assert not orphans
 
 
-def test_a_healthy_job_is_silent_and_passes_its_arguments_on(cluster):
+def test_a_healthy_job_adds_no_noise_and_passes_its_arguments_on(cluster):
     def script(trainer):
         assert (trainer.size, trainer.config.data.system) == (2, "it's $$x$$ ${local_rank}")
         assert os.environ["OMP_NUM_THREADS"] == "1"
 
     cluster.start(script, "--data.system", "it's $$x$$ ${local_rank}", NGPU=2)
-    assert (cluster.codes(), cluster.log()) == ([0], "")
+    assert cluster.codes() == [0]
+    assert [line[:15] for line in cluster.log().splitlines()] == ["The checkpoints", "To talk to it: "]
     assert not list(cluster.folder.glob("torchft-*"))
 
 

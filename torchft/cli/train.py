@@ -1,6 +1,7 @@
 """`torchft train`: one process, or one rank of torchrun."""
 
 import argparse
+import logging
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
 from torchft.cli import exit_codes
+from torchft.cli.closing import closing_lines
 from torchft.cli.failure import LAUNCHER_PID, STOP_SIGNALS, STOPPED_EARLY, report, report_error
 from torchft.cli.options import add_config_argument, load_config
 from torchft.cli.streams import outliving_the_reader
@@ -20,6 +22,8 @@ from torchft.sinks.metrics import EvalMetrics, StepMetrics
 if TYPE_CHECKING:
     from torchft.sinks.console import Console
     from torchft.train.trainer import Trainer
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +53,9 @@ def _train(config: Config, stack: ExitStack) -> int:
     trainer = stack.enter_context(Trainer(config, callbacks=[progress], handle_signals=True))
     with closing(progress):
         trainer.fit()
-    return exit_codes.STOPPED if trainer.state == "stopped" else exit_codes.FINISHED
+    finished = trainer.state == "finished"
+    logger.info("%s", closing_lines(trainer.config, finished))
+    return exit_codes.FINISHED if finished else exit_codes.STOPPED
 
 
 class _Progress:
