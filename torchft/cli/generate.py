@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _typed_lines() -> Iterator[str]:
-    """The lines of standard input. Hints go to standard error, which leaves standard output to the replies."""
+    """The lines of standard input. Hints go to standard error, since standard output is for replies."""
 
     def hint(text: str) -> None:
         if sys.stdin.isatty():

@@ -33,8 +33,8 @@ def _open_single_file(place: Location) -> Weights:
     place.fetch([_SINGLE_FILE])
     if not (place.folder / _SINGLE_FILE).exists():
         raise ModelError(
-            f"{place.name} has neither {_SINGLE_FILE} nor {_INDEX}. pytorch_model.bin is not read: load and save "
-            'it once with transformers. To train from scratch, set model.init = "random"'
+            f"{place.name} has neither {_SINGLE_FILE} nor {_INDEX}. pytorch_model.bin is not read: "
+            'load and save it once with transformers. To train from scratch, set model.init = "random"'
         )
     return SafetensorsFile(place.folder / _SINGLE_FILE)
 

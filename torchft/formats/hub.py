@@ -40,7 +40,7 @@ class Location:
         """Download those of `files` that the hub has and the cache lacks."""
         missing = [file for file in files if not (self.folder / file).exists()]
         if self.revision and missing:
-            logger.info(f"Downloading the weights of {self.name}")
+            logger.info(f"downloading the weights of {self.name}")
             first_rank = os.environ.get("RANK", "0") == "0"
             _download(self.name, self.revision, missing, progress=first_rank and sys.stderr.isatty())
 
@@ -49,6 +49,8 @@ def locate(name: str, revision: str | None = None) -> Location:
     """A folder as it is; for a hub name, its config and tokenizer files at `revision`."""
     path = Path(name).expanduser()
     if path.is_dir():
+        if revision:
+            logger.warning(f"{name} is a folder, so the revision {revision} means nothing for it")
         return Location(name, path, None)
     if path.exists():
         raise ModelError(f"{name} is a file: give the folder that holds the model's config and weights")

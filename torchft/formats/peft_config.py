@@ -19,6 +19,7 @@ from torchft.formats.source import ModelSource
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MERGE_WITH_PEFT = "Merge the adapter into its base with PEFT, and give the result as model.source"
 
 _PREFIX = "base_model.model."
 # Keys that do not change what the tensors compute. Any other that is turned on is refused.
@@ -139,8 +140,7 @@ def _refuse_options(values: dict[str, Any], file: Path) -> None:
 
     if refused := [f"{key} = {value!r}" for key, value in values.items() if not implemented(key, value)]:
         raise ModelError(
-            f"{file} sets {', '.join(refused)}, which torchft does not implement. "
-            "Merge the adapter into its base with PEFT, and give the result as model.source"
+            f"{file} sets {', '.join(refused)}, which torchft does not implement. {MERGE_WITH_PEFT}"
         )
 
 

@@ -9,6 +9,7 @@ from torchft.formats.names import EMBEDDING, HEAD
 from torchft.formats.peft_config import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    MERGE_WITH_PEFT,
     PeftAdapter,
     our_name,
     peft_config,
@@ -25,8 +26,8 @@ def open_peft_weights(adapter: PeftAdapter, *, tied: bool) -> Weights:
     if not tied:
         return weights
     conflict = (
-        f"{adapter.name} unties the embedding from the head (modules_to_save without ensure_weight_tying), and "
-        "torchft keeps them tied. Merge the adapter into its base with PEFT, and give the result as model.source"
+        f"{adapter.name} unties the embedding from the head (modules_to_save without ensure_weight_tying), "
+        f"and torchft keeps them tied. {MERGE_WITH_PEFT}"
     )
     if adapter.unties:
         raise ModelError(conflict)

@@ -25,7 +25,8 @@ class SafetensorsFile:
                 codes = {name: tensor.get_dtype() for name, tensor in slices.items()}
         except (SafetensorError, OSError) as error:
             raise ModelError(
-                f"cannot read {file} ({error}). If it is missing, cut short or a Git LFS pointer, download it again"
+                f"cannot read {file} ({error}). "
+                "If it is missing, cut short or a Git LFS pointer, download it again"
             ) from None
         for name, code in codes.items():
             if code not in _DTYPES:

@@ -24,9 +24,11 @@ class ModelSource(Location):
     @property
     def stop_ids(self) -> list[int]:
         """The end-of-sequence ids of both files, each of which may give one or a list."""
-        given = [values.get("eos_token_id") for values in (self.generation, self.config)]
-        ids = [token for value in given for token in (value if isinstance(value, list) else [value])]
-        return [token for token in dict.fromkeys(ids) if token in range(self.args.vocab_size)]
+        ids: list[Any] = []
+        for values in (self.generation, self.config):
+            given = values.get("eos_token_id")
+            ids += given if isinstance(given, list) else [given]
+        return list(dict.fromkeys(i for i in ids if isinstance(i, int) and 0 <= i < self.args.vocab_size))
 
 
 def open_source(name: str, revision: str | None = None) -> ModelSource:

@@ -1,4 +1,4 @@
-"""From a config to a model: opening the base, building on the meta device, and filling in each rank's rows."""
+"""From a config to a model: opening the base, building it on the meta device, filling in its rows."""
 
 import hashlib
 import logging
@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor
 from torchft.config import AdapterConfig, Config
 from torchft.formats.hf_weights import open_hf_weights
 from torchft.formats.meta_weights import MetaWeights
-from torchft.formats.names import EMBEDDING, HEAD
 from torchft.formats.peft_config import PeftAdapter
 from torchft.formats.peft_weights import open_peft_weights
 from torchft.formats.weights import Weights, check_weights, overlay, pieces, raw_bytes, tie
@@ -27,9 +26,6 @@ from torchft.runs.derived import GrownWeights, RandomWeights, refuse_overflow
 from torchft.runs.inputs import Inputs
 
 logger = logging.getLogger(__name__)
-
-# <|im_end|> and its nearest row: 0.9999 in SmolLM2-135M, 0.991 in SmolLM2-135M-Instruct.
-_TWIN_COSINE = 0.999
 
 
 def open_base(inputs: Inputs) -> Weights:
@@ -155,38 +151,6 @@ def log_narrowing(casts: Iterable[tuple[torch.dtype, torch.dtype]]) -> None:
             logger.info(f"{count} tensors are narrowed from {dtype_name(source)} to {dtype_name(target)}")
 
 
-def warn_of_untrained_stop_token(base: Weights, inputs: Inputs) -> None:
-    """Warn where an adapter run needs a token that the base never learned, and freezes that token's rows."""
-    config, tied = inputs.config, inputs.args.tie_embeddings
-    if config.adapter is None:
-        return
-    frozen = {"embed_tokens", "lm_head"} - set(config.adapter.also_train)
-    if len(frozen) < (2 if tied else 1):
-        return
-    mend = 'Set adapter.also_train = ["embed_tokens", "lm_head"]'
-    if config.model.add_tokens:
-        logger.warning(f"the embeddings of model.add_tokens are frozen, so they cannot be learned. {mend}")
-    elif "lm_head" in frozen and config.model.init == "pretrained":
-        for token in inputs.chat.stop_ids:
-            if _has_twin(base, EMBEDDING if tied else HEAD, token):
-                logger.warning(
-                    f"{inputs.source.name} was never trained on {inputs.tokenizer.decode([token])}, and LoRA alone "
-                    f"cannot teach it, so replies may not stop. {mend}, or start from an instruct model"
-                )
-
-
-def _has_twin(weights: Weights, head: str, token: int) -> bool:
-    """Tokens that were never a label all got the same gradient, so their rows of the head point the same way."""
-    if token >= weights.shapes[head][0]:
-        return False
-    row = weights.read(head, slice(token, token + 1)).float()
-    likeness = (
-        torch.cosine_similarity(weights.read(head, rows).float(), row)
-        for rows in pieces(weights.shapes[head])
-    )
-    return sum(int((cosines > _TWIN_COSINE).sum()) for cosines in likeness) > 1
-
-
 def _meta_model(args: ModelArgs, adapter: AdapterConfig | None) -> Llama:
     with torch.device("meta"):
         model = Llama(args)
@@ -200,5 +164,6 @@ def _own_rows(parameter: torch.Tensor) -> tuple[torch.Tensor, int]:
     if not isinstance(parameter, DTensor):
         return parameter, 0
     mesh = parameter.device_mesh
-    rows_per_rank = math.ceil(len(parameter) / mesh.size(mesh.ndim - 1))
-    return parameter.to_local(), rows_per_rank * mesh.get_local_rank(mesh.ndim - 1)
+    coordinate = mesh.get_coordinate()
+    assert coordinate is not None
+    return parameter.to_local(), coordinate[-1] * math.ceil(len(parameter) / mesh.shape[-1])

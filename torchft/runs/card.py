@@ -24,6 +24,7 @@ def model_card(saved: SavedModel, *, as_adapter: bool) -> str:
         _block(_facts(saved)),
         *_caveats(saved, as_adapter),
         "## Use",
+        "`folder` is this folder, or its name on the hub.",
         f"```python\n{_usage(saved, as_adapter)}\n```",
     ]
     if saved.checkpoint:
@@ -67,16 +68,20 @@ def _caveats(saved: SavedModel, as_adapter: bool) -> list[str]:
 
 
 def _usage(saved: SavedModel, as_adapter: bool) -> str:
-    lines = ["from transformers import AutoModelForCausalLM, AutoTokenizer"]
     if not as_adapter:
-        lines += ["", "model = AutoModelForCausalLM.from_pretrained(folder)"]
+        lines = [
+            "from transformers import AutoModelForCausalLM, AutoTokenizer",
+            "",
+            "model = AutoModelForCausalLM.from_pretrained(folder)",
+        ]
     else:
-        lines += [
-            "from transformers import GenerationConfig",
+        lines = [
             "from peft import PeftConfig, PeftModel",
+            "from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig",
             "",
             "adapter = PeftConfig.from_pretrained(folder)",
-            "base = AutoModelForCausalLM.from_pretrained(adapter.base_model_name_or_path, revision=adapter.revision)",
+            "name, revision = adapter.base_model_name_or_path, adapter.revision",
+            "base = AutoModelForCausalLM.from_pretrained(name, revision=revision)",
         ]
         if saved.inputs.args.vocab_size > saved.inputs.source.args.vocab_size:
             lines.append(f"base.resize_token_embeddings({saved.inputs.args.vocab_size}, mean_resizing=False)")

@@ -27,7 +27,7 @@ class RandomWeights:
 
 
 class GrownWeights:
-    """The embedding and head at `vocab_size` rows. A new row is the mean of the old, so its logit is average."""
+    """The embedding and head at `vocab_size` rows. A new row is the mean of the old ones."""
 
     def __init__(self, weights: Weights, vocab_size: int) -> None:
         self._weights = weights
@@ -51,28 +51,27 @@ class GrownWeights:
 
 
 class MergedWeights:
-    """Each adapted projection plus its scale * B @ A, in fp32. With `quantized`, on the base as NF4 held it."""
+    """Each adapted projection plus scale * B @ A, in fp32. With `quantized`, on the base as NF4 held it."""
 
     def __init__(self, weights: Weights, scale: float, *, quantized: bool) -> None:
-        self._weights, self._scale, self._quantized = weights, scale, quantized
+        self._weights, self._scale = weights, scale
         self.shapes = {name: shape for name, shape in weights.shapes.items() if ".lora_" not in name}
-        self.dtypes = {
-            name: torch.float32 if name.endswith("_proj.weight") else weights.dtypes[name]
-            for name in self.shapes
-        }
+        projections = {name for name in self.shapes if name.endswith("_proj.weight")}
+        self._quantized = projections if quantized else set()
+        self._adapted = {name for name in projections if name.replace("weight", "lora_A") in weights.shapes}
+        self.dtypes = {name: weights.dtypes[name] for name in self.shapes}
+        self.dtypes |= dict.fromkeys(self._quantized | self._adapted, torch.float32)
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
-        weight = self._weights.read(name, rows)
-        if not name.endswith("_proj.weight"):
-            return weight
-        if self._quantized:
+        weight = self._weights.read(name, rows).to(self.dtypes[name])
+        if name in self._quantized:
             weight = nf4.unpack(nf4.pack(weight, torch.float32), weight.shape[1], torch.float32)
-        projection = name.removesuffix(".weight")
-        if f"{projection}.lora_A" not in self._weights.shapes:
-            return weight.float()
-        down = self._weights.read(f"{projection}.lora_A").float()
-        up = self._weights.read(f"{projection}.lora_B", rows).float()
-        return torch.addmm(weight.float(), up, down, alpha=self._scale)
+        if name not in self._adapted:
+            return weight
+        down = self._weights.read(name.replace("weight", "lora_A")).float()
+        up = self._weights.read(name.replace("weight", "lora_B"), rows).float()
+        change = (up @ down).mul_(self._scale)
+        return torch.where(change == 0, weight, weight + change)  # adding zero would turn -0.0 into 0.0
 
 
 class CastWeights:

@@ -67,5 +67,6 @@ def _exported(folder: Path) -> set[str]:
 def _refuse_overwriting(folder: Path, names: set[str]) -> None:
     if theirs := sorted(name for name in names - _exported(folder) if (folder / name).exists()):
         raise UserError(
-            f"{folder} holds {', '.join(theirs)}, which no export wrote. Move that away, or export to another folder"
+            f"{folder} holds {', '.join(theirs)}, which no export wrote. "
+            "Move that away, or export to another folder"
         )

@@ -52,6 +52,8 @@ def export(
         )
 
     as_adapter = inputs.config.adapter is not None and not merge
+    if saved.checkpoint:
+        logger.info(f"exporting step {saved.checkpoint.step}")
     with publishing(destination) as folder:
         if as_adapter:
             _write_adapter(folder, saved, target)
@@ -79,6 +81,7 @@ def _write_model(folder: Path, saved: SavedModel, dtype: torch.dtype | None) -> 
 def _write_adapter(folder: Path, saved: SavedModel, dtype: torch.dtype | None) -> None:
     inputs, config = saved.inputs, saved.inputs.config
     assert saved.trained and config.adapter
+    saved.check_base()
     weights: Weights = GrownWeights(saved.trained, inputs.args.vocab_size)
     if inputs.args.vocab_size > inputs.source.args.vocab_size:
         # The base lacks the added tokens' rows, so even frozen embeddings travel with the adapter.
@@ -89,10 +92,8 @@ def _write_adapter(folder: Path, saved: SavedModel, dtype: torch.dtype | None) -
         weights = _cast(weights, dict.fromkeys(weights.shapes, dtype))
     write_peft_adapter(folder, weights, config.adapter, inputs.source)
     _write_generation_config(folder, inputs)
-    if config.model.init == "random":
-        logger.warning(
-            "the adapter's base is random and in no file: export with --merge for a model that loads"
-        )
+    if config.model.init == "random" or inputs.source.is_meta:
+        logger.info("this adapter's base is no Hugging Face folder: for transformers, export with --merge")
 
 
 def _cast(weights: Weights, dtypes: dict[str, torch.dtype]) -> Weights:

@@ -44,6 +44,11 @@ class Inputs:
                 f"{self.source.name} has a sliding window of {window} tokens, and a sequence has {longest}. "
                 f"torchft does not slide the window: set data.max_seq_len to {window} or less"
             )
+        if longest > self.args.max_positions:
+            logger.warning(
+                f"a sequence has {longest} tokens, more than the {self.args.max_positions} "
+                f"that {self.source.name} was made for"
+            )
 
 
 def open_inputs(config: Config, *, trained_vocab_size: int = 0) -> Inputs:

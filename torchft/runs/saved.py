@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torchft.checkpoint.reader import TensorReader
-from torchft.checkpoint.store import Checkpoint, find_checkpoint
+from torchft.checkpoint.store import Checkpoint, find_checkpoint, is_checkpoint
 from torchft.config import Config
 from torchft.errors import CheckpointError, ModelError, UserError
 from torchft.formats.hub import locate
@@ -19,7 +19,7 @@ from torchft.formats.peft_config import ADAPTER_CONFIG, open_adapter
 from torchft.formats.weights import Weights, check_weights, overlay
 from torchft.model.llama import Llama
 from torchft.model.tuning import choose_attention
-from torchft.precision import DTYPES, resolve_policy
+from torchft.precision import DTYPES, DtypePolicy, resolve_policy
 from torchft.ranks import Ranks
 from torchft.runs import build
 from torchft.runs.derived import GrownWeights
@@ -47,10 +47,16 @@ class SavedModel:
         if self.checkpoint:
             trained_on = self.checkpoint.metadata["base"]["fingerprint"]
             if build.fingerprint(base, Ranks(alone=True)) != trained_on:
-                raise _not_as_trained(
-                    f"the weights of {self.inputs.source.name} are", self.checkpoint, "model.source"
-                )
+                subject = f"the weights of {self.inputs.source.name} are"
+                raise _not_as_trained(subject, self.checkpoint, "model.source")
         return base
+
+    def check_base(self) -> None:
+        """Refuse a base other than the run's. The hub commit that it pinned need not be read to know."""
+        if self.checkpoint and self.inputs.config.model.init == "pretrained":
+            pinned = self.checkpoint.metadata["config"]["model"].get("revision")
+            if pinned is None or pinned != self.inputs.source.revision:
+                _ = self.base
 
     @property
     def weights(self) -> Weights:
@@ -69,6 +75,13 @@ class SavedModel:
         names = build.trainable_shapes(self.inputs.args, None)
         return {name: DTYPES[others.get(name, recorded["dtype"])] for name in names}
 
+    def load(self, policy: DtypePolicy, device: torch.device) -> Llama:
+        args, weights = self.inputs.args, self.weights
+        model = build.build_model(args, self.inputs.config, policy).to(policy.compute).to_empty(device=device)
+        choose_attention(model, device, policy.compute)
+        build.fill(model, weights, policy)
+        return model.eval().requires_grad_(False)
+
 
 @dataclass(frozen=True)
 class OpenModel:
@@ -77,19 +90,29 @@ class OpenModel:
     device: torch.device
 
 
+def load_model(
+    path: str | os.PathLike[str],
+    *,
+    policy: DtypePolicy | str = "auto",
+    device: torch.device | str | None = None,
+) -> Llama:
+    """The model of a run, a checkpoint, a PEFT adapter, a model folder or a hub name, ready for inference.
+
+    It is unsharded, frozen and in eval mode, with every weight in the compute dtype of `policy`.
+    `device` is by default the GPU, if there is one.
+    """
+    device = torch.device(device or _best_device())
+    policy = DtypePolicy.named(policy, device) if isinstance(policy, str) else policy
+    return open_saved(path).load(policy, device)
+
+
 def open_model(path: str | os.PathLike[str], *, overrides: Overrides = None, best: bool = False) -> OpenModel:
-    """The model in one piece on the best device, in its policy's compute dtype, ready for inference."""
-    saved = open_saved(path, overrides=overrides, best=best)
-    config, args = saved.inputs.config, saved.inputs.args
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    policy = resolve_policy(config.precision, device)
-    weights = saved.weights
-    model = build.build_model(args, config, policy).to(policy.compute).to_empty(device=device)
-    if args.tie_embeddings:
-        model.lm_head.weight = model.model.embed_tokens.weight  # to_empty unties them
-    choose_attention(model, device, policy.compute)
-    build.fill(model, weights, policy)
-    return OpenModel(model.eval().requires_grad_(False), saved.inputs, device)
+    """As `load_model`, for the commands: with the tokenizer, and under the run's own policy."""
+    saved, device = open_saved(path, overrides=overrides, best=best), _best_device()
+    if saved.checkpoint:
+        logger.info(f"using {saved.checkpoint.path}")
+    policy = resolve_policy(saved.inputs.config.precision, device)
+    return OpenModel(saved.load(policy, device), saved.inputs, device)
 
 
 def open_saved(
@@ -110,10 +133,14 @@ def open_saved(
     return SavedModel(open_inputs(Config.from_dict(values, overrides)), None, None)
 
 
+def _best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def _is_run(folder: Path) -> bool:
-    marks = ("checkpoints", "status.json", "manifest.json", "step-*")
     is_model = any((folder / file).exists() for file in ("config.json", "params.json", ADAPTER_CONFIG))
-    return folder.is_dir() and not is_model and any(any(folder.glob(mark)) for mark in marks)
+    marked = any(any(folder.glob(mark)) for mark in ("checkpoints", "status.json", "step-*"))
+    return not is_model and (marked or is_checkpoint(folder))
 
 
 def _open_checkpoint(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> SavedModel:
@@ -134,7 +161,8 @@ def _open_checkpoint(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Sa
         raise ModelError(
             f"{error}. If the run's base has moved, give its new place with --model.source"
         ) from None
-    if asdict(inputs.args) != metadata["model"]:
+    args = asdict(inputs.args)
+    if any(args[key] != value for key, value in metadata["model"].items()):
         raise _not_as_trained(f"the config of {inputs.source.name} is", checkpoint, "model.source")
     if inputs.tokenizer.fingerprint != metadata["tokenizer"] and not overrides.keys() & {
         "model.tokenizer",
@@ -143,7 +171,6 @@ def _open_checkpoint(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Sa
         raise _not_as_trained("the tokenizer or its chat template is", checkpoint, "model.tokenizer")
     expected = build.trainable_shapes(inputs.args, config.adapter)
     check_weights(trained, expected, f"{checkpoint.path} does not hold what its config describes")
-    logger.info(f"Using {checkpoint.path}")
     return SavedModel(inputs, checkpoint, trained)
 
 

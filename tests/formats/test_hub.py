@@ -1,0 +1,146 @@
+"""Hub names, against a stand-in for the hub on the loopback interface. No test reaches the real one."""
+
+import hashlib
+import json
+import logging
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from tests.support.models import write_tiny_model
+from tests.support.reference import difference, write_adapter
+from tests.support.runs import tiny_config, train
+from torchft.errors import ModelError
+from torchft.formats.source import open_source
+from torchft.runs.export import export
+from torchft.runs.saved import load_model
+
+FIRST, SECOND = "1" * 40, "2" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0].removeprefix("/api/models")
+        owner, model, verb, revision, file = [*path[1:].split("/", 4), "", "", ""][:5]
+        commits = hub.models.get(f"{owner}/{model}")
+        if hub.down or commits is None:
+            return self.reply(503) if hub.down else self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
+        commit = list(commits)[-1] if revision in ("", "main") else revision
+        if commit not in commits:
+            return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        files = {entry.name: entry.read_bytes() for entry in commits[commit].iterdir()}
+        if verb == "tree":
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
+                for name, data in files.items()
+            ]
+            return self.reply(200, json.dumps(tree).encode())
+        if verb != "resolve":
+            info = {
+                "id": f"{owner}/{model}",
+                "sha": commit,
+                "siblings": [{"rfilename": name} for name in files],
+            }
+            return self.reply(200, json.dumps(info).encode())
+        if owner == "gated" and self.headers["Authorization"] != "Bearer stand-in":
+            return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+        hub.fetched.add(file)
+        self.reply(200, files[file], {"X-Repo-Commit": commit, "ETag": digest(files[file])})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", headers=None):
+        self.send_response(status)
+        greeting = {"X-HF-Warning": f"{self.server.server_port}; You are sending unauthenticated requests"}
+        for key, value in (greeting | {"Content-Length": len(body)} | (headers or {})).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(tiny_model, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.models = {name: {FIRST: tiny_model} for name in ("open/tiny", "gated/tiny")}
+    server.fetched, server.down = set(), False
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    for name, value in {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_TOKEN_PATH": str(tmp_path / "no-token"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_weights_are_fetched_only_when_needed_and_quietly(hub, tiny_model, tmp_path, capfd, caplog):
+    sharded = write_tiny_model(tmp_path / "sharded", max_shard_size="300KB")
+    shutil.copy(tiny_model / "model.safetensors", sharded / "consolidated.safetensors")
+    hub.models["open/tiny"] = {FIRST: sharded}
+    capfd.readouterr()
+    assert open_source("open/tiny").revision == FIRST
+    assert "config.json" in hub.fetched and not any(file.endswith(".safetensors") for file in hub.fetched)
+    with caplog.at_level(logging.WARNING, "torchft"):
+        assert difference(load_model("open/tiny"), load_model(tiny_model)) == 0
+    assert "consolidated.safetensors" not in hub.fetched
+    assert capfd.readouterr() == ("", "") and not caplog.records
+
+
+def test_a_gated_model_says_what_to_do(hub, monkeypatch):
+    with pytest.raises(ModelError, match=r"gated.*huggingface\.co/gated/tiny.*hf auth login.*HF_TOKEN"):
+        open_source("gated/tiny")
+    monkeypatch.setenv("HF_TOKEN", "stand-in")
+    assert open_source("gated/tiny").args.dim == 64
+
+
+def test_a_wrong_name_or_revision_is_explained(hub):
+    for name in ("open/tinny", "not a name"):
+        with pytest.raises(ModelError, match="neither a folder nor a model"):
+            open_source(name)
+    with pytest.raises(ModelError, match="no branch, tag or commit 'v9'"):
+        open_source("open/tiny", "v9")
+
+
+@pytest.mark.parametrize("cause", ["offline mode", "hub down"])
+def test_without_the_hub_the_cache_serves(hub, tiny_model, monkeypatch, cause):
+    load_model("open/tiny")
+    hub.down = cause == "hub down"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", cause == "offline mode")
+    assert difference(load_model("open/tiny"), load_model(tiny_model)) == 0
+    with pytest.raises(ModelError, match=r"cannot be downloaded.*hf download gated/tiny"):
+        open_source("gated/tiny")
+
+
+def test_a_run_keeps_its_commit_when_the_branch_moves(hub, tiny_model, tmp_path):
+    train(tiny_config(tmp_path / "run", "open/tiny", {"adapter.rank": 2, "train.steps": 0}))
+    hub.models["open/tiny"][SECOND] = write_tiny_model(tmp_path / "newer", seed=1)
+    assert open_source("open/tiny").revision == SECOND
+    folder = export(tmp_path / "run", tmp_path / "adapter")
+    for path in (tmp_path / "run", folder):
+        assert difference(load_model(path, device="cpu"), load_model(tiny_model, device="cpu")) < 1e-6
+    assert 'base_model: "open/tiny"' in (folder / "README.md").read_text()
+
+
+def test_an_adapter_may_be_a_hub_name(hub, tiny_model, tmp_path):
+    theirs = write_adapter(tmp_path / "adapter", tiny_model)
+    hub.models["open/adapter"] = {FIRST: tmp_path / "adapter"}
+    assert difference(load_model("open/adapter", device="cpu"), theirs) < 1e-4

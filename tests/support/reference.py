@@ -1,0 +1,103 @@
+"""transformers and PEFT as the reference for models that go in and come out."""
+
+import logging
+import warnings
+from contextlib import contextmanager
+
+import torch
+from safetensors.torch import load_file
+
+TOKENS = torch.randint(256, (48,), generator=torch.Generator().manual_seed(0))
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+FAMILIES = {
+    "llama": {},
+    "llama 3.2": {"rope_scaling": LLAMA3_ROPE, "rope_theta": 500_000.0, "tie_word_embeddings": True},
+    "mistral": {"model_type": "mistral", "head_dim": 24, "sliding_window": 1024},
+    "qwen2.5": {"model_type": "qwen2", "rope_theta": 1e6},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
+}
+
+
+@contextmanager
+def no_warnings():
+    """Fail on a Python warning, or on one in the log of transformers or PEFT."""
+    records = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = records.append
+    loggers = [logging.getLogger(name) for name in ("transformers", "peft")]
+    for logger in loggers:
+        logger.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
+    assert [record.getMessage() for record in records] == []
+
+
+def reference_model(folder):
+    """The folder in transformers, in fp32, loaded without a complaint."""
+    from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401 (importing may warn)
+
+    with no_warnings():
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True
+        )
+    assert not any(report.values()), report
+    return model
+
+
+def with_adapter(base, folder):
+    from peft import PeftModel
+
+    with no_warnings():
+        return PeftModel.from_pretrained(base, folder)
+
+
+def write_adapter(folder, base, resize=None, **options):
+    """Save a PEFT adapter of `base` with every trainable weight moved. Returns PEFT's model."""
+    from peft import LoraConfig, get_peft_model
+
+    model = reference_model(base)
+    torch.manual_seed(1)
+    if resize:
+        model.resize_token_embeddings(resize, mean_resizing=False)
+    options = {"r": 4, "lora_alpha": 12, "target_modules": ["q_proj", "v_proj", "down_proj"]} | options
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **options))
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.add_(0.05 * torch.randn_like(weight))
+        model.save_pretrained(folder)
+    return model.eval()
+
+
+@torch.no_grad()
+def logits(model, tokens=TOKENS):
+    """Of our model or of theirs."""
+    return model(tokens[None]).logits[0] if hasattr(model, "config") else model.logits(tokens)
+
+
+def difference(one, other, tokens=TOKENS):
+    """The largest difference of two models' logits, relative to the largest logit."""
+    first, second = logits(one, tokens), logits(other, tokens)
+    return ((first - second).abs().max() / second.abs().max()).item()
+
+
+def tensors_in(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def assert_same_bits(one, other):
+    assert one.keys() == other.keys() and one
+    for name, tensor in one.items():
+        assert (tensor.dtype, tensor.shape) == (other[name].dtype, other[name].shape), name
+        assert tensor.contiguous().view(torch.uint8).equal(other[name].contiguous().view(torch.uint8)), name
