@@ -62,6 +62,7 @@ def test_sampling_follows_the_seed(generate):
         (["--prompt", "Hi", "--max-tokens", "0"], "--max-tokens"),
         (["--prompt", "Hi", "--temperature", "-1"], "--temperature"),
         (["--prompt", "Hi", "--temperature", "nan"], "--temperature"),
+        (["--prompt", "caf\udce9"], "the prompt cannot be used"),
         (["--prompt", "x" * 3000], "attends to 2048"),
     ],
 )

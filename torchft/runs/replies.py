@@ -4,7 +4,7 @@ import string
 from collections.abc import Iterator
 
 from torchft.config import DataConfig
-from torchft.errors import UserError
+from torchft.errors import DataError, UserError
 from torchft.model.generation import generate
 from torchft.runs.saved import OpenModel
 
@@ -13,7 +13,10 @@ def stream_reply(
     opened: OpenModel, messages: list[dict[str, str]], *, max_tokens: int, temperature: float, seed: int
 ) -> Iterator[str]:
     inputs = opened.inputs
-    prompt = inputs.chat.prompt_ids(messages)
+    try:
+        prompt = inputs.chat.prompt_ids(messages)
+    except DataError as error:
+        raise DataError(f"the prompt cannot be used: {error}") from None
     if not prompt:
         raise UserError("the prompt is empty")
     context = min(inputs.args.max_positions, inputs.args.sliding_window or inputs.args.max_positions)
