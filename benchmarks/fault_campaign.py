@@ -165,7 +165,7 @@ def make_config(scratch: Path, name: str, epochs: int, overrides: dict[str, obje
 def torment(
     scratch: Path, variant: str, kills: int, rng: random.Random, epochs: int = 4
 ) -> list[tuple[str, str]]:
-    """One run with up to `kills` kills, checked against one with none. Returns where each fell, and on whom."""
+    """A run with up to `kills` kills, checked against one with none. Returns where each fell, on whom."""
     ranks, overrides = VARIANTS[variant]
     calm, killed = (make_config(scratch, name, epochs, overrides) for name in ("calm", "killed"))
     began = time.monotonic()

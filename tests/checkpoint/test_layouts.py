@@ -46,11 +46,11 @@ def test_state_survives_2_then_3_then_1_ranks(tmp_path):
 
 
 @pytest.mark.slow
-def test_replicas_are_saved_once_and_any_sharded_dimension_loads(tmp_path):
+def test_replicas_share_the_writing_and_any_sharded_dimension_loads(tmp_path):
     Job().save(tmp_path, 1)
     _, hybrid = run_ranks(4, resume_and_go_on, tmp_path, (2, 2), 2)[3]
     files = find_checkpoint(tmp_path).manifest.files
-    assert {name.split("_")[2] for name in files if name.endswith(".distcp")} == {"0", "1"}
+    assert {name.split("_")[2] for name in files if name.endswith(".distcp")} == {"0", "1", "2", "3"}
 
     def by_columns(step):
         return resume_and_go_on(
@@ -104,9 +104,11 @@ def test_background_saves_beside_training_collectives_change_nothing(tmp_path):
     assert commits == other_commits
 
 
-def test_a_ddp_model_is_saved_under_its_own_names(tmp_path):
+def test_a_ddp_model_is_saved_under_its_own_names_as_rank_0_has_it(tmp_path):
     def save():
         model = torch.nn.parallel.DistributedDataParallel(Job(seed=dist.get_rank()).model)
+        for weight in model.parameters():
+            weight.data += dist.get_rank()
         with CheckpointManager(tmp_path, {"model": ModelState(model)}) as manager:
             manager.save(1)
 

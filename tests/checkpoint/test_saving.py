@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import warnings
@@ -15,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support.checkpoints import Job, Values, all_ranks, names_in
+from tests.support.checkpoints import Job, Values, all_ranks, fill_disk_under, names_in
 from tests.support.ranks import run_ranks, start_ranks
 from torchft import CheckpointError, CheckpointManager, StorageError
 from torchft.checkpoint import data_files, upkeep
@@ -90,6 +91,19 @@ def test_an_error_in_the_loop_still_lets_the_save_commit(tmp_path):
         manager.save(2)
 
 
+@pytest.mark.slow
+def test_a_program_that_ends_without_closing_waits_for_its_saves_and_reports_a_failure(tmp_path):
+    (tmp_path / "file").touch()
+    program = (
+        "import torch, torchft\n"
+        "for folder in ('good', 'file/bad'):\n"
+        "    torchft.CheckpointManager(folder, {'model': torch.nn.Linear(999, 999)}).save(1)"
+    )
+    ended = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    find_checkpoint(tmp_path / "good").verify()
+    assert "the last checkpoint was not saved: cannot write" in ended.stderr
+
+
 def test_a_healthy_save_and_load_give_no_warning(tmp_path, caplog):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -133,16 +147,6 @@ def test_a_reader_disturbs_no_save_and_outlives_pruning(tmp_path):
     job.save(tmp_path, 2, keep=1)
     assert names_in(tmp_path) == ["step-000002"]
     assert reader.read("embedding.weight").tolist() == expected["embedding.weight"]
-
-
-def fill_disk_under(name):
-    """From now on in this process, a file of this name is written to /dev/full."""
-
-    def redirect(event, arguments):
-        if event == "open" and str(arguments[0]).endswith(name) and "w" in str(arguments[1]):
-            os.symlink("/dev/full", arguments[0])
-
-    sys.addaudithook(redirect)
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")

@@ -154,6 +154,25 @@ def test_a_mismatch_is_refused_before_anything_changes(tmp_path, change, message
     assert job.contents() == before
 
 
+def test_an_optimizer_that_trains_more_than_the_saved_one_is_refused(tmp_path):
+    Job(optimizer=lambda weights, lr: optim.AdamW([next(weights)])).save(tmp_path, 1)
+    with pytest.raises(CheckpointError, match=r"gate\.bias\.exp_avg is not in the checkpoint"):
+        Job().load(tmp_path)
+
+
+def test_model_state_is_strict_without_a_manager_too():
+    state = ModelState(Net())
+    with pytest.raises(CheckpointError, match="differ in: other, scale"):
+        state.load_state_dict({key.replace("scale", "other"): one for key, one in state.state_dict().items()})
+
+
+def test_trainable_only_refuses_a_module_whose_state_dict_holds_copies():
+    model = Net()
+    model.register_state_dict_post_hook(lambda _, state, *rest: state.update({"gate.bias": torch.ones(1)}))
+    with pytest.raises(CheckpointError, match="hides parameters that train"):
+        ModelState(model, trainable_only=True).state_dict()
+
+
 def test_no_dtype_is_cast(tmp_path):
     Job().save(tmp_path, 1)
     job = Job()

@@ -1,5 +1,8 @@
 """A small model that is not a Llama, for testing checkpoints alone."""
 
+import os
+import sys
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -98,3 +101,13 @@ def flip_byte(path, position=None):
     content = bytearray(path.read_bytes())
     content[len(content) // 2 if position is None else position] ^= 1
     path.write_bytes(content)
+
+
+def fill_disk_under(name):
+    """From now on in this process, a file of this name is written to /dev/full."""
+
+    def redirect(event, arguments):
+        if event == "open" and str(arguments[0]).endswith(name) and "w" in str(arguments[1]):
+            os.symlink("/dev/full", arguments[0])
+
+    sys.addaudithook(redirect)

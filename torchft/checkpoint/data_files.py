@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,7 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
@@ -34,8 +35,7 @@ def write_tensors(
 ) -> tuple[dict[str, FileEntry], list[tuple[str, Piece]]]:
     """Collective. Returns the files that this rank wrote and synced, and the pieces of tensors in them."""
     writer = _Writer(folder, snapshot, ranks.rank)
-    # Of replicas the lowest rank's is kept, so that a checkpoint never mixes copies that have drifted apart.
-    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
+    planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
     with plain_errors(), torch.no_grad():
         dcp.save(
             snapshot.tensors,
@@ -70,6 +70,9 @@ class _Writer(dcp.FileSystemWriter):
         return StorageMeta()
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        if self._own_rank > 0:
+            # Plain tensors all come from rank 0. DCP would mix the ranks' copies, which may have drifted.
+            plan = replace(plan, items=[item for item in plan.items if item.type == WriteItemType.SHARD])
         with writing(self._folder):
             return super().prepare_local_plan(plan)
 

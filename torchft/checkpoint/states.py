@@ -23,11 +23,16 @@ class ModelState:
     def state_dict(self) -> dict[str, Any]:
         entries = _entries(self.module)
         state = {name: entries[key] for key, name in _saved_names(entries).items()}
-        if self.trainable_only:
-            return {name: value for name, value in state.items() if getattr(value, "requires_grad", False)}
-        return state
+        if not self.trainable_only:
+            return state
+        trainable = {id(parameter) for parameter in self.module.parameters() if parameter.requires_grad}
+        if not trainable <= set(map(id, state.values())):
+            raise CheckpointError("the module's state_dict hides parameters that train. Save it whole")
+        return {name: value for name, value in state.items() if id(value) in trainable}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if unmatched := state.keys() ^ self.state_dict().keys():
+            raise CheckpointError(f"the state and the module differ in: {', '.join(sorted(unmatched))}")
         entries = _entries(self.module)
         for key, name in _saved_names(entries).items():
             entries[key] = state.get(name, entries[key])
@@ -55,9 +60,8 @@ class OptimizerState:
         """A state dict to load `saved` into. A fresh optimizer's own is empty, and would take nothing."""
         live = self.state_dict()
         for name, parameter, group in self._parameters():
-            if name not in saved.get("state", ()):
-                raise CheckpointError(f"the saved optimizer did not train {name}. Train the same parameters")
-            if not saved["state"][name]:
+            # A parameter that had never had a gradient was saved without state, and goes on without.
+            if saved.get("state", {}).get(name) == {}:
                 live["state"][name] = {}
             elif not live["state"][name]:
                 live["state"][name] = self._allocate(parameter, group)
@@ -66,7 +70,7 @@ class OptimizerState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # Not through the optimizer's own load_state_dict, which casts the state to the parameters' dtype.
         for name, parameter, _ in self._parameters():
-            self.optimizer.state[parameter] = state["state"][name]
+            self.optimizer.state[parameter] = state["state"].get(name, {})
         for place, group in enumerate(self.optimizer.param_groups):
             scheduled = state["scheduled"].get(str(place), {})
             group.update({key: scheduled[key] for key in scheduled.keys() & _scheduled(group).keys()})

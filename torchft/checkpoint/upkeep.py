@@ -1,5 +1,6 @@
 """Every change to a directory of checkpoints. One rank makes them, and a kill may fall anywhere."""
 
+import errno
 import fcntl
 import itertools
 import logging
@@ -119,5 +120,9 @@ def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot sync a folder.
+        if error.errno != errno.EINVAL:
+            raise
     finally:
         os.close(descriptor)

@@ -1,0 +1,83 @@
+"""Writes the runs in fixtures/. Those of a released format are never written again.
+
+    python -m tests.checkpoint.write_fixtures FOLDER [KIND...]
+
+FOLDER's path ends up in the manifests. Its content is then copied to fixtures/format-N.
+"""
+
+import hashlib
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from tests.support.models import write_tiny_model
+from tests.support.ranks import run_ranks
+from tests.support.runs import logged, train
+from torchft import Config, Trainer
+
+ADAPTER = {"adapter.rank": 2, "adapter.targets": ["q_proj", "down_proj"]}
+WEIGHTS_ONLY = {"checkpoint.save_optimizer": False}
+KINDS = {
+    "full": (2, {}),
+    "full-weights-only": (1, WEIGHTS_ONLY),
+    "adapter": (2, ADAPTER),
+    "adapter-weights-only": (1, ADAPTER | WEIGHTS_ONLY),
+    "adapter-dpo-fp16": (1, ADAPTER | {"train.objective": "dpo", "precision.policy": "fp16-mixed"}),
+}
+
+
+def write_inputs(folder):
+    shape = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "tie_word_embeddings": True}
+    write_tiny_model(folder / "model", num_attention_heads=2, num_key_value_heads=1, **shape)
+    records = [{"prompt": f"{n} + {n}?", "chosen": str(2 * n), "rejected": str(n + 1)} for n in range(2, 8)]
+    chats = [{"prompt": record["prompt"], "completion": record["chosen"]} for record in records]
+    for name, lines in [("dpo", records), ("sft", chats)]:
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def stop_after_three_steps(config):
+    """A hash of each trained weight, taken from the live model."""
+    with Trainer(config) as trainer:
+        for metrics in trainer.steps():
+            if metrics.step == 3:
+                trainer.request_stop()
+        trainer.model.state_dict()  # reshards
+        weights = {name: one for name, one in trainer.model.named_parameters() if one.requires_grad}
+        whole = {
+            name: one.full_tensor() if isinstance(one, DTensor) else one for name, one in weights.items()
+        }
+        return {
+            name: hashlib.sha256(one.detach().view(torch.uint8).numpy()).hexdigest()
+            for name, one in whole.items()
+        }
+
+
+def write_run(folder, kind):
+    ranks, overrides = KINDS[kind]
+    settings = {
+        "run": {"dir": folder / kind},
+        "model": {"source": folder / "model"},
+        "data": {"train": folder / f"{overrides.get('train.objective', 'sft')}.jsonl"},
+        "train": {"global_batch_size": 4, "steps": 6},
+        "optimizer": {"lr": 0.02},
+        "export": {"final": False},
+    }
+    config, ahead = Config.from_dict(settings, overrides), folder / "ahead"
+    hashes = run_ranks(ranks, stop_after_three_steps, config, join=False)[0]
+    train(config.replace({"run.dir": ahead}))
+    expected = {"sha256": hashes, "losses": logged(ahead)}
+    (folder / kind / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+    (folder / kind / ".lock").unlink()
+    shutil.rmtree(ahead)
+
+
+if __name__ == "__main__":
+    target = Path(sys.argv[1])
+    if not (target / "model").exists():
+        write_inputs(target)
+    for name in sys.argv[2:] or KINDS:
+        write_run(target, name)
