@@ -1,6 +1,7 @@
 """The numbers that define a model."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -34,3 +35,7 @@ class ModelArgs:
     qk_norm: bool = False
     # Full attention equals windowed attention up to this length; longer sequences are refused.
     sliding_window: int | None = None
+
+    def matches(self, recorded: dict[str, Any]) -> bool:
+        """Whether `asdict` recorded these arguments, perhaps before the later fields existed."""
+        return asdict(ModelArgs(**recorded)) == asdict(self)
