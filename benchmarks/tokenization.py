@@ -2,7 +2,7 @@
 
     python -m benchmarks.tokenization --chats 100000 1000000
 
-Each measurement is a new process. Its time leaves out imports, except for the second start, which is the whole
+Each measurement is a new process. Its time leaves out imports, except for the second start, which is all
 of `torchft data`. Memory is the peak of the resident sizes of the process and its workers, summed.
 """
 

@@ -38,7 +38,8 @@ TEXT = st.lists(st.sampled_from(TRAPS) | st.text(max_size=6), max_size=6).map(""
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "The tide", "parameters": {}}}]
 # Calls and results have no header of their own, as in Mistral's later templates.
 BRACKETS = (
-    "{% for m in messages %}{% if m.role == 'user' %}{{ tools | tojson if tools }}[INST]{{ m.content }}[/INST]"
+    "{% for m in messages %}"
+    "{% if m.role == 'user' %}{{ tools | tojson if tools }}[INST]{{ m.content }}[/INST]"
     "{% elif m.role == 'tool' %}[RESULT]{{ m.content }}[/RESULT]"
     "{% else %}{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }}{{ eos_token }}{% endif %}"
     "{% endfor %}"

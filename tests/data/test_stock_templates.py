@@ -6,16 +6,17 @@ A few records of each file are compared; with TORCHFT_TEST_ALL_RECORDS=1, all of
 import copy
 import json
 import os
-import shutil
 
 import numpy as np
 import pytest
 from jinja2 import TemplateError
+from sentencepiece import SentencePieceProcessor
 
 from tests.support.data import open_tokenizer, stock_template, supervised_texts
 from torchft.config.sections import DataConfig
 from torchft.data.dataset import open_dataset
 from torchft.data.tokenizer import Tokenizer
+from torchft.errors import DataError
 
 pytestmark = pytest.mark.slow
 
@@ -47,20 +48,25 @@ ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "system": "
 
 
 @pytest.fixture(scope="module")
-def tokenizer_pairs(public_data, smollm2, tmp_path_factory):
+def tokenizer_pairs(public_data, smollm2):
     """Ours and transformers', each made from the model's own file."""
     from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import TikTokenConverter
+    from transformers.tokenization_utils_base import generate_merges
 
     ranks = public_data / "tokenizers/llama3/tokenizer.model"
     llama3 = open_tokenizer(ranks)
     specials = [llama3.decode([id_]) for id_ in range(128_000, 128_256)]
     converted = TikTokenConverter(str(ranks), extra_special_tokens=specials).converted()
-    mistral = tmp_path_factory.mktemp("mistral")
-    shutil.copy(public_data / "tokenizers/mistral_v1/tokenizer.model", mistral)
+    # Left to itself, transformers orders these merges by id, and then splits runs of spaces otherwise than
+    # SentencePiece does. Ordered by score, it agrees with SentencePiece.
+    mistral = public_data / "tokenizers/mistral_v1/tokenizer.model"
+    pieces = SentencePieceProcessor(str(mistral))
+    vocabulary = {pieces.id_to_piece(id_): id_ for id_ in range(len(pieces))}
+    merges = generate_merges(vocabulary, {piece: pieces.get_score(id_) for piece, id_ in vocabulary.items()})
     return {
         "llama3": (llama3, PreTrainedTokenizerFast(tokenizer_object=converted, bos_token=specials[0])),
-        "mistral": (open_tokenizer(mistral), LlamaTokenizer.from_pretrained(mistral)),
+        "mistral": (open_tokenizer(mistral), LlamaTokenizer(vocabulary, merges)),
         "smollm2": (open_tokenizer(smollm2), AutoTokenizer.from_pretrained(smollm2)),
     }
 
@@ -111,7 +117,7 @@ def expected_reply(message, name, is_last):
     objects = [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
     text = "\n".join(f"<tool_call>\n{json.dumps(one, ensure_ascii=False)}\n</tool_call>" for one in objects)
     text = text or message["content"]
-    return f"<think>\n\n</think>\n\n{text.lstrip()}" if name == "qwen3" and is_last else text
+    return f"<think>\n\n</think>\n\n{text}" if name == "qwen3" and is_last else text
 
 
 def twin_mask(reference, name, messages, tools, ids):
@@ -128,6 +134,10 @@ def twin_mask(reference, name, messages, tools, ids):
     if TEMPLATES[name][1] == "<|im_end|>":
         # TRL also trains the line break after the end-of-turn token, where generation has already stopped.
         mask[1:] &= np.array(ids[:-1]) != reference.convert_tokens_to_ids("<|im_end|>")
+    if name == "mistral_v2":
+        # Its markers leave out the space after [/INST], which the model must write. That shows where the
+        # space is a token of its own.
+        mask[:-1] |= mask[1:] & (np.array(ids[:-1]) == reference.convert_tokens_to_ids("▁"))
     return mask
 
 
@@ -159,7 +169,7 @@ def test_ids_and_masks_equal_the_references(name, tokenizer_pairs, public_data, 
         config = DataConfig(max_seq_len=100_000, bad_records="skip", **mapping)
         if not expected:
             with pytest.raises(
-                Exception, match=r"would drop|only supports single|must alternate|Unexpected|Only user"
+                DataError, match=r"would drop|only supports single|must alternate|Unexpected|Only user"
             ):
                 open_dataset(tmp_path / "sample.json", config, tokenizer)
             continue

@@ -124,9 +124,9 @@ def test_transformers_loads_what_is_saved(kind, public_data, smollm2, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("legacy", [True, False])
-def test_llama_2s_hub_form_equals_transformers(llama2, tmp_path, legacy):
-    """Its tokenizer.json marks spaces in a normalizer, which transformers replaces."""
+@pytest.mark.parametrize(("family", "legacy"), [("llama", True), ("llama", False), ("mistral", True)])
+def test_llama_2s_hub_form_equals_transformers(llama2, tmp_path, family, legacy):
+    """Its tokenizer.json marks spaces in a normalizer, which transformers replaces for Llama alone."""
     from transformers import AutoTokenizer
 
     spec = json.loads(llama2.backend.to_str())
@@ -138,7 +138,7 @@ def test_llama_2s_hub_form_equals_transformers(llama2, tmp_path, legacy):
     (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
     settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, **llama2.named_tokens}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    shutil.copy(BYTE_TOKENIZER / "config.json", tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     text = "<s>[INST] Hi [/INST] Hello </s><s> [INST] Again"
     expected = AutoTokenizer.from_pretrained(tmp_path).encode(text, add_special_tokens=False)
     assert Speller(open_tokenizer(tmp_path)).encode(text)[0].tolist() == expected

@@ -56,7 +56,7 @@ class Encoder:
         """Everything besides the rows that decides the result."""
         date = self._config.template_date if reads_clock(self._tokenizer.template) else None
         options = self._config.model_dump(include=_OPTIONS)
-        return options | {"tokenizer": self._tokenizer.fingerprint, "pairs": self.pairs, "date": date}
+        return options | {"tokenizer": self._tokenizer.digest, "pairs": self.pairs, "date": date}
 
     def encode(self, chunk: Chunk) -> Block:
         block = Block()

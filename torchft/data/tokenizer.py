@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import AddedToken
 
 from torchft.config.sections import ModelConfig
-from torchft.data.vocabularies import Settings, read_vocabulary
+from torchft.data.vocabularies import SAMPLE_TEXT, Settings, read_vocabulary
 from torchft.errors import DataError
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
@@ -46,6 +46,14 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
+        """Runs are resumed by this, so it leaves out the backend's JSON, which changes between releases."""
+        vocabulary = sorted(self.backend.get_vocab().items())
+        facts = [self.template, self.named_tokens, self.start_ids, self.encode(SAMPLE_TEXT), vocabulary]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    @cached_property
+    def digest(self) -> str:
+        """Of everything that can change an id."""
         facts = json.dumps([self.template, self.named_tokens])
         return hashlib.sha256((facts + self.backend.to_str()).encode()).hexdigest()
 
@@ -68,6 +76,8 @@ def load_tokenizer(path: Path, model: ModelConfig) -> Tokenizer:
     file = _find_file(path)
     settings = _read_settings(file.with_name("special_tokens_map.json"))
     settings |= _read_settings(file.with_name("tokenizer_config.json"))
+    if _read_settings(file.with_name("config.json")).get("model_type") == "mistral":
+        settings.pop("tokenizer_class", None)  # as transformers does, which then follows tokenizer.json
     try:
         backend, implied = read_vocabulary(file, settings)
         settings = implied | settings

@@ -10,6 +10,9 @@ from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, proc
 
 Settings = dict[str, Any]  # the contents of tokenizer_config.json
 
+# Tells tokenizers apart. It is in each run's tokenizer fingerprint, and so must not change.
+SAMPLE_TEXT = "Fine-tuning the unbelievably  naïve ﬁrst model's\n\n2024  7 times: 你好 🦙"
+
 _LLAMA3_RANKS = 128_000
 LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -76,8 +79,7 @@ def _from_sentencepiece(content: bytes, settings: Settings) -> tuple[tokenizers.
         )
     )
     _mark_spaces(backend, {})
-    sample = "Fine-tuning the unbelievably  naïve ﬁrst model,\n2024 times: 你好 🦙"
-    if backend.encode(sample).ids != source.encode(sample):
+    if backend.encode(SAMPLE_TEXT).ids != source.encode(SAMPLE_TEXT):
         raise ValueError("it is not a byte-fallback BPE model like Llama 2's; use the model's tokenizer.json")
     _mark_spaces(backend, settings)
     backend.add_special_tokens([AddedToken(pieces[index], normalized=False) for index in specials])

@@ -4,6 +4,7 @@ import json
 import re
 from array import array
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import tokenizers
@@ -14,7 +15,8 @@ from torchft.data.vocabularies import LLAMA3_WORDS
 _WORD = re.compile(r".[^ ]*(?:(?<=[\s▁]) [^ ]*)*", re.DOTALL)
 # Llama 3's and Qwen's. No match of these, or of ByteLevel's own pattern, reaches over a word's end.
 _KNOWN_PATTERNS = (LLAMA3_WORDS, LLAMA3_WORDS.replace(r"\p{N}{1,3}", r"\p{N}"))
-_CHARACTERS_KEPT = 2**20
+_CHARACTERS_KEPT = 2**21
+_LONGEST_RECENT = 2**16
 
 
 class WordCache(dict[str, bytes]):
@@ -24,8 +26,12 @@ class WordCache(dict[str, bytes]):
         self._encode = encode
         self._split = _WORD.findall if words_stand_alone(backend) else lambda text: [text]
         self._characters = 0
+        self._recent = lru_cache(maxsize=64)(self._join)  # turn headers and system prompts recur whole
 
     def ids(self, text: str) -> bytes:
+        return self._recent(text) if len(text) < _LONGEST_RECENT else self._join(text)
+
+    def _join(self, text: str) -> bytes:
         return b"".join(map(self.__getitem__, self._split(text)))
 
     def __missing__(self, word: str) -> bytes:
