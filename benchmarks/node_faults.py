@@ -101,16 +101,14 @@ class Run:
         status = self.folder / "run" / "status.json"
         return json.loads(status.read_text())["step"] if status.exists() else 0
 
-    def resumed_from(self) -> int | None:
-        found = re.search(r"resuming from .*step-(\d+)", self.log())
-        return int(found[1]) if found else None
+    def lines(self, name: str) -> list[dict]:
+        return [json.loads(line) for line in (self.folder / "run" / name).read_text().splitlines()]
 
     def finish(self, survivors: range) -> list[float]:
         codes = [self.launchers[index].wait(600) for index in survivors]
         if any(codes):
             sys.exit(f"the nodes exited with {codes}:\n{self.log()}")
-        lines = map(json.loads, (self.folder / "run" / "metrics.jsonl").read_text().splitlines())
-        return [line["loss"] for line in lines if "loss" in line]
+        return [line["loss"] for line in self.lines("metrics.jsonl") if "loss" in line]
 
 
 def undisturbed(run: Run) -> list[float]:
@@ -161,7 +159,8 @@ def main() -> None:
             losses, seconds = disturbed(run, fault)
             worst = max(abs(loss / want - 1) for loss, want in zip(losses, expected, strict=True))
             sizes = " -> ".join(re.findall(r"as node 1 of (\d+)", run.log()))
-            print(f"| {fault} | {sizes} | {run.resumed_from()} | {seconds:.1f} | {worst:.1e} |", flush=True)
+            resumed = [line["step"] for line in run.lines("events.jsonl") if line["event"] == "resume"]
+            print(f"| {fault} | {sizes} | {resumed[0]} | {seconds:.1f} | {worst:.1e} |", flush=True)
             if worst > TOLERANCE:
                 sys.exit(f"the losses differ by more than {TOLERANCE}")
 

@@ -5,16 +5,21 @@ import shlex
 import signal
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import cloudpickle
+import psutil
 import pytest
 
 from tests.support import stand_in_rank
 from tests.support.processes import is_alive, wait_for
 from tests.support.ranks import free_port, start_ranks
+from tests.support.runs import status
+from torchft.cli.launcher import rendezvous
 from torchft.cli.main import main
 from torchft.errors import DataError
+from torchft.runs.directory import RunDirectory
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +33,7 @@ class Cluster:
         )
         self._python.chmod(0o755)
 
-    def start(self, script, *arguments, **variables):
+    def start(self, script, *arguments, patience=60, **variables):
         """A node whose ranks play `script`."""
         draft = self.folder / "draft"
         draft.write_bytes(cloudpickle.dumps(script))
@@ -42,7 +47,8 @@ class Cluster:
             os.dup2(os.open(log, os.O_CREAT | os.O_WRONLY | os.O_APPEND), 2)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             sys.executable = python
-            os._exit(main(["launch", "--config", "debug.toml", *arguments]))
+            rendezvous.SHORTEST_JOIN = timedelta(seconds=patience)
+            os._exit(main(["launch", "--config=debug.toml", f"--run.dir={log.parent}/run", *arguments]))
 
         [(process, _)] = start_ranks(1, node, join=False)
         self.nodes.append(process)
@@ -207,3 +213,35 @@ def test_a_late_node_is_let_in_after_a_save_and_costs_no_restart(cluster):
     assert cluster.codes() == [0, 0]
     cluster.wait_for("saved-0", "rank-1-of-2")
     assert Path(cluster.folder, "rank-0-of-2").read_text() == str(host.pid)
+
+
+def test_a_node_gives_up_on_a_frozen_host(cluster):
+    def script(trainer):
+        while not (trainer.folder / "frozen").exists():
+            time.sleep(0.02)
+        os._exit(3)
+
+    host = cluster.start(script, NNODES=2)
+    wait_for(lambda: psutil.Process(host.pid).net_connections())
+    other = cluster.start(script, NNODES=2, MAX_RESTARTS=3, patience=3)
+    cluster.wait_for("starts-0", "starts-1")
+    os.kill(host.pid, signal.SIGSTOP)
+    (cluster.folder / "frozen").touch()
+    other.join(60)
+    assert other.exitcode == 1 and "out of reach" in cluster.log(1)
+
+
+def test_the_status_of_a_killed_rank_0_is_corrected(cluster):
+    def script(trainer):
+        (trainer.folder / "run").mkdir()
+        RunDirectory(trainer.config.run.dir).write_status("running", 7, 10, 5)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    cluster.start(script)
+    assert cluster.codes() == [1]
+    assert status(cluster.folder / "run") == {
+        "state": "failed",
+        "step": 7,
+        "total_steps": 10,
+        "checkpoint": 5,
+    }

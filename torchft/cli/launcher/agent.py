@@ -25,6 +25,8 @@ from torchft.cli.launcher.job import Job
 from torchft.cli.launcher.rendezvous import Board, Rendezvous
 from torchft.cli.launcher.stop import JobEnded, StopRequest
 from torchft.config import Config
+from torchft.errors import TorchftError
+from torchft.runs.directory import RunDirectory
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +65,7 @@ class Agent(LocalElasticAgent):
         self._end_ranks()
         if self._stop.signal or not board.reachable or not (regrouping or retrying):
             if worker_group.group_rank == 0:
+                self._correct_status(ending)
                 _wait_until(lambda: board.count("informed") == worker_group.group_world_size)
             if ending.code == CRASHED and not board.reachable:
                 logger.warning("%s, which hosts the job, is out of reach", self._job.host)
@@ -125,6 +128,16 @@ class Agent(LocalElasticAgent):
         """Restarted ranks count run.max_minutes from their own start, which is too late."""
         minutes = self._config.run.max_minutes
         return self._rounds > 1 and minutes is not None and time.monotonic() - self._started > 60 * minutes
+
+    def _correct_status(self, ending: Ending) -> None:
+        """A rank 0 that was killed has left "running" behind. The lock shows that it is no one else's."""
+        directory = RunDirectory(self._config.run.dir)
+        with suppress(TorchftError, OSError):
+            if directory.status().get("state") != "running" or ending.code not in (CRASHED, STOPPED):
+                return
+            with directory.claim():
+                state = "failed" if ending.code == CRASHED else "stopped"
+                directory.write_status(**directory.status() | {"state": state})
 
     def _end_ranks(self) -> None:
         self._signal_ranks(signal.SIGTERM)

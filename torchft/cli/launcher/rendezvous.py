@@ -2,10 +2,13 @@
 
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import timedelta
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError, RendezvousInfo
@@ -23,6 +26,31 @@ T = TypeVar("T")
 
 LOOPBACK = ("localhost", "127.0.0.1")
 _RUN_ID = "torchft"
+
+
+def _ask_host(request: Callable[[], T]) -> T:
+    """A store's timeout covers a missing key but not a silent host, which blocks the caller for good."""
+    answer: Future[T] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(request())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        return answer.result(SHORTEST_JOIN.total_seconds())
+    except (TimeoutError, dist.DistError) as error:
+        raise RendezvousConnectionError("the host does not answer") from error
+
+
+class _Backend(C10dRendezvousBackend):
+    def get_state(self) -> Any:
+        return _ask_host(super().get_state)
+
+    def set_state(self, state: bytes, token: Any = None) -> Any:
+        return _ask_host(partial(super().set_state, state, token))
 
 
 class Rendezvous(DynamicRendezvousHandler):
@@ -68,7 +96,7 @@ def open_rendezvous(job: Job, timeout: timedelta) -> Rendezvous:
     rendezvous = Rendezvous.from_backend(
         _RUN_ID,
         store,
-        C10dRendezvousBackend(store, _RUN_ID),
+        _Backend(store, _RUN_ID),
         job.min_nodes,
         job.max_nodes,
         local_addr=socket.gethostname(),
@@ -129,7 +157,7 @@ class Board:
     def attempt(self, request: Callable[[], T]) -> T | None:
         """The answer to a request that needs the host, if it comes."""
         try:
-            return request() if self.reachable else None
-        except (dist.DistError, RendezvousConnectionError):
+            return _ask_host(request) if self.reachable else None
+        except RendezvousConnectionError:
             self.reachable = False
             return None
