@@ -9,9 +9,7 @@ from multiprocessing.connection import wait
 import cloudpickle
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest", "pydantic"]
-)
+PROCESSES.set_forkserver_preload(["torch._dynamo", "torchft.train.trainer", "pytest"])
 
 
 def free_port():

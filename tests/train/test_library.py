@@ -17,6 +17,7 @@ import torchft
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_same_run, logged, saved_tensors, status, tiny_config, train
 from torchft import ConfigError, EarlyStopping, StorageError, Trainer, TrainingError
+from torchft.checkpoint.store import committed
 from torchft.train.objectives import SupervisedObjective
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -121,8 +122,9 @@ class Poisoned(SupervisedObjective):
 
 @pytest.mark.parametrize(("ranks", "gradient_only"), [(1, False), (2, True)])
 def test_a_non_finite_step_is_skipped_and_changes_nothing(tmp_path, ranks, gradient_only):
-    config = tiny_config(tmp_path, None, {"checkpoint.every_steps": 1, "train.steps": 3})
-    taken = train(config, ranks, objective=Poisoned({2}, gradient_only))
+    config = tiny_config(tmp_path, None, {"checkpoint.every_steps": 1})
+    taken = train(config, ranks, stop_at=2, objective=Poisoned({2}, gradient_only))
+    taken += train(config, ranks, stop_at=3, objective=Poisoned(set()))
     assert [metrics.skipped for metrics in taken] == [False, True, False]
     before, after = (saved_tensors(tmp_path / f"checkpoints/step-00000{step}") for step in (1, 2))
     assert all(before[key].equal(after[key]) for key in before)
@@ -130,10 +132,24 @@ def test_a_non_finite_step_is_skipped_and_changes_nothing(tmp_path, ranks, gradi
 
 
 def test_several_non_finite_steps_in_a_row_fail_the_run(tmp_path):
-    config = tiny_config(tmp_path, None, {"train.steps": 9, "train.max_skipped_steps": 2})
+    config = tiny_config(
+        tmp_path, None, {"train.steps": 9, "train.max_skipped_steps": 2, "checkpoint.every_steps": 1}
+    )
     with pytest.raises(TrainingError, match="2 steps in a row, up to step 5"):
         train(config, objective=Poisoned({2, 4, 5}))
     assert status(tmp_path)["state"] == "failed"
+    assert list(committed(tmp_path / "checkpoints")) == [1, 3]
+
+
+def test_the_best_evaluation_can_be_saved_whenever_it_comes(tmp_path):
+    options = {"train.steps": 12, "optimizer.lr": 0.03, "eval.every_steps": 1, "checkpoint.keep": 1}
+    train(
+        tiny_config(tmp_path, None, options | {"checkpoint.on_best": True}),
+        eval_data=[{"text": "0123456789"}],
+    )
+    losses = logged(tmp_path, "eval_loss")[1:]
+    best = 1 + losses.index(min(losses))
+    assert best < 12 and list(committed(tmp_path / "checkpoints")) == [best, 12]
 
 
 def test_running_out_of_memory_ends_with_advice(tmp_path):

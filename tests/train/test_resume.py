@@ -150,6 +150,17 @@ def test_init_from_takes_the_weights_alone(stopped, tmp_path):
         assert tensor.equal(before[key] if key[0] == "adapter" else torch.zeros_like(tensor))
 
 
+def test_a_run_outlives_the_adapter_that_it_started_from(stopped, tmp_path, tiny_model):
+    train(stopped({"export.final": True}))
+    config = tiny_config(tmp_path / "whole", tiny_model, {"adapter.init_from": tmp_path / "run/export"})
+    resumed = config.replace({"run.dir": tmp_path / "resumed"})
+    train(config)
+    train(resumed, stop_at=2)
+    shutil.rmtree(tmp_path / "run")
+    train(resumed)
+    assert_same_run(tmp_path / "whole", tmp_path / "resumed")
+
+
 def test_a_live_run_cannot_be_taken(stopped):
     with Trainer(stopped()), pytest.raises(ConfigError, match="another trainer"):
         Trainer(stopped())

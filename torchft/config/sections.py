@@ -202,6 +202,8 @@ class CheckpointConfig(Section):
     """Save after every so many steps."""
     every_minutes: NonNegativeFloat = 15.0
     """Save when this long has passed since the last save. 0: never by the clock."""
+    on_best: bool = False
+    """Also save after each evaluation that is the best so far, for `torchft export --best`."""
     keep: PositiveInt = 3
     """How many of the newest checkpoints stay. The best by evaluation loss stays too."""
     background: bool = True

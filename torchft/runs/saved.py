@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -161,8 +161,7 @@ def _open_checkpoint(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Sa
         raise ModelError(
             f"{error}. If the run's base has moved, give its new place with --model.source"
         ) from None
-    args = asdict(inputs.args)
-    if any(args[key] != value for key, value in metadata["model"].items()):
+    if not inputs.args.matches(metadata["model"]):
         raise _not_as_trained(f"the config of {inputs.source.name} is", checkpoint, "model.source")
     if inputs.tokenizer.fingerprint != metadata["tokenizer"] and not overrides.keys() & {
         "model.tokenizer",

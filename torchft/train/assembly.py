@@ -35,9 +35,6 @@ def build_learner(prepared: Preparation, world: World, optimizer: OptimizerFacto
     choose_attention(model, world.device, policy.compute)
     sharding = parallelize(model, world.mesh, config.parallel, policy, reduce_once=prepared.plan.reduce_once)
     model.to_empty(device="cpu" if config.parallel.cpu_offload else world.device)
-    if prepared.inputs.args.tie_embeddings:
-        # to_empty unties weights that FSDP does not manage.
-        model.lm_head.weight = model.model.embed_tokens.weight
     factory = optimizer or adamw(model, config.optimizer, policy, config.run.seed, world.shard_rank)
     return Learner(
         model,
@@ -65,7 +62,7 @@ def load_base(
     world.check_same({"the model's weights": sample})
     identity = {"fingerprint": fingerprint(base, world.ranks)} | describe_dtypes(base)
     if saved:
-        resume.check_content("base", saved["base"]["fingerprint"], identity["fingerprint"], changes, config)
+        resume.check_content("base", saved["base"]["fingerprint"] == identity["fingerprint"], changes, config)
     if not all_saved:
         with world.preparing():
             load_weights(model, base, prepared.inputs, prepared.policy)

@@ -3,7 +3,7 @@
 import datetime
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from torchft.config import Config
@@ -56,7 +56,7 @@ def prepare_run(
     )
 
     with world.preparing():
-        inputs = open_inputs(config)
+        inputs = _reopen_inputs(config, saved) if saved else open_inputs(config)
     config = inputs.config
     changes = resume.changes_between(saved["config"], config) if saved else {}
     resume.check_changes(changes, config)
@@ -79,9 +79,9 @@ def prepare_run(
     }
     world.check_same(facts | {"model.revision": config.model.revision})
     if saved:
-        resume.check_content("base", saved["model"], facts["model"], changes, config)
-        resume.check_content("tokenizer", saved["tokenizer"], facts["tokenizer"], changes, config)
-        resume.check_content("data", saved["data"], facts["data"], changes, config)
+        resume.check_content("base", inputs.args.matches(saved["model"]), changes, config)
+        resume.check_content("tokenizer", saved["tokenizer"] == facts["tokenizer"], changes, config)
+        resume.check_content("data", saved["data"] == facts["data"], changes, config)
         resume.check_eval_data(saved["eval_data"], facts["eval_data"], config)
 
     longest = _report_data(datasets, inputs)
@@ -102,6 +102,15 @@ def _defaults(config: Config, policy: DtypePolicy, world: World) -> dict[str, An
     }
     given = flatten(config.to_dict())
     return {key: given.get(key, value) for key, value in defaults.items()} | {"precision.policy": policy.name}
+
+
+def _reopen_inputs(config: Config, saved: dict[str, Any]) -> Inputs:
+    """A checkpoint has taken the place of adapter.init_from, which may be gone."""
+    if not (config.adapter and config.adapter.init_from):
+        return open_inputs(config)
+    without = config.replace({"adapter.init_from": None})
+    inputs = open_inputs(without, trained_vocab_size=saved["model"]["vocab_size"])
+    return replace(inputs, config=inputs.config.replace({"adapter.init_from": config.adapter.init_from}))
 
 
 def _report_data(datasets: Datasets, inputs: Inputs) -> int:

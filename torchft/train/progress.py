@@ -18,6 +18,7 @@ class Progress:
     loss: float | None = None  # of the last step that was not skipped
     eval_loss: float | None = None
     eval_step: int | None = None
+    best_eval_loss: float = math.inf
 
     @property
     def fresh_eval_loss(self) -> float | None:
@@ -33,6 +34,11 @@ class Progress:
             self.skipped_steps += 1
         else:
             self.loss = outcome.loss
+
+    def evaluated(self, loss: float | None) -> None:
+        self.eval_step, self.eval_loss = self.step, loss
+        if loss is not None and loss < self.best_eval_loss and self.step > 0:
+            self.best_eval_loss = loss
 
     def total_steps(self, config: TrainConfig, epoch_size: int) -> int:
         """Counted on from here, because the batch size may have changed on the way."""

@@ -17,7 +17,8 @@ _FREE = {
     *("parallel", "eval", "export", "log", "profile", "run.dir", "run.allow_changes", "run.max_minutes"),
     *("train.micro_batch_tokens", "train.share_prefixes", "train.deterministic", "train.max_skipped_steps"),
     *("checkpoint.every_steps", "checkpoint.every_minutes", "checkpoint.keep", "checkpoint.background"),
-    *("checkpoint.save_optimizer", "checkpoint.missing_optimizer", "data.cache_dir", "data.eval"),
+    *("checkpoint.on_best", "checkpoint.save_optimizer", "checkpoint.missing_optimizer"),
+    *("data.cache_dir", "data.eval"),
     *("train.epochs", "train.steps"),  # see check_length
 }
 # Paths may change, and options that change no token: what counts is the fingerprint of the result.
@@ -46,6 +47,11 @@ def inherit(config: Config, metadata: dict[str, Any]) -> Config:
         pins["precision.policy"] = before["precision.policy"]
     if config.data.template_date is None:
         pins["data.template_date"] = before.get("data.template_date")
+    if config.adapter and config.adapter.init_from:
+        taken = metadata["config"].get("adapter", {}).items()
+        pins |= {
+            f"adapter.{key}": value for key, value in taken if key not in config.adapter.model_fields_set
+        }
     # A branch may have moved on since.
     same_request = config.model.revision in (None, metadata["base"]["asked_revision"])
     if config.model.source == before["model.source"] and same_request:
@@ -71,9 +77,9 @@ def check_changes(changes: Changes, config: Config) -> None:
     _need_consent({key: pair for key, pair in changes.items() if key not in allowed}, config)
 
 
-def check_content(kind: str, before: object, after: object, changes: Changes, config: Config) -> None:
+def check_content(kind: str, same: bool, changes: Changes, config: Config) -> None:
     """Refuse a base, tokenizer or dataset whose fingerprint is not the saved one."""
-    if before == after:
+    if same:
         return
     name, keys = _BY_CONTENT[kind]
     causes = _describe({key: pair for key, pair in _among(changes, keys).items() if key not in _FREE})

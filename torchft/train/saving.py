@@ -10,6 +10,7 @@ from torchft.checkpoint import Checkpoint, CheckpointManager, ModelState, Optimi
 from torchft.checkpoint.store import find_checkpoint
 from torchft.config import CheckpointConfig
 from torchft.errors import CheckpointError
+from torchft.model.args import ModelArgs
 from torchft.ranks import Ranks
 from torchft.train.learner import Learner
 from torchft.train.progress import Progress
@@ -83,11 +84,16 @@ class Saver:
         self._manager.load(checkpoint, parts=[part])
         logger.info("starting from the weights of %s", checkpoint.path)
 
-    def is_due(self, step: int) -> bool:
+    def is_due(self, progress: Progress) -> bool:
         """This rank's view. Clocks differ, so the ranks vote."""
+        # The weights may be what makes the steps fail, and saving them would prune the good checkpoints.
+        if progress.diverged_in_a_row:
+            return False
+        if self._config.on_best and progress.fresh_eval_loss == progress.best_eval_loss:
+            return True
         steps, minutes = self._config.every_steps, self._config.every_minutes
         by_clock = minutes > 0 and time.monotonic() - self._saved_at >= 60 * minutes
-        return by_clock or (steps is not None and step % steps == 0)
+        return by_clock or (steps is not None and progress.step % steps == 0)
 
     def save(self, progress: Progress) -> None:
         self._manager.save(
@@ -101,7 +107,9 @@ class Saver:
 
 def _must_match(theirs: dict[str, Any], ours: dict[str, Any]) -> list[tuple[str, Any, Any]]:
     """What gives weights their meaning, beyond the names and shapes that loading checks."""
-    pairs = [("model configuration", theirs["model"], ours["model"])]
+    pairs: list[tuple[str, Any, Any]] = [
+        ("model configuration", ModelArgs(**theirs["model"]), ModelArgs(**ours["model"]))
+    ]
     if "adapter" in ours["config"]:
         pairs += [
             ("base model", theirs["base"]["fingerprint"], ours["base"]["fingerprint"]),

@@ -99,7 +99,7 @@ class Trainer:
                 if self._evaluation_is_due():
                     self._evaluate()
                 run.checkpoints.poll()
-                if self._agreed(run.saver.is_due(self.step)):
+                if self._agreed(run.saver.is_due(run.progress)):
                     self._save()
                 yield metrics
             self._end()
@@ -203,7 +203,7 @@ class Trainer:
         run = self._run
         with run.learner.inference():
             metrics = run.evaluator.run(self.model, self.step)
-        run.progress.eval_step, run.progress.eval_loss = self.step, metrics.eval_loss
+        run.progress.evaluated(metrics.eval_loss)
         run.record.evaluation(metrics)
         self._notify("on_eval", metrics)
 
