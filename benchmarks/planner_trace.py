@@ -4,7 +4,6 @@ python -m benchmarks.planner_trace llama-3.1-8b/config.json --config llama8b.tom
 """
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -37,8 +36,6 @@ def compare(config, args, gpus):
         trained = [weight.to_local() for weight in learner.model.parameters() if weight.requires_grad]
         _moments = [torch.empty_like(shard) for shard in 2 * trained]
         learner.accumulate(fullest_work(plan), SupervisedObjective(), 1.0)
-    # The layout is the GPUs', but the kernels that can be traced are the CPU's.
-    plan = replace(plan, job=replace(plan.job, device_type="cpu"))
     name = f"{gpus} ranks, {plan.job.tokens_held(plan)} tokens, recompute {plan.recompute}"
     return name + ", resharded" * plan.reshard_after_forward, plan.peak_bytes, memory.peak
 

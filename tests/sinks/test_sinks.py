@@ -51,7 +51,7 @@ def test_a_kill_at_any_byte_after_the_checkpoint_leaves_no_trace(tmp_path):
     attempt(tmp_path, 0, 3, loss=1.0)
     file = tmp_path / "metrics.jsonl"
     whole = file.read_bytes()
-    for size in range(whole.index(b'{"step": 3'), len(whole), 7):
+    for size in range(whole.index(b'\n{"step": 3'), len(whole)):
         file.write_bytes(whole[:size])
         attempt(tmp_path, 2, 3, loss=1.0)
         assert file.read_bytes() == whole

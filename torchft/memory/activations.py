@@ -1,4 +1,4 @@
-"""What the model's forward keeps and its backward needs, for a micro-batch whose every token is supervised."""
+"""What the model's forward keeps and its backward needs, where every token is supervised."""
 
 from math import ceil
 

@@ -85,6 +85,7 @@ class _Step:
             elements(group, job.shards) * job.shards
             for group in (root, block, trainable(root), trainable(block))
         )
+        self._blocks_stay = not self._reshard and not self._block_trained  # gathered for the whole run
         self._table = job.args.vocab_size * job.args.dim
         self._head_gradient = self._table * self._compute * trains(job, "lm_head")
 
@@ -95,7 +96,8 @@ class _Step:
 
     def in_head(self) -> Usage:
         activations = self._activations.kept(self._layers) + self._activations.in_head()
-        gathered = self._gathered(0) + self._buffer(self._block)
+        # A forward keeps its last all-gather's buffer: the root's, where the blocks need none.
+        gathered = self._gathered(0) + self._buffer(self._root if self._blocks_stay else self._block)
         return self._usage(
             self._gradients(0) + self._head_gradient, gathered, activations, self._activations.logits()
         )
@@ -107,14 +109,14 @@ class _Step:
             self._gradients(done) + self._root_gradients() + self._block_trained * self._reduce * (done > 0)
         )
         gradients += self._block_trained * self._compute // 4  # about down_proj's
-        gathered = self._gathered(1) + self._buffer(self._block) * (index > 0)
+        gathered = self._gathered(1) + self._prefetched(index)
         return self._usage(
             gradients, gathered, activations.kept(index) + activations.block + activations.in_backward()
         )
 
     def reducing_block(self, index: int) -> Usage:
         gradients = self._gradients(self._layers - 1 - index) + self._root_gradients()
-        gathered = self._gathered(0) + self._buffer(self._block) * (index > 0)
+        gathered = self._gathered(0) + self._prefetched(index)
         activations = self._activations.kept(index) + self._activations.hidden
         return self._usage(gradients + self._reduction(self._block_trained), gathered, activations)
 
@@ -130,9 +132,7 @@ class _Step:
     def reducing_root(self) -> Usage:
         """A micro-batch that is not the last reduces while what stays gathered is still there."""
         stays = not self._reshard and self._accumulates and not self._job.reduce_once
-        frozen_blocks = (
-            0 if self._block_trained or self._reshard else self._layers * self._block * self._compute
-        )
+        frozen_blocks = self._layers * self._block * self._compute * self._blocks_stay
         gradients = self._gradients(self._layers) + self._reduction(self._root_trained)
         return self._usage(gradients, self._gathered(0) if stays else frozen_blocks, 0)
 
@@ -143,8 +143,12 @@ class _Step:
         return (self._root + self._block * (blocks_in_use if self._reshard else self._layers)) * self._compute
 
     def _buffer(self, group: int) -> int:
-        """An all-gather in flight. What stays gathered needs none after a step's first forward."""
-        return group * self._compute if self._reshard and self._job.shards > 1 else 0
+        """An all-gather's output, before it is copied out."""
+        return group * self._compute if self._job.shards > 1 else 0
+
+    def _prefetched(self, index: int) -> int:
+        """The next block of a backward."""
+        return self._buffer(self._block) if self._reshard and index > 0 else 0
 
     def _gradients(self, blocks_done: int) -> int:
         """Those of earlier micro-batches, or else of the blocks whose backward is done."""
@@ -165,8 +169,10 @@ class _Step:
 
     def _reduction(self, group: int) -> int:
         """A group's whole gradients are copied to a buffer and freed. The buffer is reduced to a shard."""
+        shards, buffer = self._job.shards, group * self._reduce
+        gloos_copy = buffer if self._job.device_type == "cpu" and shards > 1 else 0
         if self._keeps_whole_gradients:
-            return group * self._reduce
+            return buffer + gloos_copy // shards
         stored = self._job.policy.trainable.itemsize
-        shard = group // self._job.shards * (self._reduce + stored * (stored != self._reduce))
-        return group * self._reduce + max(group * self._compute, shard)
+        shard = group // shards * (self._reduce + stored * (stored != self._reduce))
+        return buffer + max(group * self._compute, shard + gloos_copy)

@@ -19,8 +19,8 @@ class Console:
     """`first_step` is the number of steps already done: 0 for a new run."""
 
     def __init__(self, first_step: int, total_steps: int) -> None:
-        self._first_step, self._total_steps = first_step, total_steps
-        self._started = time.monotonic()
+        self._total_steps = total_steps
+        self._paced_from: tuple[int, float] | None = None
         self._bar: Progress | None = None
         terminal = rich.console.Console()
         if sys.stdout.isatty() and terminal.is_interactive:
@@ -45,7 +45,7 @@ class Console:
         parts += [f"{metrics.tokens_per_s:,.0f} tokens/s", f"{metrics.peak_memory_bytes / 2**30:.2f} GiB"]
         if metrics.mfu is not None:
             parts.append(f"MFU {metrics.mfu:.0%}")
-        parts.append(f"{self._time_left(metrics.step)} left")
+        parts.append(f"{self._time_left(metrics)} left")
         if metrics.skipped:
             parts.append("skipped")
         if self._bar is None:
@@ -54,8 +54,6 @@ class Console:
             self._bar.update(self._task, completed=metrics.step, description="  ".join(parts))
 
     def evaluation(self, metrics: EvalMetrics) -> None:
-        if metrics.step == self._first_step:
-            self._started = time.monotonic()  # the opening evaluation says nothing about the pace
         loss = {} if metrics.eval_loss is None else {"eval_loss": metrics.eval_loss}
         self._print("  ".join([self._position(metrics.step), *_named(loss | metrics.extra)]))
         for prompt, reply in metrics.samples.items():
@@ -68,9 +66,15 @@ class Console:
     def _position(self, step: int) -> str:
         return f"step {step}/{self._total_steps}"
 
-    def _time_left(self, step: int) -> timedelta:
-        pace = (time.monotonic() - self._started) / max(step - self._first_step, 1)
-        return timedelta(seconds=round(pace * (self._total_steps - step)))
+    def _time_left(self, metrics: StepMetrics) -> timedelta:
+        """By the clock since the first step ended, which leaves out compiling and the opening evaluation."""
+        if self._paced_from is None:
+            self._paced_from = metrics.step, time.monotonic()
+            pace = metrics.tokens / metrics.tokens_per_s
+        else:
+            step, moment = self._paced_from
+            pace = (time.monotonic() - moment) / (metrics.step - step)
+        return timedelta(seconds=round(pace * (self._total_steps - metrics.step)))
 
     def _print(self, text: str) -> None:
         # A model's reply may hold anything, and must not steer the terminal.

@@ -22,15 +22,15 @@ def read_journal(path: Path) -> list[Record]:
 
 
 def _records(path: Path) -> Iterator[tuple[Record, int]]:
-    """Each whole record, and the offset at which its line ends."""
-    end = 0
+    """Each whole record, and the offset at which it ends, short of its newline."""
+    start = 0
     for line in path.read_bytes().splitlines(keepends=True) if path.exists() else []:
-        end += len(line)
+        end, start = start + len(line.rstrip()), start + len(line)
         try:
             record = json.loads(line)
         except ValueError:
             continue
-        if line.endswith(b"\n") and isinstance(record, dict) and isinstance(record.get("step"), int):
+        if isinstance(record, dict) and isinstance(record.get("step"), int):
             yield record, end
 
 
@@ -40,9 +40,12 @@ class Journal:
     def __init__(self, path: Path, step: int) -> None:
         self.path = path
         with self._writing():
-            kept = max((end for record, end in _records(path) if record["step"] <= step), default=0)
+            kept = max((end for record, end in _records(path) if step and record["step"] <= step), default=0)
             self._file = path.open("ab")
-            self._file.truncate(kept if step else 0)
+            self._file.truncate(kept)
+            if kept:
+                self._file.write(b"\n")
+                self._file.flush()
 
     def append(self, record: Record) -> None:
         # JSON has no NaN or Infinity, and strict readers refuse Python's spelling of them.
