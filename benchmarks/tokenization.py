@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,7 +56,10 @@ def tokenize_with_torchft(model: str, file: str, cache: str) -> tuple[float, int
     start = time.perf_counter()
     tokenizer = load_tokenizer(Path(model), ModelConfig(source=model))
     data = prepare(DataConfig(train=file, cache_dir=cache), tokenizer, seed=0).train
-    return time.perf_counter() - start, int(data.lengths.sum())
+    seconds, step = time.perf_counter() - start, data.order(1)[:8192]
+    outline = min(timeit.repeat(lambda: data.outline(step), number=1))
+    print(f"{len(data):>9,} chats  outline of {len(step):,} {outline * 1000:7.1f} ms", file=sys.stderr)
+    return seconds, int(data.lengths.sum())
 
 
 def tokenize_with_datasets(model: str, file: str, cache: str, batched: bool) -> tuple[float, int]:

@@ -145,6 +145,22 @@ def test_qwen3_keeps_reasoning_in_the_last_reply_alone():
     assert learned([record], tokenizer) == [["b<|im_end|>", "<think>\nsecond\n</think>\n\nd<|im_end|>"]]
 
 
+def test_what_a_template_leaves_out_of_a_reply_is_counted():
+    qwen3, llama = (open_tokenizer(template=stock_template(name)) for name in ("qwen3", "llama3_1"))
+    reasoned = "<think>hm</think>b"
+    assert tokenize([chat("a", reasoned), chat("a", reasoned, "c", "d")], qwen3).counts == {"abridged": 1}
+    assert tokenize([tool_chat({}), tool_chat({}, content="One moment.")], llama).counts == {"abridged": 1}
+    assert tokenize([chat("a", ""), chat("a", reasoned)]).counts == {"empty_reply": 1}
+
+
+def test_a_header_ends_at_a_whole_tag(with_template):
+    source = "{% for m in messages %}[{{ m.role }}]{{ '</think>' if m.role == 'assistant' }}{{ m.content }}"
+    tokenizer = with_template(
+        source + "<|im_end|>{% endfor %}{{ '[assistant]<think>' if add_generation_prompt }}"
+    )
+    assert learned([chat("a", "b")], tokenizer) == [["</think>b<|im_end|>"]]
+
+
 def test_what_the_generation_prompt_gives_is_not_learned():
     tokenizer = open_tokenizer(template=stock_template("qwen3_thinking_2507"))
     record = chat("a", "b", "c", "<think>\nhm\n</think>\n\nd")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import Subset
 
 from tests.support.data import chat, open_tokenizer, tokenize, write_jsonl
 from torchft.config.sections import DataConfig
@@ -114,6 +115,7 @@ def test_records_may_be_any_iterable():
         DataConfig(), open_tokenizer(), seed=0, train_records=iter(RECORDS), eval_records=(RECORDS[0],)
     )
     assert (len(data.train), len(data.eval)) == (40, 1)
+    assert len(datasets(records=Subset(RECORDS, [1, 2])).train) == 2
     with pytest.raises(DataError, match="sequence of records, not a str"):
         datasets(records="chats.jsonl")
     with pytest.raises(DataError, match="index 0: it holds a set"):

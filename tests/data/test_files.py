@@ -39,6 +39,8 @@ CONTENTS = {
     "array.json": json.dumps(RECORDS, indent=2),
     "commas.csv": table(","),
     "semicolons.csv": ";\n" + table(";", (" Prompt", "COMPLETION ")) + "\n;\n",
+    "excel.csv": "sep=;\n" + table(";"),
+    "spaced.csv": table("~").replace("~", ", ").replace("a, b;\tc", '"a, b;\tc"'),
     "tabs.tsv": table("\t"),
 }
 
@@ -69,6 +71,13 @@ def test_parquet_without_pyarrow_names_the_package(tmp_path, monkeypatch):
     (tmp_path / "data.parquet").write_bytes(b"PAR1")
     with pytest.raises(DataError, match="pip install pyarrow"):
         tokenize(tmp_path / "data.parquet")
+
+
+def test_spaces_and_commas_in_cells_are_text(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion\nQ, A\n")
+    (tmp_path / "a.tsv").write_text("text\na, b\n")
+    assert texts(tmp_path / "a.csv") == texts([chat("Q", " A")])
+    assert texts(tmp_path / "a.tsv") == ["a, b<|im_end|>"]
 
 
 def test_a_cell_may_hold_turns_as_json(tmp_path):
@@ -120,6 +129,7 @@ def test_a_json_array_is_read_whatever_the_block_size(tmp_path_factory, records,
         ("a.json", b'[{"text": "a"},', "cut short"),
         ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: it has 3 cells"),
         ("a.csv", b'prompt,completion\na,"b\nc,d\n', "line 2: unexpected end of data"),
+        ("a.csv", b"My export\n\nprompt,completion\na,b\n", "line 3: .*first row must name the columns"),
         ("a.csv", b"text,Text\na,b\n", "same name"),
         ("a.csv", b"text\ncaf\xe9\n", "not UTF-8"),
         ("a.csv", b"prompt,completion\n", "is empty"),

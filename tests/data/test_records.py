@@ -63,6 +63,12 @@ def test_any_columns_make_a_chat():
     assert texts([record], **options) == texts([chat("{{{name}} {x}} 7", '["é"]', system="Be brief.")])
 
 
+def test_a_column_in_the_prompt_is_not_also_a_system_turn():
+    record = {"system": "S", "question": "Q", "answer": "A"}
+    assert texts([record], prompt="{system} {question}", completion="{answer}") == texts([chat("S Q", "A")])
+    assert texts([record], **MAPPING) == texts([chat("Q", "A", system="S")])
+
+
 def test_chats_mix_with_mapped_columns_and_keep_their_own_system_turn():
     records = [{"question": "Q", "answer": "A"}, chat("Q", "A"), chat("Q", "A", system="Own.")]
     mapped, plain, own = texts(records, system="Given.", **MAPPING)
@@ -138,7 +144,7 @@ def test_tokenized_records_are_taken_as_they_are():
         ({"messages": "hello"}, "not valid JSON"),
         ({"messages": [ASK, {"role": "asistant", "content": "A"}]}, "turn 2: its role is 'asistant'"),
         ({"messages": [{"content": "Q"}]}, 'no "role"'),
-        (chat("Q", None), "turn 2: its content must be text, not null"),
+        (chat("Q", None), "turn 2: its content is missing or null"),
         (chat([{"type": "image_url", "image_url": "x"}], "A"), "only text"),
         (chat("Q", "half \ud83d"), "half of a character"),
         ({"messages": [ASK, GOOD | {"weight": 0.5}]}, "weight must be 0 or 1"),
@@ -221,8 +227,8 @@ def test_only_a_pairs_last_reply_counts():
 
 
 def test_two_texts_share_their_start_as_the_prompt():
-    record = {"chosen": "The sky is blue", "rejected": "The sky is green"}
-    assert learned([record], pairs=True) == [[" blue<|im_end|>"], [" green<|im_end|>"]]
+    record = {"chosen": "The sky is blue", "rejected": "The sky is black"}
+    assert learned([record], pairs=True) == [[" blue<|im_end|>"], [" black<|im_end|>"]]
 
 
 def test_a_pairs_prompt_can_come_from_any_column():

@@ -156,9 +156,9 @@ def test_added_tokens_are_read_in_the_data():
 def test_an_added_token_that_the_template_writes_cannot_be_spelled(tmp_path):
     source = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<stop>{% endfor %}"
     (tmp_path / "t.jinja").write_text(source + "{{ '<assistant>' if add_generation_prompt }}")
-    tokenizer = open_tokenizer(template=tmp_path / "t.jinja", add_tokens=["<stop>"])
-    (sequence,) = sequences(tokenize([chat("a <stop> b", "c")], tokenizer))
-    assert sequence.tokens.tolist().count(259) == 2
+    tokenizer = open_tokenizer(template=tmp_path / "t.jinja", add_tokens=["<stop>", "<user>", "<assistant>"])
+    (sequence,) = sequences(tokenize([chat("a <stop><assistant> b", "c<user>")], tokenizer))
+    assert sequence.tokens[sequence.tokens > 255].tolist() == [260, 259, 261, 259]
 
 
 def test_decoding_passes_over_the_padding_of_an_embedding():

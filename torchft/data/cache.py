@@ -37,9 +37,8 @@ def open_store(entries: list[list[Source]], encoder: Encoder, cache_dir: str | N
             _acquire(lock.fileno())
             return _try_open(folder) or _build(folder, entries, encoder)
     except OSError as error:
-        raise StorageError(
-            f"cannot write tokenized data under {root}: {error}. Make room there, or set data.cache_dir"
-        ) from None
+        cause = StorageError.writing(root, error)
+        raise StorageError(f"{cause}. Set data.cache_dir to another folder for tokenized data") from None
 
 
 def _try_open(folder: Path) -> Store | None:

@@ -1,5 +1,6 @@
 """Conversations and plain text, as the ids that a model is trained on and prompted with."""
 
+import itertools
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
@@ -19,7 +20,7 @@ _OTHER_TEMPLATE = "set model.chat_template to a template that writes them, or ta
 class Encoded(NamedTuple):
     ids: array
     mask: bytearray  # 1 where the loss covers the token
-    spells_special: bool = False  # the data's text has a special token's spelling, which stayed text
+    notes: set[str]  # what the user should be told of, as keys of encoder.COUNTS
 
 
 class Chat:
@@ -53,15 +54,12 @@ class Chat:
         text = self._template.render(messages, tools)
         turns = self._turns or self._learn_turns(self._template)  # the second says why there are none
         _check_nothing_is_dropped(turns, messages, tools)
-        if train_on == "all" and all(conversation.learned):
-            return self._encode(text, [(0, len(text))])
-        replies = _find_replies(turns, text, messages)
-        if train_on == "all":
-            unlearned = [span for span, learn in zip(replies, conversation.learned, strict=True) if not learn]
-            edges = [0, *(edge for span in unlearned for edge in span), len(text)]
-            return self._encode(text, list(zip(edges[::2], edges[1::2], strict=True)))
-        spans = [span for span, learn in zip(replies, conversation.learned, strict=True) if learn]
-        return self._encode(text, spans[-1:] if train_on == "last_turn" else spans)
+        replies = _find_replies(turns, text, len(conversation.learned))
+        encoded = self._encode(text, _supervised(replies, conversation.learned, train_on, len(text)))
+        said = (message for message in messages if message["role"] == "assistant")
+        for reply, (start, end) in zip(said, replies, strict=True):
+            encoded.notes.update(_check_reply(reply, text[start:end]))
+        return encoded
 
     def encode_plain(self, prompt: str, completion: str) -> Encoded:
         """BOS if the tokenizer adds one, the two texts, and EOS. The loss covers what follows the prompt."""
@@ -69,10 +67,14 @@ class Chat:
             raise DataError("the tokenizer has no EOS token to end a text: set eos_token in its config file")
         text = self._speller.protect(prompt + completion)
         seam = len(text) - len(self._speller.protect(completion))
-        ids, mask, spells_special = self._encode(text, [(seam, len(text))])
+        ids, mask, notes = self._encode(text, [(seam, len(text))])
         start = array("I", self._tokenizer.start_ids)
         ids.append(self._tokenizer.eos_id)
-        return Encoded(start + ids, bytearray(len(start)) + mask + b"\1", spells_special)
+        return Encoded(
+            start + ids,
+            bytearray(len(start)) + mask + b"\1",
+            notes if completion else notes | {"empty_reply"},
+        )
 
     def _encode(self, text: str, spans: list[Span]) -> Encoded:
         try:
@@ -81,7 +83,8 @@ class Chat:
             raise BadRecordError(
                 f"its text has {text[error.start]!a}, which is half of a character: remove it"
             ) from None
-        return Encoded(*self._speller.encode(text, spans), self._speller.hides_special(text))
+        notes = {"spells_special"} if self._speller.hides_special(text) else set()
+        return Encoded(*self._speller.encode(text, spans), notes)
 
     def _protect(self, messages: list[Message]) -> list[Message]:
         # Keys and roles are ours, and a plain-text header may spell them.
@@ -92,7 +95,8 @@ class Chat:
         ]
 
     def _learn_turns(self, template: Template) -> Turns:
-        return Turns(template, [token.content for token in self._tokenizer.specials])
+        added = self._tokenizer.backend.get_added_tokens_decoder().values()
+        return Turns(template, [token.content for token in added])
 
     @cached_property
     def _turns(self) -> Turns | None:
@@ -116,15 +120,32 @@ def _check_nothing_is_dropped(turns: Turns, messages: list[Message], tools: list
         raise BadRecordError(f"the chat template would drop system turns: {_OTHER_TEMPLATE}")
 
 
-def _find_replies(turns: Turns, text: str, messages: list[Message]) -> list[Span]:
+def _find_replies(turns: Turns, text: str, count: int) -> list[Span]:
     spans = turns.find(text)
-    replies = [message for message in messages if message["role"] == "assistant"]
-    if len(spans) != len(replies):
+    if len(spans) != count:
         raise BadRecordError(
-            f"it has {len(replies)} assistant turns, and the chat template writes {len(spans)}, so that "
+            f"it has {count} assistant turns, and the chat template writes {len(spans)}, so that "
             "there is no telling which tokens are whose: make the user and the assistant take turns"
         )
-    for reply, (start, end) in zip(replies, spans, strict=True):
-        if any(call["function"]["name"] not in text[start:end] for call in reply.get("tool_calls", ())):
-            raise BadRecordError(f"the chat template would drop some of its tool calls: {_OTHER_TEMPLATE}")
     return spans
+
+
+def _supervised(replies: list[Span], learned: list[bool], train_on: str, size: int) -> list[Span]:
+    if train_on == "all":
+        gaps = [span for span, learn in zip(replies, learned, strict=True) if not learn]
+        edges = [0, *itertools.chain(*gaps), size]
+        return list(zip(edges[::2], edges[1::2], strict=True))
+    spans = list(itertools.compress(replies, learned))
+    return spans[-1:] if train_on == "last_turn" else spans
+
+
+def _check_reply(reply: Message, written: str) -> list[str]:
+    """The notes that a reply deserves, given what the template made of it."""
+    content, calls = reply["content"], reply.get("tool_calls", ())
+    if calls and any(call["function"]["name"] not in written for call in calls):
+        raise BadRecordError(f"the chat template would drop some of its tool calls: {_OTHER_TEMPLATE}")
+    if not calls and not content:
+        return ["empty_reply"]
+    thought, closed, answer = content.rpartition("</think>")
+    thought = reply.get("reasoning_content", thought.rpartition("<think>")[2] if closed else "")
+    return [] if thought.strip() in written and answer.strip() in written else ["abridged"]

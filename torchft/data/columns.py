@@ -48,8 +48,10 @@ def list_columns(fields: dict[str, Any]) -> str:
 
 
 def suggest_mapping(fields: dict[str, Any]) -> str:
-    """The two lines of TOML that would make a chat of these columns."""
+    """The lines of TOML that would make a chat of these columns."""
+    if len(fields) < 2:
+        return "Plain text goes in a column named text, and a table's first row must name its columns."
     texts = [name for name, value in fields.items() if isinstance(value, str) and "id" not in name.split("_")]
-    names = [*(texts if len(texts) >= 2 else fields), "question", "answer"]
+    names = texts if len(texts) >= 2 else list(fields)
     prompt, completion = (json.dumps(f"{{{name[:40]}}}", ensure_ascii=False) for name in names[:2])
-    return f"  prompt = {prompt}\n  completion = {completion}"
+    return f"To make a chat of them, put under [data]:\n  prompt = {prompt}\n  completion = {completion}"

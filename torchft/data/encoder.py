@@ -25,6 +25,7 @@ COUNTS = {
     "unsupervised": "dropped for having no supervised token",
     "skipped": "skipped as bad records",
     "empty_reply": "with an empty reply",
+    "abridged": "with reasoning, or text beside a tool call, that the template leaves out",
     "spells_special": "with a special token's spelling, kept as text",
 }
 FAULTS_KEPT = 5
@@ -80,15 +81,16 @@ class Encoder:
     def _add(self, row: Row, block: Block) -> None:
         contents = self._reader.read(record_of(row))
         sequences = [self._encode(content) for content in contents]
-        if any(sequence.spells_special for sequence in sequences):
-            block.counts["spells_special"] += 1
+        notes = sequences[0].notes | sequences[-1].notes
         if isinstance(contents[0], Document):
-            sequences = list(self._cut(sequences[0])) if contents[0].text.strip() else []
-            block.counts["unsupervised"] += not sequences
+            if not contents[0].text.strip():
+                block.counts["unsupervised"] += 1
+                return
+            sequences = list(self._cut(sequences[0]))
         elif not self._fit(sequences, block.counts):
             return
-        if any(map(_has_empty_reply, contents)):
-            block.counts["empty_reply"] += 1
+        for note in notes:
+            block.counts[note] += 1
         for ids, mask, _ in sequences:
             mask[0] = 0  # nothing predicts the first token
             block.tokens += ids
@@ -114,13 +116,14 @@ class Encoder:
                         f"input_ids has {stray[0]}, and the tokenizer's ids run from 0 to {size - 1}: "
                         "tokenize the data with this model's tokenizer"
                     )
-                return Encoded(array("I", ids), bytearray(supervised))
+                return Encoded(array("I", ids), bytearray(supervised), set())
 
     def _cut(self, document: Encoded) -> Iterator[Encoded]:
         """A piece starts with the last token of the one before, so that each token is predicted once."""
         size = self._config.max_seq_len
         for start in range(0, len(document.ids) - 1, size - 1):
-            yield Encoded(document.ids[start : start + size], document.mask[start : start + size])
+            piece = slice(start, start + size)
+            yield Encoded(document.ids[piece], document.mask[piece], document.notes)
 
     def _fit(self, sequences: list[Encoded], counts: Counter[str]) -> bool:
         """Apply data.overlong to an example's sequences, in place. False if the example is dropped."""
@@ -144,12 +147,3 @@ class Encoder:
             )
         counts[outcome] += 1
         return outcome == "truncated"
-
-
-def _has_empty_reply(content: Content) -> bool:
-    if isinstance(content, Conversation):
-        return any(
-            turn["role"] == "assistant" and not turn["content"] and "tool_calls" not in turn
-            for turn in content.messages
-        )
-    return isinstance(content, Completion) and not content.completion

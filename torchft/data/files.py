@@ -8,6 +8,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -135,18 +136,22 @@ def _json_values(stream: IO[bytes]) -> Iterator[Row]:
         line, start = line + buffer.count("\n", start, end), end
 
 
-def _table(stream: IO[bytes]) -> Iterator[Row]:
+def _table(stream: IO[bytes], separators: str = ",\t;|") -> Iterator[Row]:
+    """The separator is the commonest of `separators` in the row that names the columns."""
     lines = _limited_lines(_Text(stream))
     above = []
     for line in lines:
-        above.append(line)
-        if line.strip(',;|"\t\n '):
+        above.append("\n" if re.fullmatch(r"sep=.\n", line) else line)  # a hint for Excel
+        if above[-1].strip(',;|"\t\n '):
             break
-    if not above:
-        return
-    separator = max(",\t;|", key=re.sub(r'"[^"]*"', "", above[-1]).count)
+    names = re.sub(r'"[^"]*"', "", "".join(above[-1:]))
+    separator = max(separators, key=names.count)
+    # Spaces at a cell's start are text, unless the column names have them too.
+    spaced = 0 < names.count(separator) == names.count(separator + " ")
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
-    reader = csv.reader(itertools.chain(above, lines), delimiter=separator, strict=True)
+    reader = csv.reader(
+        itertools.chain(above, lines), delimiter=separator, skipinitialspace=spaced, strict=True
+    )
     header: list[str] = []
     number = 1
     try:
@@ -218,7 +223,7 @@ _READERS: dict[str, Callable[[IO[bytes]], Iterator[Row]]] = {
     ".ndjson": _json_lines,
     ".json": _json_values,
     ".csv": _table,
-    ".tsv": _table,
+    ".tsv": partial(_table, separators="\t,;|"),
     ".parquet": _parquet,
     ".txt": _plain_text,
     ".md": _plain_text,

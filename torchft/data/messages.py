@@ -49,7 +49,9 @@ def text_of(value: Any, what: str) -> str:
         return "".join(_part_text(part, what) for part in value)
     if type(value) in (int, float) and value == value:  # NaN is how pandas writes an empty cell
         return str(value)
-    raise BadRecordError(f"{what} must be text, not {'null' if value is None else reprlib.repr(value)}")
+    raise BadRecordError(
+        f"{what} is missing or null" if value is None else f"{what} must be text, not {reprlib.repr(value)}"
+    )
 
 
 def parsed(value: Any, what: str) -> Any:

@@ -1,13 +1,13 @@
 """Recognises a record by its keys, and gives what is to be learned from it."""
 
 import reprlib
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from torchft.config.sections import DataConfig
 from torchft.data.bad_record import BadRecordError
 from torchft.data.columns import ColumnPattern, list_columns, suggest_mapping
 from torchft.data.messages import Conversation, fields_of, parsed, read_messages, text_of
+from torchft.data.speller import common_start
 
 Fields = dict[str, Any]
 IGNORED_LABEL = -100
@@ -50,7 +50,7 @@ class RecordReader:
 
     def _read_single(self, fields: Fields) -> Content:
         if mapped := self._mapped(fields):
-            return self._exchange(fields, *mapped)
+            return self._exchange(*mapped)
         if "input_ids" in fields:
             return _read_tokenized(fields)
         turns = _turns_of(fields)
@@ -70,14 +70,14 @@ class RecordReader:
             return Document(text_of(fields["text"], "text"))
         raise BadRecordError(
             f"its columns ({list_columns(fields)}) are not those of a known form: messages, conversations, "
-            "instruction and output, prompt and completion, text, or input_ids. To make a chat of them, "
-            f"put under [data]:\n{suggest_mapping(fields)}"
+            f"instruction and output, prompt and completion, text, or input_ids. {suggest_mapping(fields)}"
         )
 
     def _read_pair(self, fields: Fields) -> list[Content]:
         replies, mapped = _replies_of(fields), self._mapped(fields)
         if mapped and "rejected" in fields:
-            return [self._exchange(fields, mapped[0], reply) for reply in (mapped[1], fields["rejected"])]
+            rest, question, chosen = mapped
+            return [self._exchange(rest, question, reply) for reply in (chosen, fields["rejected"])]
         if not replies:
             raise BadRecordError(
                 "DPO needs the columns chosen and rejected, or preferred_output and non_preferred_output. "
@@ -93,8 +93,7 @@ class RecordReader:
         if prompt is not None:
             return [self._exchange(fields, prompt, reply) for reply in replies]
         texts = [text_of(reply, "a reply with no prompt") for reply in replies]
-        shared = commonprefix(texts)  # noqa: RUF071
-        shared = shared.removesuffix(" ")  # a space belongs to the word after it
+        shared = common_start(*texts)
         if not shared:
             raise BadRecordError(
                 f"it has no prompt among its columns ({list_columns(fields)}), and its texts start apart. "
@@ -112,14 +111,17 @@ class RecordReader:
             raise BadRecordError("chosen and rejected must have the same turns up to an assistant's reply")
         return [self._exchange(fields, side[:shared], side[shared:]) for side in sides]
 
-    def _mapped(self, fields: Fields) -> tuple[str, str] | None:
+    def _mapped(self, fields: Fields) -> tuple[Fields, str, str] | None:
+        """The fields that may still give a system turn or tools; the prompt; and the completion."""
         if self._mapping is None:
             return None
         prompt, completion = self._mapping
-        # Chats may be mixed with the data that is mapped.
-        if _turns_of(fields) is not None and fields.keys().isdisjoint(prompt.columns | completion.columns):
-            return None
-        return prompt.fill(fields), completion.fill(fields)
+        used = prompt.columns | completion.columns
+        if _turns_of(fields) is not None and used.isdisjoint(fields):
+            return None  # chats may be mixed with the data that is mapped
+        used -= self._system.columns if self._system else set()
+        rest = {name: value for name, value in fields.items() if name not in used}
+        return rest, prompt.fill(fields), completion.fill(fields)
 
     def _exchange(self, fields: Fields, prompt: Any, reply: Any) -> Content:
         """A prompt and its reply, each a text or turns. Only the reply is learned."""

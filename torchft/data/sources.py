@@ -1,8 +1,9 @@
 """Where records come from, a file or memory: each source has a digest, and gives its rows in chunks."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,7 +46,8 @@ class FileSource:
 
 class MemorySource:
     def __init__(self, name: str, records: Iterable[Any]) -> None:
-        if isinstance(records, str | bytes | Mapping) or not isinstance(records, Iterable):
+        indexed = hasattr(records, "__getitem__") and isinstance(records, Sized)  # as torch's Dataset
+        if isinstance(records, str | bytes | Mapping) or not (indexed or isinstance(records, Iterable)):
             raise DataError(f"{name} must be a sequence of records, not a {type(records).__name__}")
         self.name = name
         # They are read twice: for the digest, and again if the cache lacks them.
@@ -63,7 +65,8 @@ class MemorySource:
             yield Chunk(f"{self.name}, index", rows), done
 
     def _rows(self) -> Iterator[Row]:
-        for index, record in enumerate(self._records):
+        count = len(self._records) if isinstance(self._records, Sized) else None
+        for index, record in enumerate(itertools.islice(self._records, count)):
             try:
                 line = json.dumps(record, default=_plain)
             except (TypeError, ValueError, RecursionError) as error:

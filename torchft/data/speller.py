@@ -22,6 +22,7 @@ Span = tuple[int, int]
 
 _MARK = "\N{WIGGLY VERTICAL LINE}"  # rare, and left alone by a template's trim and tojson
 _BREAK, _REAL_MARK = _MARK + "0", _MARK + "1"
+_UNIT = re.compile(r"<[^<>\s]+>| ?\w+|.", re.DOTALL)
 _ID_SIZE = array("I").itemsize
 
 
@@ -29,6 +30,12 @@ def any_of(spellings: Iterable[str]) -> str:
     """A pattern for the longest of `spellings` that matches; for none, one that never matches."""
     longest_first = sorted(set(spellings), key=lambda text: (-len(text), text))
     return "|".join(map(re.escape, longest_first)) if longest_first else "(?!)"
+
+
+def common_start(first: str, second: str) -> str:
+    """What both texts start with, in whole words and <tags>. A space belongs to the word after it."""
+    pairs = zip(_UNIT.findall(first), _UNIT.findall(second), strict=False)
+    return "".join(unit for unit, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 class Speller:
@@ -107,5 +114,5 @@ class Speller:
             steps.append(spec["normalizer"])
         spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
         for token in spec["added_tokens"]:
-            token["normalized"] &= not token["special"]
+            token["normalized"] &= not self._reserved.fullmatch(token["content"])
         return tokenizers.Tokenizer.from_str(json.dumps(spec))

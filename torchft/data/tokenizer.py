@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from torchft.data.vocabularies import SAMPLE_TEXT, Settings, read_vocabulary
 from torchft.errors import DataError
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+_MARKER = re.compile(r"<\|\w+\|>")
 _KEPT_SETTINGS = ("model_max_length", "padding_side")
 
 
@@ -86,11 +88,13 @@ def load_tokenizer(path: Path, model: ModelConfig) -> Tokenizer:
         raise DataError(f"cannot read the tokenizer {file}: {error}") from None
     template = _find_template(file.parent, settings, model)
     new = [token for token in dict.fromkeys(model.add_tokens) if backend.token_to_id(token) is None]
-    # Those that the template writes mark turns, so that the data must not be able to spell them.
-    backend.add_tokens(
-        [AddedToken(token, normalized=False, special=token in (template or "")) for token in model.add_tokens]
-    )
-    return Tokenizer(backend, settings, template, [backend.token_to_id(token) for token in new])
+    # A <|marker|> that the template writes is special, so that decoders leave it out of a reply.
+    markers = _MARKER.findall(template or "")
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    wanted = [token for token in model.add_tokens if token not in known]
+    backend.add_tokens([AddedToken(token, normalized=False, special=token in markers) for token in wanted])
+    added_ids = [id_ for id_ in map(backend.token_to_id, new) if id_ is not None]
+    return Tokenizer(backend, settings, template, added_ids)
 
 
 def _find_file(path: Path) -> Path:

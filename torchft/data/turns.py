@@ -6,10 +6,9 @@ or writes it differently once it is history, and where the prompt has the same w
 
 import re
 from contextlib import suppress
-from os.path import commonprefix
 
 from torchft.data.bad_record import BadRecordError
-from torchft.data.speller import Span, any_of
+from torchft.data.speller import Span, any_of, common_start
 from torchft.data.template import Message, Template
 from torchft.errors import DataError
 
@@ -34,36 +33,32 @@ _TOOLS = [{"type": "function", "function": {"name": _OFFERED, "description": "d"
 
 
 class Turns:
-    def __init__(self, template: Template, specials: list[str]) -> None:
+    def __init__(self, template: Template, added_tokens: list[str]) -> None:
         self._template = template
-        self._special = re.compile(any_of(specials))
+        self._added = re.compile(any_of(added_tokens))
         try:
             text = template.render(_CHAT)
             prompt = _after(template.render(_CHAT[:1], prompt=True), _ASK)
-            closed = _after(template.render(_CHAT[:1]), _ASK)
+            asked = template.render(_CHAT[:1])
         except BadRecordError as error:
             raise _unusable(f"given a plain one of four turns, {error}") from None
-        lead = commonprefix([prompt, _after(text, _ASK).partition(_REPLY)[0]])  # noqa: RUF071
+        lead = common_start(prompt, _after(text, _ASK).partition(_REPLY)[0])
         # Mistral has no header: its replies follow the end of the user's turn.
-        header = lead.removeprefix(closed).strip() or lead.strip()
+        header = lead.removeprefix(_after(asked, _ASK)).strip() or lead.strip()
         self.ending = self._first_mark(_after(text, _LAST_REPLY))
         if not header or not self.ending:
             raise _unusable(f"it writes nothing {'after' if header else 'before'} a reply")
         self._headers = [header]
         # What generation starts from is given to the model, and so not learned.
-        given = prompt.rpartition(header)[2]
-        self._given = [given, lead.rpartition(header)[2], ""]
+        self._given = [prompt.rpartition(header)[2], lead.rpartition(header)[2], ""]
         self._compile()
         if not self._finds(text, [_REPLY, _LAST_REPLY], [_ASK, _ASK_AGAIN]):
             raise _unusable("it does not open and end each reply in the same way")
         self.writes_system = _SYSTEM in self._try([{"role": "system", "content": _SYSTEM}, *_CHAT[:3]])
         self.writes_tools = _OFFERED in self._try(_CHAT[:3], _TOOLS)
         self.writes_calls = self._learn_calls()
-
-    @property
-    def marks(self) -> list[str]:
-        """The spellings that `find` goes by, which must not occur in a message."""
-        return [*self._headers, self.ending]
+        # What only the template may write. Some tokenizers do not call the tokens around a turn special.
+        self.marks = [*self._headers, self.ending, *filter(str.strip, self._added.findall(asked))]
 
     def find(self, text: str) -> list[Span]:
         """Each reply with its ending."""
@@ -81,14 +76,14 @@ class Turns:
 
     def _first_mark(self, text: str) -> str:
         text = text.strip()
-        special = self._special.match(text)
-        return special[0] if special else text.partition("\n")[0].strip()
+        token = self._added.match(text)
+        return token[0] if token else text.partition("\n")[0].strip()
 
     def _learn_calls(self) -> bool:
         text = self._try(_TOOL_CHAT, _TOOLS)
         lead = _after(text, _RESULT).partition(_LAST_REPLY)[0]
-        if self._headers[0] not in lead and (specials := self._special.findall(lead)):
-            self._headers.append(specials[-1])  # as Mistral's [/TOOL_RESULTS]
+        if self._headers[0] not in lead and (tokens := self._added.findall(lead.strip())):
+            self._headers.append(tokens[-1])  # as Mistral's [/TOOL_RESULTS]
             self._compile()
         return self._finds(text, [_CALLED, _LAST_REPLY], [_ASK, _RESULT])
 
