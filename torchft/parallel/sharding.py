@@ -21,10 +21,13 @@ class Sharding:
     groups: list[FSDPModule]
     stay_gathered: bool
     reduce_once: bool
+    join_replicas_once: bool = False
 
     def before_micro_batch(self, last: bool) -> None:
         for group in self.groups:
             group.set_requires_gradient_sync(last or not self.reduce_once, recurse=False)
+            if self.join_replicas_once:
+                group.set_requires_all_reduce(last, recurse=False)
             group.set_reshard_after_backward(last or not self.stay_gathered, recurse=False)
 
     def release(self) -> None:
@@ -73,7 +76,9 @@ def parallelize(
     if on_gpu and not one_shard:
         for group, following in pairwise(groups):
             group.set_modules_to_forward_prefetch([following])
-    return Sharding([*groups, shard(model, False)], not reshard, reduce_once)
+    # Until the replicas are joined, a shard's gradient stays on the device in the reduce dtype.
+    costs_no_memory = policy.reduce == policy.trainable and not config.cpu_offload
+    return Sharding([*groups, shard(model, False)], not reshard, reduce_once, costs_no_memory)
 
 
 def _weights(module: nn.Module, trainable: bool) -> set[nn.Parameter]:
