@@ -5,6 +5,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -67,6 +68,10 @@ def test_ctrl_c_on_a_terminal_saves_and_leaves_nothing_behind(tmp_path):
                 if not ranks and b"tokens/s" in shown:
                     ranks = psutil.Process(script.pid).children(recursive=True)
                     os.killpg(script.pid, signal.SIGINT)
+                if b"resumes it" in chunk:  # as they exit, which must not change the outcome
+                    time.sleep(0.1)
+                    with suppress(ProcessLookupError):
+                        os.kill(ranks[0].pid, signal.SIGTERM)
         assert script.wait(60) == 75, shown
     finally:
         script.kill()
@@ -74,4 +79,8 @@ def test_ctrl_c_on_a_terminal_saves_and_leaves_nothing_behind(tmp_path):
     assert_saved_and_stopped(folder / "runs" / "debug")
     assert ranks and not any(is_alive(rank.pid) for rank in ranks)
     assert b"\x1b[2K" in shown  # the bar redraws its line
-    assert not [word for word in (b"Traceback", b"warning", b"Warning", b"elastic") if word in shown]
+    assert not [
+        word
+        for word in (b"Traceback", b"warning", b"Warning", b"elastic", b"before training")
+        if word in shown
+    ]

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 import socket
 import sys
 import time
@@ -36,7 +35,6 @@ class Ending:
         return cls(**json.loads(text))
 
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 STOPPED_EARLY = Ending(exit_codes.STOPPED, "stopped before training began; the same command starts again")
 
 

@@ -8,6 +8,7 @@ from torchft.cli import exit_codes
 from torchft.cli.launcher.job import read_job
 from torchft.cli.launcher.stop import JobEnded, StopRequest
 from torchft.cli.options import add_config_argument, load_config
+from torchft.cli.signals import on_stop_signals
 from torchft.cli.streams import outliving_the_reader
 
 VARIABLES = """environment variables:
@@ -25,9 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with outliving_the_reader():
+    stop = StopRequest()
+    with outliving_the_reader(), on_stop_signals(stop.handle):
         try:
-            _launch(args, StopRequest())
+            _launch(args, stop)
         except JobEnded as end:
             if end.ending.message:
                 print(end.ending.message, file=sys.stderr)

@@ -7,14 +7,14 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
 from torchft.cli import exit_codes
 from torchft.cli.closing import closing_lines
-from torchft.cli.failure import LAUNCHER_PID, STOP_SIGNALS, STOPPED_EARLY, report, report_error
+from torchft.cli.failure import LAUNCHER_PID, STOPPED_EARLY, report, report_error
 from torchft.cli.options import add_config_argument, load_config
+from torchft.cli.signals import on_stop_signals
 from torchft.cli.streams import outliving_the_reader
 from torchft.config import Config
 from torchft.sinks.metrics import EvalMetrics, StepMetrics
@@ -43,7 +43,13 @@ def run(args: argparse.Namespace) -> int:
 
 def _train(config: Config, stack: ExitStack) -> int:
     progress = _Progress()
-    stack.enter_context(_quitting_until_started(progress))
+
+    def quit_unless_started(_: int) -> None:
+        # Set-up has nothing to lose, and unwinding it would wait for downloads and for other ranks.
+        if not progress.started:
+            os._exit(report(STOPPED_EARLY))
+
+    stack.enter_context(on_stop_signals(quit_unless_started))  # the Trainer takes over for its loop
     if "TORCHELASTIC_RUN_ID" in os.environ:
         parent = int(os.environ.get(LAUNCHER_PID, os.getppid()))
         threading.Thread(target=_stop_when_orphaned, args=(parent,), daemon=True).start()
@@ -83,23 +89,6 @@ class _Progress:
     def close(self) -> None:
         if self._console:
             self._console.close()
-
-
-@contextmanager
-def _quitting_until_started(progress: _Progress) -> Iterator[None]:
-    """Handle the stop signals outside the loop, where the Trainer does not."""
-
-    def handle(*_: object) -> None:
-        # Set-up has nothing to lose, and unwinding it would wait for downloads and for other ranks.
-        if not progress.started:
-            os._exit(report(STOPPED_EARLY))
-
-    previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _stop_when_orphaned(parent: int) -> None:

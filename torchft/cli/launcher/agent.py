@@ -20,13 +20,14 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 
 from torchft.cli.exit_codes import CRASHED, FINISHED, STOPPED
-from torchft.cli.failure import STOP_SIGNALS, STOPPED_EARLY, Ending, report_file
+from torchft.cli.failure import STOPPED_EARLY, Ending, report_file
 from torchft.cli.launcher.job import Job
 from torchft.cli.launcher.rendezvous import Board, Rendezvous
 from torchft.cli.launcher.stop import JobEnded, StopRequest
 from torchft.config import Config
 from torchft.errors import TorchftError
 from torchft.runs.directory import RunDirectory
+from torchft.train.stopping import STOP_SIGNALS
 
 logger = logging.getLogger(__name__)
 

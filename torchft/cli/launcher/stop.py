@@ -3,7 +3,7 @@
 import signal
 import time
 
-from torchft.cli.failure import STOP_SIGNALS, STOPPED_EARLY, Ending
+from torchft.cli.failure import STOPPED_EARLY, Ending
 
 
 class JobEnded(BaseException):
@@ -21,10 +21,8 @@ class StopRequest:
         self.signal: int | None = None
         self.impatient = False  # Ctrl-C came after an earlier request
         self._since = 0.0
-        for number in STOP_SIGNALS:
-            signal.signal(number, self._handle)
 
-    def _handle(self, number: int, _: object) -> None:
+    def handle(self, number: int) -> None:
         if self.signal is None:
             self.signal, self._since = number, time.monotonic()
             if not self.ranks_running:
