@@ -1,6 +1,6 @@
 """torchft beside TRL on a CPU, on the same examples, a step each in turn. docs/performance.md has the method.
 
-python -m benchmarks.speed gsm8k_train.jsonl [lora] [full] [memory] [scaling] [start] [result] [--system-tokens 512]
+python -m benchmarks.speed gsm8k_train.jsonl [lora] [full] [memory] [scaling] [start] [result]
 python -m benchmarks.speed preference_dpo_en_demo.json dpo
 """
 
@@ -103,9 +103,7 @@ def compare_steps(ours, theirs):
     print(f"  {'each step':34} torchft {rates.round()}   TRL {their_rates.round()}")
     show("peak resident MiB", peak_mib(ours), peak_mib(theirs))
     done, possible = median(np.array(ours.values("flops")) / ours.values("seconds")), matrix_rate()
-    print(
-        f"  torchft does {done / 1e9:.0f} GFLOP/s: {done / possible:.0%} of a large product's {possible / 1e9:.0f}"
-    )
+    print(f"  torchft does {done / 1e9:.0f} GFLOP/s: {done / possible:.0%} of a large product's rate")
 
 
 def throughput(job, records):
@@ -186,7 +184,7 @@ def dpo(job, records, longest):
     show("peak resident MiB", *map(peak_mib, sides))
 
 
-def main():
+def main(argv=None):
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -200,7 +198,7 @@ def main():
     parser.add_argument("--trl-batch", type=int, default=1, help="examples in one of TRL's micro-batches")
     parser.add_argument("--held-out", type=int, default=32, help="examples, for result")
     parser.add_argument("--longest", type=int, default=256, help="tokens in a sequence, for dpo")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     works = {
         "lora": throughput,
         "full": lambda job, records: throughput(replace(job, lora=False), records),

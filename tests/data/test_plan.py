@@ -1,6 +1,7 @@
 """The step plan."""
 
-import os
+from itertools import pairwise, takewhile
+from operator import eq
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ def outline_of(examples):
     )
     sequences = [sequence for sequence, _ in entries]
     lengths = np.array([len(sequence) for sequence in sequences], np.int32)
-    shared = [len(os.path.commonprefix(pair)) for pair in zip(["", *sequences], sequences, strict=False)]
+    shared = [len(list(takewhile(bool, map(eq, a, b)))) for a, b in pairwise(["", *sequences])]
     return Outline(
         np.array([position for _, position in entries]), lengths, lengths - 1, np.array(shared, np.int32)
     )

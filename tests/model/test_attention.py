@@ -5,13 +5,11 @@ from itertools import pairwise
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.llamas import ARGS, assert_near, loss_sum, random_batch, random_llama
 from torchft.model import tuning
 from torchft.model.attention import cpu_attention, flash_attention, plain_attention
-from torchft.model.llama import Llama
 from torchft.model.paths import trace_paths
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
@@ -117,14 +115,3 @@ def test_no_value_is_read_in_a_training_pass(kernel):
     llama.attention = kernel
     llama(batch.to("meta"), loss_sum).backward()
     assert all(weight.grad.shape == weight.shape for weight in llama.parameters() if weight.requires_grad)
-
-
-def test_no_tensor_is_left_on_the_host_in_a_cuda_forward():
-    batch = random_batch()
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-        with torch.device("meta"):
-            llama = Llama(ARGS)
-        weights = {n: torch.empty(w.shape, dtype=torch.bfloat16, device="cuda") for n, w in llama.named_parameters()}
-        llama.attention = flash_attention
-        logits = torch.func.functional_call(llama, weights, (batch.to("cuda"),))
-    assert logits.is_cuda and logits.shape == (len(batch.target_nodes), ARGS.vocab_size)

@@ -56,7 +56,7 @@ def test_each_needed_prefix_is_one_node(examples):
 def test_each_sequence_gets_the_logits_that_it_has_alone(examples):
     batch = build_micro_batch(examples, share=True, seed=0)
     logits = FULL(batch)
-    for number, sequence in enumerate(sequence for example in examples for sequence in example.sequences):
+    for number, sequence in enumerate(sequence for each in examples for sequence in each.sequences):
         own = batch.target_sequences == number
         assert batch.target_labels[own].tolist() == sequence.tokens[sequence.supervised].tolist()
         assert_near([logits[own]], [FULL.logits(sequence.tokens.tolist())[:-1][sequence.supervised[1:]]])

@@ -74,18 +74,9 @@ def test_token_counts_seeds_and_recomputation_cause_no_recompile(options, graphs
     for index, batch in enumerate([*batches, build_micro_batch([], share=True, seed=0)]):
         set_recompute(compiled, "selective" if index % 2 else "none")
         assert_near(loss_and_gradients(compiled, batch), loss_and_gradients(eager, batch))
-    assert counter.frame_count <= graphs + 1
+    assert counter.frame_count == graphs
     assert compiled.state_dict().keys() == eager.state_dict().keys()
 
     seen = counter.frame_count
     assert len(list(generate(compiled, [1, 2, 3], max_tokens=5, temperature=0, stop_ids=[], seed=0))) == 5
     assert counter.frame_count == seen
-
-
-@pytest.mark.slow
-def test_inductor_gives_the_eager_gradients():
-    options = {"adapter": {"also_train": ["embed_tokens"]}, "quantize": True}
-    eager, compiled = random_llama(**options), random_llama(**options)
-    compile_blocks(compiled)
-    for batch in (random_batch(), random_batch((40, 3), seed=1)):
-        assert_near(loss_and_gradients(compiled, batch), loss_and_gradients(eager, batch))

@@ -69,7 +69,7 @@ def test_the_levels_are_the_papers_normal_quantiles():
     quantiles = torch.special.ndtri(
         torch.cat([torch.linspace(1 - edge, 0.5, 8), torch.linspace(0.5, edge, 9)[1:]])
     )
-    assert nf4.LEVELS == pytest.approx((quantiles / quantiles.max()).tolist(), abs=1e-5)
+    assert list(nf4.LEVELS) == pytest.approx((quantiles / quantiles.max()).tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize("width", [64, 576, 100])

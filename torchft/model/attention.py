@@ -104,7 +104,7 @@ def _along(paths: Paths, *tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def _flash_arguments(paths: Paths) -> tuple:
-    """Query bounds, key bounds, their longest spans, no dropout, and a causal mask aligned to the last key."""
+    """Query and key bounds, their longest spans, no dropout, and a causal mask aligned to the last key."""
     return paths.own_bounds, paths.bounds, max(paths.own_lengths), max(paths.lengths), 0.0, True
 
 

@@ -42,6 +42,7 @@ class BlockContext:
     attend: Callable[[Tensor, Tensor, Tensor], Tensor]
     seed: int
     rows: Tensor | None  # the only nodes whose output is wanted
+    generating: bool  # a token at a time, which is not worth compiling for
 
 
 class Block(nn.Module):
@@ -70,8 +71,7 @@ class Block(nn.Module):
         return self._compute(x, context)
 
     def _compute(self, x: Tensor, context: BlockContext) -> Tensor:
-        # Generation feeds one token at a time, which is not worth compiling for.
-        before, after = self.halves if len(x) > 1 else (before_attention, after_attention)
+        before, after = (before_attention, after_attention) if context.generating else self.halves
         masks = [projection.dropout_mask(len(x), context.seed) for projection in self.early_projections]
         attended = context.attend(*before(self, x, context.cos, context.sin, *masks)).flatten(1)
         if context.rows is not None:

@@ -68,7 +68,7 @@ class Llama(nn.Module):
         for index, block in enumerate(self.model.layers):
             attend = caches[index] if caches else partial(kernel, paths=batch.paths)
             rows = batch.row_nodes if index == self.args.n_layers - 1 else None
-            x = block(x, BlockContext(cos, sin, attend, batch.seed, rows))
+            x = block(x, BlockContext(cos, sin, attend, batch.seed, rows, generating=bool(caches)))
         head = Head(self.model.norm(x), self.lm_head.weight, batch)
         return objective(batch, head) if objective else head.logits()
 

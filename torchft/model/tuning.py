@@ -32,18 +32,24 @@ def compile_blocks(llama: Llama, backend: str | Callable = "inductor") -> None:
 
 
 def _compile(half: Callable, backend: str | Callable) -> Callable:
-    from torch._dynamo import maybe_mark_dynamic
-    from torch._functorch import config as autograd_config
+    import torch._dynamo
+    import torch._functorch.config
 
     compiled = torch.compile(half, backend=backend, fullgraph=True)
 
-    def run(block: Block, *tensors: Tensor | None) -> Any:
-        for tensor in tensors:
+    def run(block: Block, x: Tensor, *others: Tensor | None) -> Any:
+        if len(x) < 2:  # a graph for any count of tokens does not cover one
+            return half(block, x, *others)
+        for tensor in (x, *others):
             if tensor is not None:
-                maybe_mark_dynamic(tensor, 0)
-        # Merging equal expressions would keep what backward means to make again, unpacked weights above all.
-        with autograd_config.patch(cse=False):
-            return compiled(block, *tensors)
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        with (
+            # Merging equal expressions would keep what backward means to make again, such as NF4 weights.
+            torch._functorch.config.patch(cse=False),
+            # A model needs up to three graphs of each half, and all models of a process share the limit.
+            torch._dynamo.config.patch(recompile_limit=64),
+        ):
+            return compiled(block, x, *others)
 
     return run
 

@@ -1,0 +1,31 @@
+"""The benchmarks at a tiny size, so that they keep working."""
+
+import json
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_gpu_benchmark_reports_every_run(capsys):
+    from benchmarks import gpu
+
+    gpu.main(["--tiny"])
+    rows = {line[:10].strip(): line[10:].split() for line in capsys.readouterr().out.splitlines()}
+    for name, _, _ in gpu.WORKS:
+        assert len(rows[name]) == 6 and all(float(rate) > 0 for rate in rows[name][:2])
+
+
+def test_the_speed_benchmark_finds_the_same_losses_as_trl(tiny_model, tmp_path, capsys):
+    from benchmarks import speed
+
+    data = tmp_path / "sums.jsonl"
+    data.write_text(
+        "".join(json.dumps({"question": f"{n}+{n}?", "answer": f"{2 * n}"}) + "\n" for n in range(9))
+    )
+    speed.main(
+        [str(data), "result", "--model", str(tiny_model), "--steps", "2", "--batch", "2", "--held-out", "3"]
+    )
+    lines = capsys.readouterr().out.splitlines()
+    compared = [line for line in lines if "loss before" in line or "first-step loss" in line]
+    assert len(compared) == 2 and all(line.endswith("ratio 1.00") for line in compared)
