@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from torchft import Config, Trainer
+from torchft.model.tuning import reuse_host_memory
 
 METHODS = {"lora": None, "qlora": "nf4"}
 STEPS, BATCH, HELD_OUT = 16, 4, 32
@@ -36,6 +37,7 @@ def main():
         "train_data": first_records(args.train, STEPS * BATCH),
         "eval_data": first_records(args.test, HELD_OUT),
     }
+    reuse_host_memory()
     for method in args.methods:
         with tempfile.TemporaryDirectory() as run_dir:
             values = {
