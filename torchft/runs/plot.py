@@ -25,8 +25,8 @@ _FROM_ZERO = {"lr", "grad_norm", "tokens_per_s", "peak_memory_bytes"}
 _NOISY = {"loss", "grad_norm", "tokens_per_s"}
 _MARKED_POINTS = 30  # a curve of up to so many points shows each
 _SMOOTHED_POINTS = 50  # a noisy curve is averaged over its length divided by this
-_CHECKPOINT = {"marker": "^", "markersize": 4, "linestyle": "none"}
-_RESUME = {"linestyle": "--", "linewidth": 1}
+_CHECKPOINT: dict[str, Any] = {"marker": "^", "markersize": 4, "linestyle": "none"}
+_RESUME: dict[str, Any] = {"linestyle": "--", "linewidth": 1}
 _STYLE = {
     "text.parse_math": False,  # a run may be called lr_$1$
     "text.usetex": False,

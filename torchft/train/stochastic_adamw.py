@@ -50,9 +50,9 @@ class StochasticAdamW(torch.optim.Optimizer):
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    self._step_parameter(parameter, group)
+                    self._step_parameter(parameter, parameter.grad, group)
 
-    def _step_parameter(self, parameter: nn.Parameter, group: dict[str, Any]) -> None:
+    def _step_parameter(self, parameter: nn.Parameter, gradient: Tensor, group: dict[str, Any]) -> None:
         state = self.state[parameter]
         if not state:
             state["step"] = torch.tensor(0)
@@ -62,7 +62,7 @@ class StochasticAdamW(torch.optim.Optimizer):
         step = int(state["step"])
         generator = torch.Generator(parameter.device)
         generator.manual_seed(derive_seed(self._seed, step, self._names[parameter], self._shard_index))
-        tensors = (parameter.grad, parameter, state["exp_avg"], state["exp_avg_sq"])
+        tensors = (gradient, parameter, state["exp_avg"], state["exp_avg_sq"])
         for grad, *stored in zip(*(_local(t).view(-1).split(PIECE_ELEMENTS) for t in tensors), strict=True):
             # float() copies a bf16 piece and is an fp32 piece itself, which is so updated in place.
             weight, mean, square = exact = [piece.float() for piece in stored]
