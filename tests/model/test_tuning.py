@@ -1,10 +1,14 @@
 """Recomputation and compile change memory and speed only."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests.support.llamas import ARGS, assert_near, kept_bytes, loss_and_gradients, random_batch, random_llama
+from tests.support.ranks import run_ranks
+from tests.support.runs import tiny_config, train
 from torchft.data.batches import build_micro_batch
 from torchft.model.generation import generate
 from torchft.model.tuning import compile_blocks, set_recompute
@@ -80,3 +84,19 @@ def test_token_counts_seeds_and_recomputation_cause_no_recompile(options, graphs
     seen = counter.frame_count
     assert len(list(generate(compiled, [1, 2, 3], max_tokens=5, temperature=0, stop_ids=[], seed=0))) == 5
     assert counter.frame_count == seen
+
+
+@pytest.mark.slow
+def test_compiled_blocks_train_alike_when_they_are_sharded_and_recomputed(tiny_model, tmp_path):
+    def losses(compiled):
+        from torchft.parallel import sharding
+
+        sharding.compile_blocks = partial(compile_blocks, backend="aot_eager")
+        layout = {"compile": compiled, "reshard_after_forward": True, "recompute": "selective"}
+        overrides = {f"parallel.{key}": value for key, value in layout.items()}
+        return [
+            metrics.loss for metrics in train(tiny_config(tmp_path / str(compiled), tiny_model, overrides))
+        ]
+
+    eager, compiled = run_ranks(2, lambda: [losses(False), losses(True)], join=True)[0]
+    assert compiled == pytest.approx(eager, rel=1e-5)

@@ -6,6 +6,7 @@ dealing the largest examples out first balances better. The one with the shorter
 
 import heapq
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from torchft.data.examples import Outline
 UNSHARED_BUDGETS = 8
 # The length at which attention costs a sequence as much as everything else does, for models of 3 to 8B.
 _ATTENTION_LENGTH = 32_768
+_BISECTIONS = 8  # which balance micro-batches to 0.4% of the dearest
 
 _Split = list[tuple[float, list[int]]]  # each micro-batch's cost and members
 
@@ -91,18 +93,21 @@ def _split_in_order(examples: _Examples, ranks: int, budget: int) -> _Split:
     cuts = _cuts(fits)
     places = -(-(len(cuts) - 1) // ranks) * ranks
     added = examples.cost - _cost(examples.shared)
-    low, high = 0.0, float(examples.cost.sum())
-    while high - low > 1:
+
+    def costs(cuts: list[int]) -> np.ndarray:
+        starts = np.array(cuts[:-1])
+        return np.add.reduceat(added, starts) + _cost(examples.shared[starts])
+
+    low, high = 0.0, float(costs(cuts).max())
+    for _ in range(_BISECTIONS):
         limit = (low + high) / 2
         trial = _cuts(np.minimum(fits, _reach(examples.cost, added, limit)))
         if len(trial) - 1 <= places:
             cuts, high = trial, limit
         else:
             low = limit
-    starts = cuts[:-1]
-    costs = np.add.reduceat(added, starts) + _cost(examples.shared[starts])
     members = examples.position.tolist()
-    split = [(cost, members[a:b]) for cost, a, b in zip(costs.tolist(), starts, cuts[1:], strict=True)]
+    split = [(cost, members[a:b]) for cost, (a, b) in zip(costs(cuts).tolist(), pairwise(cuts), strict=True)]
     return split + [(0.0, []) for _ in range(places - len(split))]
 
 

@@ -30,16 +30,20 @@ def attend_to_history(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     is_causal, grouped = q.shape[2] == k.shape[2], q.shape[1] != k.shape[1]
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=grouped)[
-        0
-    ].transpose(0, 1)
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=grouped)
+    return out[0].transpose(0, 1)
+
+
+def _along(paths: Paths, *tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x.index_select(0, paths.nodes) for x in tensors) if paths.shares else tensors
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor, paths: Paths) -> Tensor:
     """SDPA, path by path. It runs anywhere."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys, values = (x.float()[paths.nodes].to(x.dtype).split(paths.lengths) for x in (k, v))
+        # Gathered in fp32, so that a shared node's gradients are summed in it.
+        keys, values = (x.to(q.dtype).split(paths.lengths) for x in _along(paths, k.float(), v.float()))
         return torch.cat(list(map(attend_to_history, q.split(paths.own_lengths), keys, values)))
 
     if paths.shares and torch.is_grad_enabled():
@@ -97,10 +101,6 @@ class _RunAttention(torch.autograd.Function):
 
 def cpu_attention(q: Tensor, k: Tensor, v: Tensor, paths: Paths) -> Tensor:
     return _RunAttention.apply(q, k, v, paths)
-
-
-def _along(paths: Paths, *tensors: Tensor) -> tuple[Tensor, ...]:
-    return tuple(x.index_select(0, paths.nodes) for x in tensors) if paths.shares else tensors
 
 
 def _flash_arguments(paths: Paths) -> tuple:

@@ -30,7 +30,10 @@ class Head:
 
     def logits(self) -> Tensor:
         """All of them at once, [targets, vocabulary] in fp32: the plain form of what follows."""
-        return F.linear(self._hidden[self._batch.target_rows], self._weight).float()
+        return self._logits(slice(None))
+
+    def _logits(self, targets: slice) -> Tensor:
+        return F.linear(self._hidden.index_select(0, self._batch.target_rows[targets]), self._weight).float()
 
     def loss_sum(self) -> Tensor:
         """The cross-entropy of each target, times its weight, summed."""
@@ -47,8 +50,7 @@ class Head:
         """`score(logits, targets)` gives a number for each of a slice of the targets. Their weighted sum."""
 
         def chunk_sum(targets: slice) -> Tensor:
-            logits = F.linear(self._hidden[self._batch.target_rows[targets]], self._weight).float()
-            return (score(logits, targets) * self._batch.target_weights[targets]).sum()
+            return (score(self._logits(targets), targets) * self._batch.target_weights[targets]).sum()
 
         chunks = _even_slices(len(self._batch.target_rows), self._hidden.device.type)
         return torch.stack([checkpoint(chunk_sum, targets, use_reentrant=False) for targets in chunks]).sum()

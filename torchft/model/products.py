@@ -1,5 +1,7 @@
 """Large matrix products, by the faster of the CPU's two libraries."""
 
+import os
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -19,6 +21,13 @@ def _is_cpu_fp32(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
 
 
+@cache
+def _limit_kernel_caches() -> None:
+    """By default 1,024 kernels of 0.6 MB stay, though each micro-batch has shapes of its own."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "64")
+
+
 def _copy(x: Tensor) -> Tensor:
     """`x.contiguous()`, on all threads: torch transposes a matrix on one."""
     return x[None].contiguous()[0]
@@ -28,6 +37,7 @@ def product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
     """left @ right, plus `onto`, which is overwritten. Not differentiable."""
     if not (_PREFER_ONEDNN and _is_cpu_fp32(left) and left.numel() * right.shape[1] >= _SMALLEST):
         return left @ right if onto is None else onto.addmm_(left, right)
+    _limit_kernel_caches()
     # oneDNN needs a copy of a transposed left side, so it is given the smaller of the two.
     if not left.is_contiguous() and len(left) > right.shape[1]:
         result = product(right.T, left.T).T
