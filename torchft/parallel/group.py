@@ -38,7 +38,8 @@ def _agree_on_attempt(store: dist.Store, rank: int, size: int, patience: timedel
     if rank == 0:
         attempt = str(store.add("attempts", 1))
         tokens = store.multi_get([f"{attempt}/seat/{other}" for other in range(1, size)])
-        store.multi_set([token.decode() for token in tokens], [attempt] * len(tokens))
+        for seated in tokens:
+            store.set(seated.decode(), attempt)
         return attempt
     token, deadline = uuid.uuid4().hex, time.monotonic() + patience.total_seconds()
     while not store.check([token]):

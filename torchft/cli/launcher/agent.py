@@ -13,8 +13,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from subprocess import Popen
-from typing import Any
+from typing import Any, cast
 
+from torch.distributed import Store
 from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
@@ -50,13 +51,13 @@ class Agent(LocalElasticAgent):
         self._stop.ranks_running = True
         self._rounds += 1
         if self._job.max_nodes > 1:
-            node, nodes = worker_group.group_rank, worker_group.group_world_size
+            node, nodes = cast(int, worker_group.group_rank), worker_group.group_world_size
             logger.info("starting as node %s of %s", node + 1, nodes)
         return super()._start_workers(worker_group)
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         """Wait for the round to end. Returning makes torchrun start another."""
-        board = Board(worker_group.store)
+        board = Board(cast(Store, worker_group.store))
         ending = self._watch(worker_group, board)
         regrouping = ending.code == STOPPED and board.read("regroup") and not board.read("stop")
         retrying = ending.code == CRASHED and self._crashes < self._job.max_restarts
@@ -97,7 +98,7 @@ class Agent(LocalElasticAgent):
                 board.post("stop")
             # The ranks agree on a stop, so it is enough for one node to ask.
             may_grow = group.group_rank == 0 and not stopping and not regrouping
-            if may_grow and board.attempt(group.spec.rdzv_handler.num_nodes_waiting):
+            if may_grow and board.attempt(lambda: group.spec.rdzv_handler.num_nodes_waiting() > 0):
                 regrouping = True
                 logger.info("another node has come: saving, to go on with it")
                 board.post("regroup")
@@ -137,8 +138,9 @@ class Agent(LocalElasticAgent):
             if directory.status().get("state") != "running" or ending.code not in (CRASHED, STOPPED):
                 return
             with directory.claim():
-                state = "failed" if ending.code == CRASHED else "stopped"
-                directory.write_status(**directory.status() | {"state": state})
+                status = directory.status()
+                status["state"] = "failed" if ending.code == CRASHED else "stopped"
+                directory.write_status(**status)
 
     def _end_ranks(self) -> None:
         self._signal_ranks(signal.SIGTERM)

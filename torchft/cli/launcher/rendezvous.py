@@ -73,6 +73,7 @@ class Rendezvous(DynamicRendezvousHandler):
         info.store.set(f"is_host/{info.rank}", "1" if self.is_host else "0")
         answers = info.store.multi_get([f"is_host/{node}" for node in range(info.world_size)])
         rank = (info.rank - answers.index(max(answers))) % info.world_size
+        assert info.bootstrap_store_info is not None
         return RendezvousInfo(info.store, rank, info.world_size, info.bootstrap_store_info)
 
 
