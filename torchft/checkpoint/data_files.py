@@ -117,7 +117,8 @@ class _Writer(dcp.FileSystemWriter):
         if shard.numel():
             assert item.tensor_data is not None
             written.seek(start)
-            data_start = start + torch._C.PyTorchFileReader(written).get_record_offset("data/0")
+            archive: Any = torch._C.PyTorchFileReader(written)  # its stubs lack this method
+            data_start = start + archive.get_record_offset("data/0")
             offsets = list(item.tensor_data.chunk.offsets)
             self.pieces.append((item.index.fqn, Piece(file, data_start, offsets, list(shard.shape))))
         return WriteResult(item.index, stream.size - start, _StorageInfo(file, start, stream.size - start))

@@ -118,7 +118,7 @@ def _nearest(word: str, options: Iterable[str]) -> str:
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """Sections to dotted keys. An empty or absent section stays under its own name."""
     sections = {key.partition(".")[0] for key in all_keys()}
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, table in values.items():
         if isinstance(table, Mapping) and table:
             flat |= {find_key(f"{name}.{key}").name: value for key, value in table.items()}

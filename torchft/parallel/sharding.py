@@ -40,6 +40,7 @@ def parallelize(
     model: Llama, mesh: DeviceMesh, config: ParallelConfig, policy: DtypePolicy, *, reduce_once: bool
 ) -> Sharding:
     """Shard a model that is on the meta device. `config` has its automatic choices made already."""
+    assert config.recompute != "auto"
     set_recompute(model, config.recompute)
     if config.compile:
         compile_blocks(model)

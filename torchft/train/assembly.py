@@ -76,7 +76,7 @@ def _sample(base: Weights) -> str:
     digest = hashlib.sha256()
     names = sorted(base.shapes)
     for name in names[:: max(1, len(names) // 8)]:
-        digest.update(base.read(name, slice(0, 1)).contiguous().view(torch.uint8).numpy())
+        digest.update(base.read(name, slice(0, 1)).contiguous().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
 
 

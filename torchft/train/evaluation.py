@@ -55,8 +55,8 @@ class Evaluator:
 
 def evaluate_model(opened: OpenModel, paths: list[str]) -> tuple[float, int]:
     """An unsharded model's mean cross-entropy on some files, and how many examples they hold."""
-    config = opened.inputs.config.replace({"data.eval": paths, "data.eval_fraction": None})
-    dataset = open_dataset(config.data.eval, config.data, opened.inputs.tokenizer)
+    config = opened.inputs.config
+    dataset = open_dataset(paths, config.data, opened.inputs.tokenizer)
     logger.info("data: %s", dataset.summary())
     opened.inputs.check_length(dataset.longest)
     budget = config.train.micro_batch_tokens or config.data.max_seq_len

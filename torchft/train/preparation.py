@@ -133,11 +133,12 @@ def _settle_layout(
     saved: dict[str, Any] | None,
 ) -> tuple[Config, Plan, dict[str, Any]]:
     """Make the planner's choices, or keep the saved ones where the same was asked of the same devices."""
+    device_bytes = min(world.ranks.gather(total_memory(world.device, world.local_size)))
     asked = config.parallel.model_dump(exclude={"timeout_seconds"}) | {
         "micro_batch_tokens": config.train.micro_batch_tokens,
         "ranks": world.size,
         "device": world.device.type,
-        "device_bytes": min(world.ranks.gather(total_memory(world.device, world.local_size))),
+        "device_bytes": device_bytes,
     }
     if saved and saved["layout"]["asked"] == asked:
         config = config.replace(saved["layout"]["chosen"])
@@ -146,7 +147,7 @@ def _settle_layout(
         inputs.args,
         policy,
         ranks=world.size,
-        device_bytes=asked["device_bytes"],
+        device_bytes=device_bytes,
         device_type=world.device.type,
         longest=longest,
     )
