@@ -15,7 +15,8 @@ from torchft.errors import (
 )
 
 if TYPE_CHECKING:
-    from torchft.checkpoint import CheckpointManager, ModelState, OptimizerState
+    from torchft.checkpoint.manager import CheckpointManager
+    from torchft.checkpoint.states import ModelState, OptimizerState
     from torchft.config import Config
     from torchft.model.llama import Llama
     from torchft.precision import DtypePolicy
@@ -51,14 +52,14 @@ __all__ = [
 # Imported on first use, so that help and config errors do not wait for torch.
 _HOMES = {
     "Callback": "train.callbacks",
-    "CheckpointManager": "checkpoint",
+    "CheckpointManager": "checkpoint.manager",
     "Config": "config",
     "DtypePolicy": "precision",
     "EarlyStopping": "train.callbacks",
     "Llama": "model.llama",
-    "ModelState": "checkpoint",
+    "ModelState": "checkpoint.states",
     "Objective": "train.objectives",
-    "OptimizerState": "checkpoint",
+    "OptimizerState": "checkpoint.states",
     "Trainer": "train.trainer",
     "load_model": "runs.saved",
 }

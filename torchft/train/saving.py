@@ -6,8 +6,9 @@ from typing import Any
 
 from torch.distributed.checkpoint.stateful import Stateful
 
-from torchft.checkpoint import Checkpoint, CheckpointManager, ModelState, OptimizerState
-from torchft.checkpoint.store import find_checkpoint
+from torchft.checkpoint.manager import CheckpointManager
+from torchft.checkpoint.states import ModelState, OptimizerState
+from torchft.checkpoint.store import Checkpoint, find_checkpoint
 from torchft.config import CheckpointConfig
 from torchft.errors import CheckpointError
 from torchft.model.args import ModelArgs

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from torch.distributed.checkpoint.stateful import Stateful
 
-from torchft.checkpoint import Checkpoint, CheckpointManager
+from torchft.checkpoint.manager import CheckpointManager
+from torchft.checkpoint.store import Checkpoint
 from torchft.config import Config
 from torchft.data.dataset import Dataset
 from torchft.data.loader import Loader

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 
-from torchft.checkpoint import Checkpoint
+from torchft.checkpoint.store import Checkpoint
 from torchft.config import Config
 from torchft.data.loader import Work
 from torchft.errors import TrainingError
