@@ -21,7 +21,7 @@ def show_run():
 def test_piped_output_is_plain_lines(capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     show_run()
-    figures = "loss 1.2500  grad_norm 0.5  lr 1.00e-03  2,500 tokens/s  1.00 GiB  10% shared  0:00:00 left"
+    figures = "loss 1.2500  grad_norm 0.5  lr 1.00e-03  2,500 tokens/s  1.00 GiB  0:00:00 left  10% shared"
     assert capsys.readouterr().out.splitlines() == [
         f"step 3/4  {figures}  skipped",
         f"step 4/4  {figures}",

@@ -43,11 +43,11 @@ class Console:
         if self._bar is None:
             parts += [f"grad_norm {metrics.grad_norm:.3g}", f"lr {metrics.lr:.2e}", *_named(metrics.extra)]
         parts += [f"{metrics.tokens_per_s:,.0f} tokens/s", f"{metrics.peak_memory_bytes / 2**30:.2f} GiB"]
+        parts.append(f"{self._time_left(metrics)} left")
         if metrics.computed_tokens < metrics.tokens:
             parts.append(f"{1 - metrics.computed_tokens / metrics.tokens:.0%} shared")
         if metrics.mfu is not None:
             parts.append(f"MFU {metrics.mfu:.0%}")
-        parts.append(f"{self._time_left(metrics)} left")
         if metrics.skipped:
             parts.append("skipped")
         if self._bar is None:
