@@ -28,7 +28,7 @@ def reference(request, tmp_path_factory, tiny_model):
     [
         (1, {"train.micro_batch_tokens": 1}),
         (1, {"train.micro_batch_tokens": 250, "parallel.recompute": "full"}),
-        (2, {"train.micro_batch_tokens": 150}),
+        pytest.param(2, {"train.micro_batch_tokens": 150}, marks=pytest.mark.slow),
         pytest.param(2, {"train.micro_batch_tokens": 100, "parallel.replicate": 2}, marks=pytest.mark.slow),
         pytest.param(
             3,

@@ -24,7 +24,8 @@ def stopped(tmp_path, tiny_model):
     return config
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
 def test_resume_from_every_step_of_three_epochs(tmp_path, tiny_model, method, ranks):
     rows = [{"prompt": f"Count to {n}.", "completion": " ".join(map(str, range(n)))} for n in range(1, 8)]
