@@ -13,8 +13,6 @@ from torchft.model.init import initial_value
 from torchft.model.llama import Llama
 from torchft.model.lora import add_adapter
 
-CARRIERS = [torch.float32, torch.bfloat16, torch.float16]
-
 
 def on_meta(adapter=None, **changes):
     with torch.device("meta"):
@@ -73,12 +71,11 @@ def test_the_levels_are_the_papers_normal_quantiles():
 
 
 @pytest.mark.parametrize("width", [64, 576, 100])
-@pytest.mark.parametrize("carrier", CARRIERS)
-def test_each_weight_becomes_the_nearest_level_of_its_block(carrier, width):
+def test_each_weight_becomes_the_nearest_level_of_its_block(width):
     torch.manual_seed(0)
     rows = torch.randn(6, width) * torch.tensor([1, 0, 1e-12, 1e12, 0.02, 3])[:, None]
-    packed = nf4.pack(rows, carrier)
-    assert packed.shape == (6, nf4.packed_width(width, carrier)) and packed.dtype == carrier
+    packed = nf4.pack(rows)
+    assert packed.nbytes == 6 * nf4.packed_row_bytes(width)
     expected = []
     for block in rows.split(64, dim=1):
         choices = block.abs().amax(1, keepdim=True) * torch.tensor(nf4.LEVELS)
@@ -88,10 +85,9 @@ def test_each_weight_becomes_the_nearest_level_of_its_block(carrier, width):
 
 
 @pytest.mark.parametrize("dim, ffn_dim", [(64, 128), (576, 1536), (896, 4864), (4096, 11008), (3584, 18944)])
-@pytest.mark.parametrize("carrier", CARRIERS)
-def test_projections_take_four_and_a_half_bits_a_weight(carrier, dim, ffn_dim):
+def test_projections_take_four_and_a_half_bits_a_weight(dim, ffn_dim):
     llama = on_meta({}, dim=dim, ffn_dim=ffn_dim)
-    nf4.quantize_projections(llama, carrier)
+    nf4.quantize_projections(llama)
     for projection in llama.blocks[1].early_projections + llama.blocks[1].late_projections:
         assert projection.quantized and not projection.weight.requires_grad
         assert 8 * projection.weight.nbytes == 4.5 * projection.in_features * projection.out_features

@@ -139,3 +139,26 @@ def test_nf4_takes_the_same_bits_and_gives_the_same_losses_on_any_ranks(tmp_path
         bits = 8 * sum(run_ranks(ranks, packed_bytes, config)) / (2 * (3 * 64 * 64 + 3 * 64 * 128))
         assert 4.5 <= bits <= 4.6
         assert logged(tmp_path / str(ranks)) == pytest.approx(logged(tmp_path / "1"), rel=1e-4)
+
+
+@pytest.mark.parametrize("layout", [{}, RESHARD], ids=["kept", "resharded"])
+def test_packed_weights_are_never_gathered_in_16_bits(tmp_path, tiny_model, layout):
+    """On CUDA, FSDP's copy would rewrite each word that reads as a 16-bit NaN."""
+    config = tiny_config(tmp_path, tiny_model, SMALL | MIXED | QLORA | layout)
+
+    def gathered():
+        seen = []
+
+        def note(block, _):
+            projection = block.mlp.up_proj
+            seen.append((projection.weight.view(torch.int32).clone(), projection.lora_A.dtype))
+
+        with Trainer(config) as trainer:
+            trainer.model.blocks[1].register_forward_pre_hook(note)
+            own = local(trainer.model.blocks[1].mlp.up_proj.weight).clone()
+            trainer.fit()
+        return own, *seen[-1]
+
+    (first, whole, adapter_dtype), (second, *_) = run_ranks(2, gathered)
+    assert first.dtype == torch.float32 and adapter_dtype == torch.bfloat16
+    assert whole.equal(torch.cat([first, second]).view(torch.int32))

@@ -27,10 +27,10 @@ def random_llama(adapter=None, quantize=False, dtype=torch.float32, **changes):
     llama.to(dtype)
     if quantize:
         dense = dict(llama.named_parameters())
-        nf4.quantize_projections(llama, dtype)
+        nf4.quantize_projections(llama)
         for name, weight in llama.named_parameters():
             if name.endswith("_proj.weight"):
-                weight.data = nf4.pack(dense[name].data, dtype)
+                weight.data = nf4.pack(dense[name].data)
     return llama
 
 

@@ -61,6 +61,8 @@ def _groups(job: Job, layout: Layout) -> tuple[list[Weight], list[Weight]]:
         return root, block
     if job.shards == 1 and not job.config.parallel.cpu_offload and policy.frozen == policy.compute:
         return trainable(all_weights(job)), []
+    if packed := [weight for weight in block if weight.packed]:
+        return root + [weight for weight in block if not weight.packed] * job.args.n_layers, packed
     if not layout.reshard_after_forward:
         return root + trainable(block) * job.args.n_layers, frozen(block)
     return root, block

@@ -6,7 +6,7 @@ from math import ceil
 
 from torchft.memory.job import Job
 from torchft.model.args import ModelArgs
-from torchft.model.nf4 import packed_width
+from torchft.model.nf4 import packed_row_bytes
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Weight:
     columns: int
     trainable: bool
     itemsize: int  # as stored
+    packed: bool = False
 
     def elements(self, shards: int) -> int:
         """On one of `shards` ranks. FSDP splits the rows, and pads the last ranks to the first's size."""
@@ -66,8 +67,8 @@ def block_weights(job: Job) -> list[Weight]:
     weights = [_weight(job, size, 1, trains(job, "norm")) for size in norms]
     for name, (outputs, inputs) in projections(args).items():
         if job.config.model.quantize:
-            carrier = job.policy.compute
-            weights.append(Weight(outputs, packed_width(inputs, carrier), False, carrier.itemsize))
+            size = job.policy.compute.itemsize  # the unit in which gathered weights are counted
+            weights.append(Weight(outputs, packed_row_bytes(inputs) // size, False, size, packed=True))
         else:
             weights.append(_weight(job, outputs, inputs, adapter is None))
         if args.qkv_bias and name in ("q_proj", "k_proj", "v_proj"):

@@ -1,7 +1,7 @@
 """4-bit NormalFloat weights, as in the QLoRA paper: 4.5 bits a weight with the scales.
 
 A packed row is its codes, two a byte, then an fp32 scale for each block of 64 weights. So any slice of
-rows stands alone, and FSDP can shard it. The bytes are typed as the compute dtype, which FSDP never casts.
+rows stands alone, and FSDP can shard it.
 """
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 BLOCK = 64
 _CODE_BYTES, _SCALE_BYTES = BLOCK // 2, 4
+# FSDP takes floats only. Some packed words read as NaN, and CUDA's batched copy rewrites a 16-bit NaN.
+CARRIER = torch.float32
 
 # Quantiles of the normal distribution, scaled to [-1, 1], with an exact zero.
 LEVELS = (
@@ -28,11 +30,11 @@ def _levels(device: torch.device) -> Tensor:
     return torch.tensor(LEVELS, dtype=torch.float32).to(device, non_blocking=True)
 
 
-def packed_width(in_features: int, carrier: torch.dtype) -> int:
-    return _blocks(in_features) * (_CODE_BYTES + _SCALE_BYTES) // carrier.itemsize
+def packed_row_bytes(in_features: int) -> int:
+    return _blocks(in_features) * (_CODE_BYTES + _SCALE_BYTES)
 
 
-def pack(rows: Tensor, carrier: torch.dtype) -> Tensor:
+def pack(rows: Tensor) -> Tensor:
     """Each weight as the nearest level, in units of the largest magnitude in its block."""
     blocks = F.pad(rows.float(), (0, -rows.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK)).contiguous()
     scales = blocks.abs().amax(-1, keepdim=True)
@@ -40,23 +42,28 @@ def pack(rows: Tensor, carrier: torch.dtype) -> Tensor:
     units = blocks / scales.clamp_min(torch.finfo(torch.float32).tiny)
     codes = torch.bucketize(units, (levels[1:] + levels[:-1]) / 2, out_int32=True).to(torch.uint8).flatten(1)
     pairs = codes[:, 0::2] << 4 | codes[:, 1::2]
-    return torch.cat([pairs, scales.flatten(1).view(torch.uint8)], 1).view(carrier)
+    return torch.cat([pairs, scales.flatten(1).view(torch.uint8)], 1).view(CARRIER)
 
 
 def unpack(packed: Tensor, in_features: int, dtype: torch.dtype) -> Tensor:
     blocks = _blocks(in_features)
     pairs = packed.view(torch.uint8)[:, : blocks * _CODE_BYTES]
-    scales = packed.view(torch.float32)[:, -blocks:]
+    scales = packed[:, -blocks:]
     levels = _levels(packed.device)
     values = F.embedding(pairs.int(), torch.cartesian_prod(levels, levels))
     values = values.view(len(packed), blocks, BLOCK).mul_(scales[:, :, None])
     return values.flatten(1)[:, :in_features].to(dtype)
 
 
-def quantize_projections(llama: nn.Module, carrier: torch.dtype) -> None:
+def quantize_projections(llama: nn.Module) -> None:
     """Give each block's projections room for packed weights, to be filled with `pack`."""
     for module in llama.get_submodule("model.layers").modules():
         if isinstance(module, nn.Linear):
-            shape = (module.out_features, packed_width(module.in_features, carrier))
-            module.weight = nn.Parameter(module.weight.new_empty(shape, dtype=carrier), requires_grad=False)
+            shape = (module.out_features, packed_row_bytes(module.in_features) // CARRIER.itemsize)
+            module.weight = nn.Parameter(module.weight.new_empty(shape, dtype=CARRIER), requires_grad=False)
             module.quantized = True  # type: ignore[assignment]
+
+
+def packed_weights(module: nn.Module) -> set[nn.Parameter]:
+    """These hold bytes and not numbers, so nothing may cast them."""
+    return {part.get_parameter("weight") for part in module.modules() if getattr(part, "quantized", False)}

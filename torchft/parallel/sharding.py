@@ -2,16 +2,25 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, cast
+from typing import cast
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 
 from torchft.config import ParallelConfig
 from torchft.model.llama import Llama
+from torchft.model.nf4 import packed_weights
 from torchft.model.tuning import compile_blocks, set_recompute
 from torchft.precision import DtypePolicy
+
+Weights = set[nn.Parameter]
 
 
 @dataclass(frozen=True)
@@ -45,42 +54,48 @@ def parallelize(
     if config.compile:
         compile_blocks(model)
 
-    on_gpu = mesh.device_type == "cuda"
-    options: dict[str, Any] = {
-        "mesh": mesh,
-        "mp_policy": MixedPrecisionPolicy(policy.compute, policy.reduce, cast_forward_inputs=False),
-    }
-    if config.cpu_offload:
-        options["offload_policy"] = CPUOffloadPolicy(pin_memory=on_gpu)
+    on_gpu, one_shard = mesh.device_type == "cuda", mesh.size() == config.replicate
+    frozen, packed = _weights(model, trainable=False), packed_weights(model)
+    reshard = bool(config.reshard_after_forward)
+    offload = CPUOffloadPolicy(pin_memory=on_gpu) if config.cpu_offload else OffloadPolicy()
 
-    def shard(module: nn.Module, reshard: bool, leave: set[nn.Parameter] | None = None) -> FSDPModule:
-        fully_shard(module, reshard_after_forward=reshard, ignored_params=leave, **options)
+    def shard(module: nn.Module, weights: Weights, reshard: bool = False) -> FSDPModule:
+        """Make a group of those of the module's weights that are among `weights`."""
+        gathered_as = None if packed and weights is packed else policy.compute
+        fully_shard(
+            module,
+            mesh=mesh,
+            reshard_after_forward=reshard,
+            mp_policy=MixedPrecisionPolicy(gathered_as, policy.reduce, cast_forward_inputs=False),
+            offload_policy=offload,
+            ignored_params=set(module.parameters()) - weights,
+        )
         return cast(FSDPModule, module)
 
-    blocks = list(model.model.layers)
-    frozen = _weights(model, trainable=False)
-    reshard = bool(config.reshard_after_forward)
-    one_shard = mesh.size() == config.replicate
+    def shard_blocks(weights: Weights) -> list[FSDPModule]:
+        groups = [shard(block, weights, reshard) for block in model.blocks]
+        if on_gpu and not one_shard:
+            for group, following in pairwise(groups):
+                group.set_modules_to_forward_prefetch([following])
+        return groups
 
     if frozen and one_shard and not config.cpu_offload and policy.frozen == policy.compute:
         # There is nothing to gather, and FSDP would only keep a second copy of the base.
-        return Sharding([shard(model, False, leave=frozen)], True, reduce_once)
+        return Sharding([shard(model, _weights(model, trainable=True))], True, reduce_once)
 
-    if frozen and not reshard:
-        # The root takes the whole adapter, so that the blocks hold only weights that can stay gathered.
-        root = shard(model, False, leave=_weights(model.model.layers, trainable=False))
-        for block in blocks:
-            shard(block, False, leave=_weights(block, trainable=True)).set_reshard_after_backward(False)
-        return Sharding([root], True, reduce_once)
+    if packed or (frozen and not reshard):
+        # The root takes the whole adapter. The blocks keep only what may stay gathered, or must not be cast.
+        in_blocks = packed or _weights(model.model.layers, trainable=False)
+        root = shard(model, set(model.parameters()) - in_blocks)
+        for block in shard_blocks(in_blocks):
+            block.set_reshard_after_backward(reshard)
+        return Sharding([root], not reshard, reduce_once)
 
-    groups = [shard(block, reshard) for block in blocks]
-    if on_gpu and not one_shard:
-        for group, following in pairwise(groups):
-            group.set_modules_to_forward_prefetch([following])
+    groups = [*shard_blocks(set(model.parameters())), shard(model, set(model.parameters()))]
     # Until the replicas are joined, a shard's gradient stays on the device in the reduce dtype.
     costs_no_memory = policy.reduce == policy.trainable and not config.cpu_offload
-    return Sharding([*groups, shard(model, False)], not reshard, reduce_once, costs_no_memory)
+    return Sharding(groups, not reshard, reduce_once, costs_no_memory)
 
 
-def _weights(module: nn.Module, trainable: bool) -> set[nn.Parameter]:
+def _weights(module: nn.Module, trainable: bool) -> Weights:
     return {weight for weight in module.parameters() if weight.requires_grad == trainable}

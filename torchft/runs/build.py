@@ -104,7 +104,7 @@ def build_model(args: ModelArgs, config: Config, policy: DtypePolicy) -> Llama:
     for weight in model.parameters():
         weight.data = weight.data.to(policy.storage(weight.requires_grad))
     if config.model.quantize:
-        nf4.quantize_projections(model, policy.compute)
+        nf4.quantize_projections(model)
     return model
 
 
@@ -121,10 +121,8 @@ def load_weights(model: Llama, base: Weights, inputs: Inputs, policy: DtypePolic
 @torch.no_grad()
 def fill(model: Llama, weights: Weights, policy: DtypePolicy) -> None:
     """Copy this rank's rows of each weight into place, a piece at a time, casting each value once."""
-    packed = {
-        f"{name}.weight" for name, module in model.named_modules() if getattr(module, "quantized", False)
-    }
-    parameters = dict(model.named_parameters())
+    parameters, quantized = dict(model.named_parameters()), nf4.packed_weights(model)
+    packed = {name for name, held in parameters.items() if held in quantized}
     expected = {
         name: weights.shapes[name] if name in packed else held.shape for name, held in parameters.items()
     }
@@ -136,7 +134,7 @@ def fill(model: Llama, weights: Weights, policy: DtypePolicy) -> None:
             for dtype in {parameter.dtype, policy.compute}:
                 refuse_overflow(name, values, dtype, 'Set precision.policy to "bf16-mixed" or "fp32"')
             if name in packed:
-                values = nf4.pack(values.to(local.device), parameter.dtype)
+                values = nf4.pack(values.to(local.device))
             local[rows.start - first : rows.stop - first].copy_(values)
     log_narrowing(
         (weights.dtypes[name], held.dtype) for name, held in parameters.items() if name not in packed

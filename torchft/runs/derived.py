@@ -65,7 +65,7 @@ class MergedWeights:
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
         weight = self._weights.read(name, rows).to(self.dtypes[name])
         if name in self._quantized:
-            weight = nf4.unpack(nf4.pack(weight, torch.float32), weight.shape[1], torch.float32)
+            weight = nf4.unpack(nf4.pack(weight), weight.shape[1], torch.float32)
         if name not in self._adapted:
             return weight
         down = self._weights.read(name.replace("weight", "lora_A")).float()
