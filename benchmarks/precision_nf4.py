@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from torchft import Config, Trainer
-from torchft.model.tuning import reuse_host_memory
+from torchft.cli.process import reuse_host_memory
 
 METHODS = {"lora": None, "qlora": "nf4"}
 STEPS, BATCH, HELD_OUT = 16, 4, 32

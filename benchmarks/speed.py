@@ -6,6 +6,8 @@ python -m benchmarks.speed preference_dpo_en_demo.json dpo
 
 import argparse
 import json
+import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -92,71 +94,114 @@ def peak_mib(side):
     return side.turns[-1]["peak"] / 2**20
 
 
-def compare_steps(ours, theirs):
-    (loss, *_), (their_loss, *_) = ours.values("loss"), theirs.values("loss")
-    show("first-step loss", loss, their_loss, 5)
-    if abs(loss - their_loss) > 1e-4 * their_loss:
-        raise SystemExit("the first-step losses differ, so the two are not doing the same work")
+def wall_seconds(side):
+    return sum(turn["seconds"] for turn in side.turns)
+
+
+def compare_steps(ours, peers, matrix_rates):
+    """torchft beside the fastest of TRL's settings."""
     tokens = np.array(ours.values("tokens"))
-    rates, their_rates = (tokens / side.values("seconds") for side in (ours, theirs))
-    show(f"tokens/s, median of {len(tokens)} steps", median(rates), median(their_rates))
-    print(f"  {'each step':34} torchft {rates.round()}   TRL {their_rates.round()}")
+    rates = {side: tokens / side.values("seconds") for side in [ours, *peers]}
+    for side, each in rates.items():
+        name = "torchft" if side is ours else f"TRL at batch {side.job.trl_batch}"
+        print(f"  {name:34} {each.round()} tokens/s, median {median(each):.0f}")
+        if abs(side.values("loss")[0] / ours.values("loss")[0] - 1) > 1e-4:
+            raise SystemExit("the first-step losses differ, so the two are not doing the same work")
+    theirs = max(peers, key=lambda side: median(rates[side]))
+    show("first-step loss", ours.values("loss")[0], theirs.values("loss")[0], 5)
+    show(f"tokens/s, median of {len(tokens)} steps", median(rates[ours]), median(rates[theirs]))
     show("peak resident MiB", peak_mib(ours), peak_mib(theirs))
-    done, possible = median(np.array(ours.values("flops")) / ours.values("seconds")), matrix_rate()
-    print(f"  torchft does {done / 1e9:.0f} GFLOP/s: {done / possible:.0%} of a large product's rate")
+    done = np.array(ours.values("flops")) / ours.values("seconds")
+    share = median(done / matrix_rates)
+    print(f"  torchft does {median(done) / 1e9:.0f} GFLOP/s: {share:.0%} of a large product's rate")
 
 
-def throughput(job, records):
+def race(job, trl_batches, steps=None):
+    """torchft, TRL at each batch size, and the machine's matrix rate right after each of torchft's steps."""
+    ours, matrix_rates = Side(OURS, job), []
+    peers = [Side(THEIRS, replace(job, trl_batch=batch)) for batch in trl_batches]
+
+    def after_turn(side):
+        if side is ours and side.turns[-1]["event"] == "step":
+            matrix_rates.append(matrix_rate())
+
+    take_turns([ours, *peers], steps, after_turn)
+    return ours, peers, matrix_rates
+
+
+def throughput(job, records, trl_batches):
     write_examples(job, train=records[: job.steps * job.batch])
-    compare_steps(*take_turns([Side(OURS, job), Side(THEIRS, job)], job.steps))
+    compare_steps(*race(job, trl_batches, job.steps))
 
 
 def memory(job, records):
     """TRL at batch 1 with glibc's defaults, which is its smallest; torchft as its command runs it."""
-    job = replace(job, steps=1, micro_batch_tokens=512, trl_batch=1)
-    write_examples(job, train=records[: job.batch])
-    ours, theirs = take_turns([Side(OURS, job), Side(THEIRS, replace(job, reuse_memory=False))], 1)
-    show("peak resident MiB", peak_mib(ours), peak_mib(theirs))
+    job = replace(job, micro_batch_tokens=512)
+    write_examples(job, train=records[: job.steps * job.batch])
+    ours, theirs = take_turns([Side(OURS, job), Side(THEIRS, replace(job, reuse_memory=False))], job.steps)
+    show(f"peak resident MiB, {job.steps} steps", peak_mib(ours), peak_mib(theirs))
 
 
 def scaling(job, records):
-    """A step, then a step of the same examples ten times over, with nothing shared."""
-    job, results = replace(job, steps=1, micro_batch_tokens=512, share=False), []
-    for copies in (1, 10):
-        write_examples(job, train=records[: job.batch] * copies)
-        (side,) = take_turns([Side(OURS, replace(job, batch=job.batch * copies))], 1)
-        results.append(np.array([*side.values("tokens"), *side.values("seconds"), peak_mib(side)]))
-    for what, one, ten in zip(["tokens", "seconds", "peak resident MiB"], *results, strict=True):
+    """Ten steps beside one step of all their examples, a micro-batch each in turn, with nothing shared."""
+    job = replace(job, micro_batch_tokens=512, share=False, short_turns=True)
+    write_examples(job, train=records[: 10 * job.batch])
+    jobs = [replace(job, steps=10), replace(job, steps=1, batch=10 * job.batch)]
+    small, large = [Side(OURS, each) for each in jobs]
+    take_turns([small, large])
+
+    def per_step(side):
+        working = side.values("seconds", "pass") + side.values("seconds")
+        peak = side.values("peak")[-1] / 2**20
+        return sum(side.values("tokens")) / side.job.steps, sum(working) / side.job.steps, peak
+
+    names = ["tokens a step", "seconds a step", "peak resident MiB"]
+    for what, one, ten in zip(names, per_step(small), per_step(large), strict=True):
         print(f"  {what:34} {one:9.1f} and {ten:9.1f}   ratio {ten / one:.2f}")
 
 
+def seconds_to_first_step(job, command):
+    config = configure(job).replace({"export.final": False})
+    file = Path(job.folder, "start.toml")
+    file.write_text(config.to_toml())
+    words = [sys.executable, "-m", "torchft", command, "--config", file, "--run.dir", config.run.dir]
+    started = time.perf_counter()
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        (seconds,) = [time.perf_counter() - started for line in process.stdout if line.startswith("step 1/")]
+    return seconds
+
+
 def start(job, records):
-    """From starting the interpreter to the end of a first step, of one example."""
-    rounds, job = job.steps, replace(job, steps=1, batch=1, trl_batch=1)
-    write_examples(job, train=records)
+    """From starting the interpreter to the end of a first step, of one example. Round 0 warms caches."""
+    rounds, job = job.steps, replace(job, steps=1, batch=1)
+    write_examples(job, train=records[:64])
     seconds = [
         [
-            sum(turn["seconds"] for turn in take_turns([Side(name, job)], 1)[0].turns)
-            for name in (OURS, THEIRS)
+            seconds_to_first_step(job, "train"),
+            seconds_to_first_step(job, "launch"),
+            wall_seconds(*take_turns([Side(THEIRS, job)], 1)),
         ]
-        for _ in range(rounds)
+        for _ in range(1 + rounds)
     ]
-    show(f"seconds, median of {rounds}", *np.median(seconds, axis=0), 1)
+    alone, launched, theirs = np.median(seconds[1:], axis=0)
+    show(f"`train`, median of {rounds}, seconds", alone, theirs, 1)
+    show("`launch`, which run_train.sh runs", launched, theirs, 1)
 
 
-def result(job, records, held_out):
+def result(job, records, trl_batches, held_out):
     """A whole run: start, evaluate, train, evaluate, save. The held-out records are the file's last."""
     job = replace(job, evaluate=True)
     write_examples(job, train=records[: job.steps * job.batch], eval=records[-held_out:])
-    sides = take_turns([Side(OURS, job), Side(THEIRS, job)])
+    ours, peers, matrix_rates = race(job, trl_batches)
+    sides = [ours, min(peers, key=wall_seconds)]
     for index, moment in enumerate(["before", "after"]):
         show(f"held-out loss {moment}", *(side.values("loss", "eval")[index] for side in sides), 4)
-    show("wall seconds", *(sum(turn["seconds"] for turn in side.turns) for side in sides))
-    compare_steps(*sides)
+    show("wall seconds", *map(wall_seconds, sides))
+    compare_steps(ours, peers, matrix_rates)
 
 
-def dpo(job, records, longest):
-    """An epoch over the file's first short ShareGPT pairs, with each side's reference passes."""
+def dpo(job, records, trl_batches, longest):
+    """An epoch over the file's first ShareGPT pairs of up to `longest` tokens, reference passes included."""
     job, roles = replace(job, dpo=True), {"human": "user", "gpt": "assistant", "system": "system"}
     dataset = tokenize(job, train=records).train
     lengths = {id: max(len(s.tokens) for s in dataset.example(id).sequences) for id in dataset.ids}
@@ -177,9 +222,11 @@ def dpo(job, records, longest):
     chosen = tokenize(job, train=rows).train
     if len(chosen) < job.steps * job.batch or chosen.longest > longest:
         raise SystemExit("the file has too few short pairs: raise --longest")
-    sides = take_turns([Side(OURS, job), Side(THEIRS, job)], job.steps)
+    ours, peers, _ = race(job, trl_batches, job.steps)
+    sides = [ours, min(peers, key=lambda side: sum(side.values("seconds")))]
     print(f"  {len(rows)} pairs, {sum(sides[0].values('tokens'))} tokens")
     show("first-step loss", *(side.values("loss")[0] for side in sides), 5)
+    show("last-step loss", *(side.values("loss")[-1] for side in sides), 5)
     show("pairs/s", *(len(rows) / sum(side.values("seconds")) for side in sides), 3)
     show("peak resident MiB", *map(peak_mib, sides))
 
@@ -195,25 +242,27 @@ def main(argv=None):
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--system-tokens", type=int, default=0, help="of a common system prompt")
     parser.add_argument("--micro-batch-tokens", type=int, help="torchft's; default: its own choice")
-    parser.add_argument("--trl-batch", type=int, default=1, help="examples in one of TRL's micro-batches")
+    parser.add_argument(
+        "--trl-batch", type=int, nargs="+", default=[1], help="micro-batch sizes; TRL's fastest counts"
+    )
     parser.add_argument("--held-out", type=int, default=32, help="examples, for result")
-    parser.add_argument("--longest", type=int, default=256, help="tokens in a sequence, for dpo")
+    parser.add_argument("--longest", type=int, default=1024, help="tokens in a sequence, for dpo")
     args = parser.parse_args(argv)
     works = {
-        "lora": throughput,
-        "full": lambda job, records: throughput(replace(job, lora=False), records),
+        "lora": lambda job, records: throughput(job, records, args.trl_batch),
+        "full": lambda job, records: throughput(replace(job, lora=False), records, args.trl_batch),
         "memory": memory,
         "scaling": scaling,
         "start": start,
-        "result": lambda job, records: result(job, records, args.held_out),
-        "dpo": lambda job, records: dpo(job, records, args.longest),
+        "result": lambda job, records: result(job, records, args.trl_batch, args.held_out),
+        "dpo": lambda job, records: dpo(job, records, args.trl_batch, args.longest),
     }
     if not set(args.works) <= set(works):
         parser.error(f"choose from {', '.join(works)}")
 
     records = read_records(args.data)
     system = system_prompt(args.model, records, args.system_tokens) if args.system_tokens else None
-    settings = {"system": system, "micro_batch_tokens": args.micro_batch_tokens, "trl_batch": args.trl_batch}
+    settings = {"system": system, "micro_batch_tokens": args.micro_batch_tokens}
     for work in args.works:
         print(
             f"{work}: {args.model}, fp32, {torch.get_num_threads()} threads, torch {torch.__version__}",

@@ -30,8 +30,8 @@ def configure(job):
 
 
 class Pauses:
-    def __init__(self, pause):
-        self.pause, self.flops = pause, 0
+    def __init__(self, pause, short_turns):
+        self.pause, self.short_turns, self.flops = pause, short_turns, 0
 
     def on_start(self, trainer):
         trainer.model.register_forward_pre_hook(self.count)
@@ -39,6 +39,8 @@ class Pauses:
 
     def count(self, model, inputs):
         self.flops += model.flops(inputs[0]) if model.training else 0
+        if self.short_turns:
+            self.pause("pass")
 
     def on_step(self, trainer, metrics):
         flops, self.flops = self.flops, 0
@@ -49,5 +51,5 @@ class Pauses:
 
 
 def train(job, pause):
-    with Trainer(configure(job), callbacks=[Pauses(pause)]) as trainer:
+    with Trainer(configure(job), callbacks=[Pauses(pause, job.short_turns)]) as trainer:
         trainer.fit()

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -24,6 +25,7 @@ class Job:
     evaluate: bool = False  # before the first step and after the last
     micro_batch_tokens: int | None = None  # torchft's
     share: bool = True  # torchft's train.share_prefixes
+    short_turns: bool = False  # torchft pauses before each micro-batch too
     trl_batch: int = 1  # examples in one of TRL's micro-batches
     reuse_memory: bool = True  # glibc's thresholds as `torchft train` sets them
 
@@ -36,8 +38,9 @@ class Side:
     """The module `name`'s `train(job, pause)`, which runs only inside `turn`."""
 
     def __init__(self, name: str, job: Job):
+        self.job = job
         self._command = [sys.executable, "-m", "benchmarks.speed_turns", name, json.dumps(asdict(job))]
-        self._log = Path(job.folder) / f"{name}.log"
+        self._log = Path(job.folder) / f"{name}-{id(self)}.log"
         self._process: subprocess.Popen | None = None
         self.turns: list[dict] = []
 
@@ -65,13 +68,17 @@ class Side:
             self._process.communicate()
 
 
-def take_turns(sides: list[Side], steps: int | None = None) -> list[Side]:
+def take_turns(
+    sides: list[Side], steps: int | None = None, after_turn: Callable[[Side], None] = lambda side: None
+) -> list[Side]:
     """Alternate until each side has taken `steps` steps, or else has ended."""
     waiting = list(sides)
     try:
         while waiting:
             side = waiting.pop(0)
-            if side.turn()["event"] != "end" and len(side.values("seconds")) != steps:
+            event = side.turn()["event"]
+            after_turn(side)
+            if event != "end" and len(side.values("seconds")) != steps:
                 waiting.append(side)
     finally:
         for side in sides:
@@ -95,7 +102,7 @@ def _serve(name: str, job: Job) -> None:
             sys.exit()
 
     if job.reuse_memory:
-        from torchft.model.tuning import reuse_host_memory
+        from torchft.cli.process import reuse_host_memory
 
         reuse_host_memory()
     importlib.import_module(f"benchmarks.{name}").train(job, pause)

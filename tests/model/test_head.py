@@ -8,7 +8,7 @@ from tests.support.llamas import assert_near, loss_and_gradients, random_batch, 
 from torchft.data.batches import build_micro_batch
 from torchft.model.head import Head, chunk_rows
 
-BATCH = random_batch(lengths=(300, 2, 290))
+BATCH = random_batch(lengths=(540, 2, 530))
 
 
 def whole_log_probs(batch, head):

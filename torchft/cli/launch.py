@@ -8,6 +8,7 @@ from torchft.cli import exit_codes
 from torchft.cli.launcher.job import read_job
 from torchft.cli.launcher.stop import JobEnded, StopRequest
 from torchft.cli.options import add_config_argument, load_config
+from torchft.cli.process import lasting_imports
 from torchft.cli.signals import on_stop_signals
 from torchft.cli.streams import outliving_the_reader
 
@@ -42,7 +43,8 @@ def _launch(args: argparse.Namespace, stop: StopRequest) -> None:
     # torch prints a C++ stack for each lost connection. It reads this as it loads; the ranks keep theirs.
     level = os.environ.get("TORCH_CPP_LOG_LEVEL")
     os.environ["TORCH_CPP_LOG_LEVEL"] = level or "FATAL"
-    from torchft.cli.launcher.node import run_node
+    with lasting_imports():
+        from torchft.cli.launcher.node import run_node
 
     if level is None:
         del os.environ["TORCH_CPP_LOG_LEVEL"]

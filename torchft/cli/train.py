@@ -14,6 +14,7 @@ from torchft.cli import exit_codes
 from torchft.cli.closing import closing_lines
 from torchft.cli.failure import LAUNCHER_PID, STOPPED_EARLY, report, report_error
 from torchft.cli.options import add_config_argument, load_config
+from torchft.cli.process import lasting_imports, reuse_host_memory
 from torchft.cli.signals import on_stop_signals
 from torchft.cli.streams import outliving_the_reader
 from torchft.config import Config
@@ -54,7 +55,9 @@ def _train(config: Config, stack: ExitStack) -> int:
         parent = int(os.environ.get(LAUNCHER_PID, os.getppid()))
         threading.Thread(target=_stop_when_orphaned, args=(parent,), daemon=True).start()
 
-    from torchft.train.trainer import Trainer
+    reuse_host_memory()
+    with lasting_imports():
+        from torchft.train.trainer import Trainer
 
     trainer = stack.enter_context(Trainer(config, callbacks=[progress], handle_signals=True))
     with closing(progress):

@@ -14,7 +14,7 @@ from torchft.model.products import product
 
 def chunk_rows(device_type: str) -> int:
     """The most rows of logits that exist at once: enough to keep the device's products efficient."""
-    return 256 if device_type == "cpu" else 1024
+    return 512 if device_type == "cpu" else 1024
 
 
 def _even_slices(count: int, device_type: str) -> list[slice]:

@@ -2,8 +2,6 @@
 
 import logging
 
-import torch
-
 from torchft.formats.names import EMBEDDING, HEAD
 from torchft.formats.weights import Weights, pieces
 from torchft.runs.inputs import Inputs
@@ -37,7 +35,8 @@ def _has_twin(weights: Weights, head: str, token: int) -> bool:
     """Tokens that were never a label all got the same gradient, so their rows point the same way."""
     if token >= weights.shapes[head][0]:
         return False
-    row, alike = weights.read(head, slice(token, token + 1)).float(), 0
+    row, alike = weights.read(head, slice(token, token + 1))[0].float(), 0
     for rows in pieces(weights.shapes[head]):
-        alike += int((torch.cosine_similarity(weights.read(head, rows).float(), row) > _TWIN_COSINE).sum())
+        others = weights.read(head, rows).float()
+        alike += int((others @ row > _TWIN_COSINE * row.norm() * others.norm(dim=1)).sum())
     return alike > 1  # one of them is the row itself

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import ParamsT
 
+from torchft.checkpoint.snapshot import local_shard
 from torchft.seeds import derive_seed
 
 # The fp32 temporaries cover this many elements at a time, never a whole embedding.
@@ -63,7 +63,8 @@ class StochasticAdamW(torch.optim.Optimizer):
         generator = torch.Generator(parameter.device)
         generator.manual_seed(derive_seed(self._seed, step, self._names[parameter], self._shard_index))
         tensors = (gradient, parameter, state["exp_avg"], state["exp_avg_sq"])
-        for grad, *stored in zip(*(_local(t).view(-1).split(PIECE_ELEMENTS) for t in tensors), strict=True):
+        pieces = (local_shard(tensor).view(-1).split(PIECE_ELEMENTS) for tensor in tensors)
+        for grad, *stored in zip(*pieces, strict=True):
             # float() copies a bf16 piece and is an fp32 piece itself, which is so updated in place.
             weight, mean, square = exact = [piece.float() for piece in stored]
             _adamw(weight, grad.float(), mean, square, step, group)
@@ -80,7 +81,3 @@ def _adamw(
     square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
     denominator = square.div(1 - beta2**step).sqrt_().add_(group["eps"])
     weight.mul_(1 - lr * group["weight_decay"]).addcdiv_(mean, denominator, value=-lr / (1 - beta1**step))
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
