@@ -17,10 +17,15 @@ from torchft.errors import (
 if TYPE_CHECKING:
     from torchft.checkpoint.manager import CheckpointManager
     from torchft.checkpoint.states import ModelState, OptimizerState
+    from torchft.checkpoint.store import Checkpoint
     from torchft.config import Config
+    from torchft.model.batch import MicroBatch
+    from torchft.model.head import Head
     from torchft.model.llama import Llama
     from torchft.precision import DtypePolicy
+    from torchft.runs.export import export
     from torchft.runs.saved import load_model
+    from torchft.sinks.metrics import EvalMetrics, StepMetrics
     from torchft.train.callbacks import Callback, EarlyStopping
     from torchft.train.objectives import Objective
     from torchft.train.trainer import Trainer
@@ -29,6 +34,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Callback",
+    "Checkpoint",
     "CheckpointError",
     "CheckpointManager",
     "Config",
@@ -36,36 +42,49 @@ __all__ = [
     "DataError",
     "DtypePolicy",
     "EarlyStopping",
+    "EvalMetrics",
+    "Head",
     "Llama",
+    "MicroBatch",
     "ModelError",
     "ModelState",
     "Objective",
     "OptimizerState",
+    "StepMetrics",
     "StorageError",
     "TorchftError",
     "Trainer",
     "TrainingError",
     "UserError",
+    "export",
     "load_model",
 ]
 
 # Imported on first use, so that help and config errors do not wait for torch.
 _HOMES = {
     "Callback": "train.callbacks",
+    "Checkpoint": "checkpoint.store",
     "CheckpointManager": "checkpoint.manager",
     "Config": "config",
     "DtypePolicy": "precision",
     "EarlyStopping": "train.callbacks",
+    "EvalMetrics": "sinks.metrics",
+    "Head": "model.head",
     "Llama": "model.llama",
+    "MicroBatch": "model.batch",
     "ModelState": "checkpoint.states",
     "Objective": "train.objectives",
     "OptimizerState": "checkpoint.states",
+    "StepMetrics": "sinks.metrics",
     "Trainer": "train.trainer",
+    "export": "runs.export",
     "load_model": "runs.saved",
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'torchft' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"torchft.{_HOMES[name]}"), name)
+if not TYPE_CHECKING:  # which would take any misspelt name for one of these
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'torchft' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"torchft.{_HOMES[name]}"), name)

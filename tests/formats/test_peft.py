@@ -9,7 +9,7 @@ from tests.support.runs import tiny_config, train
 from torchft.errors import ConfigError, ModelError
 from torchft.formats.peft_config import open_adapter
 from torchft.runs.inputs import open_inputs
-from torchft.runs.saved import load_model, open_model
+from torchft.runs.saved import load_model, open_saved
 
 BOTH = ["embed_tokens", "lm_head"]
 
@@ -115,7 +115,10 @@ def test_the_base_can_be_given_and_must_fit(adapter, tiny_model, tmp_path):
     with pytest.raises(ModelError, match=r"--model\.source"):
         load_model(orphan)
     overrides = {"model.source": str(tiny_model), "precision.policy": "fp32"}
-    assert difference(open_model(orphan, overrides=overrides).model, load_model(adapter, policy="fp32")) == 0
+    assert (
+        difference(open_saved(orphan, overrides=overrides).open().model, load_model(adapter, policy="fp32"))
+        == 0
+    )
     deeper = write_tiny_model(tmp_path / "deeper", num_hidden_layers=3)
     with pytest.raises(ModelError, match=r"does not fit.*6 missing \(model.layers.2"):
-        open_model(orphan, overrides={"model.source": str(deeper)})
+        open_saved(orphan, overrides={"model.source": str(deeper)}).open()

@@ -121,7 +121,7 @@ def warnings(monkeypatch, tmp_path):
         monkeypatch.setattr(preflight_module, "host_bytes", lambda: host_gib * GIB)
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=disk_gib * GIB))
         plan = plan_for(gib=gib, overrides={"run.dir": tmp_path / "new" / "run"} | (overrides or {}))
-        return preflight(plan, plan.job.config, local_ranks=8, tokens_per_step=tokens)
+        return preflight(plan, local_ranks=8, tokens_per_step=tokens)
 
     return warn
 

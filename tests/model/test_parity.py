@@ -110,7 +110,11 @@ def test_adapter_gradients_equal_peft(targets):
 
 def reply(llama, prompt=(5, 6, 7), **changes):
     return list(
-        generate(llama, prompt, **{"max_tokens": 30, "temperature": 0, "stop_ids": [], "seed": 0} | changes)
+        generate(
+            llama,
+            prompt,
+            **{"max_tokens": 30, "temperature": 0, "stop_ids": [], "seed": 0, "device": "cpu"} | changes,
+        )
     )
 
 

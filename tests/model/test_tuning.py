@@ -10,6 +10,7 @@ from tests.support.llamas import ARGS, assert_near, kept_bytes, loss_and_gradien
 from tests.support.ranks import run_ranks
 from tests.support.runs import tiny_config, train
 from torchft.data.batches import build_micro_batch
+from torchft.errors import TrainingError
 from torchft.model.generation import generate
 from torchft.model.tuning import compile_blocks, set_recompute
 
@@ -82,7 +83,14 @@ def test_token_counts_seeds_and_recomputation_cause_no_recompile(options, graphs
     assert compiled.state_dict().keys() == eager.state_dict().keys()
 
     seen = counter.frame_count
-    assert len(list(generate(compiled, [1, 2, 3], max_tokens=5, temperature=0, stop_ids=[], seed=0))) == 5
+    assert (
+        len(
+            list(
+                generate(compiled, [1, 2, 3], max_tokens=5, temperature=0, stop_ids=[], seed=0, device="cpu")
+            )
+        )
+        == 5
+    )
     assert counter.frame_count == seen
 
 
@@ -100,3 +108,13 @@ def test_compiled_blocks_train_alike_when_they_are_sharded_and_recomputed(tiny_m
 
     eager, compiled = run_ranks(2, lambda: [losses(False), losses(True)], join=True)[0]
     assert compiled == pytest.approx(eager, rel=1e-5)
+
+
+def test_a_compiler_that_fails_is_reported_with_the_way_around_it():
+    def without_compiler(graph, inputs):
+        raise FileNotFoundError("no g++")
+
+    llama = random_llama()
+    compile_blocks(llama, without_compiler)
+    with pytest.raises(TrainingError, match=r"parallel\.compile = false"):
+        loss_and_gradients(llama, random_batch())

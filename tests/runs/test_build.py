@@ -13,7 +13,7 @@ from tests.support.models import write_tiny_model
 from tests.support.ranks import run_ranks
 from tests.support.reference import assert_same_bits, difference, reference_model, tensors_in
 from tests.support.runs import tiny_config
-from torchft.errors import ConfigError, ModelError
+from torchft.errors import ModelError
 from torchft.formats import weights as weights_module
 from torchft.formats.names import EMBEDDING, HEAD
 from torchft.precision import resolve_policy
@@ -105,7 +105,7 @@ def test_lengths_are_held_to_the_window_and_the_context(caplog):
     inputs = open_inputs(tiny_config("run"))
     windowed = replace(inputs, args=replace(inputs.args, sliding_window=64))
     windowed.check_length(64)
-    with pytest.raises(ConfigError, match=r"data\.max_seq_len to 64"):
+    with pytest.raises(ModelError, match=r"data\.max_seq_len to 64"):
         windowed.check_length(65)
     assert not caplog.records
     inputs.check_length(2049)

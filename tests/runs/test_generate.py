@@ -7,7 +7,7 @@ from tests.support.reference import reference_model
 from torchft.cli.main import main
 from torchft.config import DataConfig
 from torchft.runs import replies
-from torchft.runs.saved import open_model
+from torchft.runs.saved import open_saved
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_mistakes_are_explained(generate, words, message):
 
 
 def test_text_streams_in_whole_characters(tiny_model, monkeypatch):
-    opened = open_model(tiny_model)
+    opened = open_saved(tiny_model).open()
     tokens = iter(opened.inputs.tokenizer.encode("aé🙂b"))  # a token a byte
     monkeypatch.setattr(replies, "generate", lambda *args, **options: tokens)
     stream = replies.stream_reply(

@@ -36,7 +36,9 @@ def load_states(checkpoint: Checkpoint, states: Mapping[str, Stateful], ranks: R
         index = read_index(checkpoint, list(states))
         saved = {part: decode(checkpoint.manifest.parts[part]) for part in states}
         live = {
-            part: state.ready_for(saved[part]) if isinstance(state, OptimizerState) else state.state_dict()
+            part: state.ready_for(saved[part])
+            if isinstance(state, OptimizerState)
+            else _with_room(state.state_dict(), checkpoint.manifest.parts[part], index)
             for part, state in states.items()
         }
         tensors = take_apart(live).tensors
@@ -50,6 +52,19 @@ def load_states(checkpoint: Checkpoint, states: Mapping[str, Stateful], ranks: R
     with ranks.together():
         for part, state in states.items():
             state.load_state_dict(decode(checkpoint.manifest.parts[part], tensors.__getitem__))
+
+
+def _with_room(
+    live: dict[str, Any], encoded: dict[str, Any], index: dict[str, StoredTensor]
+) -> dict[str, Any]:
+    """A value that is still None takes whatever was saved for it, with its tensors whole and on the CPU."""
+
+    def allocate(name: str) -> torch.Tensor:
+        return torch.empty(index[name].shape, dtype=index[name].torch_dtype, device="cpu")
+
+    return {
+        key: decode(encoded.get(key), allocate) if value is None else value for key, value in live.items()
+    }
 
 
 def _tensor_differences(index: dict[str, StoredTensor], tensors: dict[str, torch.Tensor]) -> Iterator[str]:

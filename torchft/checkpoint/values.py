@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from torchft.errors import CheckpointError
 
 
@@ -16,6 +18,8 @@ def refuse(value: object, name: str) -> str:
 
 def encode(value: Any, path: tuple[Any, ...], keep_tensor: Callable[[Any, str], str] = refuse) -> Any:
     """A copy of `value` for json.dumps. `keep_tensor` takes all that is not plain, and returns its name."""
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else {"$float": str(float(value))}
     if value is None or isinstance(value, int | str):

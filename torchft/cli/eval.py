@@ -18,11 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from torchft.runs.saved import open_model
+    from torchft.runs.saved import open_saved
     from torchft.train.evaluation import evaluate_model
 
-    opened = open_model(args.model, overrides=args.overrides, best=args.best)
-    loss, examples = evaluate_model(opened, args.data)
+    saved = open_saved(args.model, overrides=args.overrides, best=args.best)
+    loss, examples = evaluate_model(saved, args.data)
     perplexity = math.exp(min(loss, 700))  # a larger power overflows
     if args.json:
         print(json.dumps({"eval_loss": loss, "perplexity": perplexity, "examples": examples}))

@@ -35,10 +35,10 @@ def run(args: argparse.Namespace) -> int:
     if not 0 <= args.temperature < math.inf:
         raise UserError("--temperature must be 0 or more")
     from torchft.runs.replies import opening_turns, stream_reply
-    from torchft.runs.saved import open_model
+    from torchft.runs.saved import open_saved
     from torchft.seeds import derive_seed
 
-    opened = open_model(args.path, overrides=args.overrides, best=args.best)
+    opened = open_saved(args.path, overrides=args.overrides, best=args.best).open()
     messages = opening_turns(opened.inputs.config.data, args.system)
     try:
         for prompt in _typed_lines() if args.prompt is None else [args.prompt]:

@@ -4,7 +4,6 @@ import os
 import shutil
 from pathlib import Path
 
-from torchft.config import Config
 from torchft.memory.plan import Plan
 from torchft.memory.sizes import format_size
 from torchft.memory.storage import disk_bytes, offloaded_bytes, snapshot_bytes
@@ -21,11 +20,11 @@ def host_bytes() -> int:
     return total if limit == "max" else min(total, int(limit))
 
 
-def preflight(plan: Plan, config: Config, *, local_ranks: int, tokens_per_step: float) -> list[str]:
+def preflight(plan: Plan, *, local_ranks: int, tokens_per_step: float) -> list[str]:
     warnings = [
         _device_warning(plan),
         _host_warning(plan, local_ranks),
-        _disk_warning(plan, Path(config.run.dir)),
+        _disk_warning(plan, Path(plan.job.config.run.dir)),
         _idle_warning(plan, tokens_per_step),
     ]
     return [warning for warning in warnings if warning]

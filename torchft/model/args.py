@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from torchft.errors import ModelError
+
 
 @dataclass(frozen=True)
 class RopeScaling:
@@ -35,6 +37,14 @@ class ModelArgs:
     qk_norm: bool = False
     # Full attention equals windowed attention up to this length; longer sequences are refused.
     sliding_window: int | None = None
+
+    def check_length(self, length: int) -> None:
+        window = self.sliding_window
+        if window is not None and length > window:
+            raise ModelError(
+                f"a sequence of {length} tokens is longer than this model's sliding window, which torchft "
+                f"does not implement: set data.max_seq_len to {window} or less"
+            )
 
     def matches(self, recorded: dict[str, Any]) -> bool:
         """Whether `asdict` recorded these arguments, perhaps before the later fields existed."""

@@ -36,17 +36,17 @@ def generate(
     temperature: float,
     stop_ids: Collection[int],
     seed: int,
+    device: torch.device,
 ) -> Iterator[int]:
     """The reply's tokens, without the one that stops it. Temperature 0 takes the likeliest each time.
 
     The model may be sharded, if all its ranks run this together with the same arguments.
     """
-    device = llama.lm_head.weight.device
     caches = [_Cache() for _ in llama.blocks]
     generator = torch.Generator().manual_seed(seed)
     tokens, position = list(prompt_ids), 0
     for _ in range(max_tokens):
-        llama.check_length(position + len(tokens))
+        llama.args.check_length(position + len(tokens))
         batch = plain_batch(torch.tensor(tokens), position, first_target=len(tokens) - 1)
         with torch.no_grad():
             logits = llama(batch.to(device), caches=caches)[0].cpu()

@@ -7,7 +7,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from torchft.errors import ModelError
 from torchft.model.args import ModelArgs
 from torchft.model.attention import Kernel, cpu_attention, plain_attention
 from torchft.model.batch import MicroBatch, plain_batch
@@ -61,7 +60,7 @@ class Llama(nn.Module):
         The objective runs in here because FSDP gathers the head's weight for this call only.
         In generation, each block's cache takes the place of the attention kernel.
         """
-        self.check_length(max(batch.paths.lengths))
+        self.args.check_length(max(batch.paths.lengths))
         x = self.model.embed_tokens(batch.tokens)
         cos, sin = rotation(self.args, batch.positions)
         kernel = self.attention or (cpu_attention if x.is_cpu else plain_attention)
@@ -79,11 +78,3 @@ class Llama(nn.Module):
     def flops(self, batch: MicroBatch) -> int:
         """The arithmetic of the products in a forward and backward pass, without any recomputation."""
         return count_flops(self.args, self.model.embed_tokens, self.blocks, self.lm_head, batch)
-
-    def check_length(self, length: int) -> None:
-        window = self.args.sliding_window
-        if window is not None and length > window:
-            raise ModelError(
-                f"a sequence of {length} tokens is longer than this model's sliding window, which torchft "
-                f"does not implement: keep sequences (data.max_seq_len) to {window} tokens or fewer"
-            )

@@ -1,14 +1,13 @@
 """Settings that change a model's speed and memory, and neither its results nor its parameters' names."""
 
-import ctypes
 import logging
-import platform
 from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from torchft.errors import TrainingError
 from torchft.model.args import ModelArgs
 from torchft.model.attention import Kernel, cpu_attention, flash_attention, plain_attention
 from torchft.model.block import Block, after_attention, before_attention
@@ -49,7 +48,13 @@ def _compile(half: Callable, backend: str | Callable) -> Callable:
             # A model needs up to three graphs of each half, and all models of a process share the limit.
             torch._dynamo.config.patch(recompile_limit=64),
         ):
-            return compiled(block, x, *others)
+            try:
+                return compiled(block, x, *others)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                raise TrainingError(
+                    f"torch.compile failed ({str(error).strip().splitlines()[0]}). "
+                    "It needs a C and a C++ compiler. To train without it, set parallel.compile = false"
+                ) from error
 
     return run
 
@@ -94,12 +99,3 @@ def kernel_fault(kernel: Kernel, args: ModelArgs, device: torch.device, dtype: t
     if not difference < max(4 * torch.finfo(dtype).eps, 1e-3):
         return f"the fast kernel's results differ from the plain form's by {difference:.1%}"
     return None
-
-
-def reuse_host_memory() -> None:
-    """Have glibc keep freed memory for the next tensor, which otherwise faults in every page anew."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # mallopt's parameter numbers
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 2**30)
-        libc.mallopt(trim_threshold, 2**31 - 1)

@@ -3,6 +3,8 @@
 import os
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -12,8 +14,28 @@ from torchft.errors import TrainingError, UserError
 # Ranks start at different times, however short the timeout for a running job is.
 SHORTEST_JOIN = timedelta(seconds=60)
 
+_users = 0  # of a default group that was made here
 
-def start_default_group(backend: str, timeout: timedelta) -> None:
+
+@contextmanager
+def default_group(backend: str, timeout: timedelta) -> Iterator[None]:
+    """The caller's group, or one that lasts until the last of the open Trainers is closed."""
+    global _users
+    if dist.is_initialized() and not _users:
+        yield
+        return
+    if not dist.is_initialized():
+        _start(backend, timeout)
+    _users += 1
+    try:
+        yield
+    finally:
+        _users -= 1
+        if not _users:
+            dist.destroy_process_group()
+
+
+def _start(backend: str, timeout: timedelta) -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
         return

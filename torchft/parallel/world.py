@@ -16,7 +16,7 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from torchft.config import ParallelConfig
 from torchft.errors import ConfigError, UserError
-from torchft.parallel.group import start_default_group
+from torchft.parallel.group import default_group
 from torchft.parallel.layout import check_layout
 from torchft.parallel.pulse import pulse
 from torchft.ranks import Ranks
@@ -31,15 +31,13 @@ class World:
     def __init__(self, config: ParallelConfig) -> None:
         self.timeout = timedelta(seconds=config.timeout_seconds)
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        self.device = _claim_device()
+        self.device = claim_device()
         # Offloaded tensors are on the CPU, where NCCL cannot reduce them.
         self._backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
         self._made = ExitStack()
         with self._made:
-            if not dist.is_initialized():
-                start_default_group(self._backend, self.timeout)
-                self._made.callback(dist.destroy_process_group)
-            elif dist.get_backend() == "fake":
+            self._made.enter_context(default_group(self._backend, self.timeout))
+            if dist.get_backend() == "fake":
                 self._backend = "fake"
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
             self.ranks = Ranks(self.timeout, alone=self._backend == "fake")
@@ -130,7 +128,8 @@ class World:
         return group
 
 
-def _claim_device() -> torch.device:
+def claim_device() -> torch.device:
+    """This rank's GPU, made the current one, or else the CPU."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     # Asking for the current device first would start CUDA on GPU 0 in every rank.

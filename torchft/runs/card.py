@@ -34,6 +34,7 @@ def model_card(saved: SavedModel, *, as_adapter: bool) -> str:
             for section in _SECTIONS
             for key, value in config.get(section, {}).items()
         }
+        settings |= dict.fromkeys(saved.checkpoint.metadata.get("replaced_keys", []), "(given by a program)")
         parts += ["## Settings", _block({"run.seed": config["run"]["seed"]} | settings)]
     return "\n\n".join(parts) + "\n"
 

@@ -42,7 +42,8 @@ class RunDirectory:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ConfigError(
-                    f"another trainer is running in {self.path}. Stop it, or choose another run.dir."
+                    f"another trainer is running in {self.path}. Stop it (in a program or "
+                    "a notebook, call its close()), or choose another run.dir."
                 ) from None
             try:
                 yield

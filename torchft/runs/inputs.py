@@ -37,13 +37,7 @@ class Inputs:
         return list(dict.fromkeys([*self.chat.stop_ids, *inherited]))
 
     def check_length(self, longest: int) -> None:
-        """Within its sliding window a model attends to everything, which is all that torchft computes."""
-        window = self.args.sliding_window
-        if window is not None and longest > window:
-            raise ConfigError(
-                f"{self.source.name} has a sliding window of {window} tokens, and a sequence has {longest}. "
-                f"torchft does not slide the window: set data.max_seq_len to {window} or less"
-            )
+        self.args.check_length(longest)
         if longest > self.args.max_positions:
             logger.warning(
                 f"a sequence has {longest} tokens, more than the {self.args.max_positions} "

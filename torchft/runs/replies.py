@@ -29,7 +29,13 @@ def stream_reply(
     ids: list[int] = []
     shown = text = ""
     for token in generate(
-        opened.model, prompt, max_tokens=limit, temperature=temperature, stop_ids=inputs.stop_ids, seed=seed
+        opened.model,
+        prompt,
+        max_tokens=limit,
+        temperature=temperature,
+        stop_ids=inputs.stop_ids,
+        seed=seed,
+        device=opened.device,
     ):
         # A token's text depends on its neighbours, and may be only a part of a character.
         ids.append(token)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
 from torchft.checkpoint.reader import TensorReader
 from torchft.checkpoint.store import Checkpoint, find_checkpoint, is_checkpoint
@@ -18,7 +19,9 @@ from torchft.formats.hub import locate
 from torchft.formats.peft_config import ADAPTER_CONFIG, open_adapter
 from torchft.formats.weights import Weights, check_weights, overlay
 from torchft.model.llama import Llama
+from torchft.model.nf4 import packed_weights
 from torchft.model.tuning import choose_attention
+from torchft.parallel.world import claim_device
 from torchft.precision import DTYPES, DtypePolicy, resolve_policy
 from torchft.ranks import Ranks
 from torchft.runs import build
@@ -77,10 +80,21 @@ class SavedModel:
 
     def load(self, policy: DtypePolicy, device: torch.device) -> Llama:
         args, weights = self.inputs.args, self.weights
-        model = build.build_model(args, self.inputs.config, policy).to(policy.compute).to_empty(device=device)
+        model = build.build_model(args, self.inputs.config, policy)
+        for weight in set(model.parameters()) - packed_weights(model):
+            weight.data = weight.data.to(policy.compute)
+        model.to_empty(device=device)
         choose_attention(model, device, policy.compute)
         build.fill(model, weights, policy)
         return model.eval().requires_grad_(False)
+
+    def open(self) -> "OpenModel":
+        """As `load_model`, for the commands: with the tokenizer, and under the run's own policy."""
+        if self.checkpoint:
+            logger.info(f"using {self.checkpoint.path}")
+        device = claim_device()
+        policy = resolve_policy(self.inputs.config.precision, device)
+        return OpenModel(self.load(policy, device), self.inputs, device)
 
 
 @dataclass(frozen=True)
@@ -99,20 +113,11 @@ def load_model(
     """The model of a run, a checkpoint, a PEFT adapter, a model folder or a hub name, ready for inference.
 
     It is unsharded, frozen and in eval mode, with every weight in the compute dtype of `policy`.
-    `device` is by default the GPU, if there is one.
+    `device` is by default this rank's GPU, if there is one.
     """
-    device = torch.device(device or _best_device())
+    device = torch.device(device or claim_device())
     policy = DtypePolicy.named(policy, device) if isinstance(policy, str) else policy
     return open_saved(path).load(policy, device)
-
-
-def open_model(path: str | os.PathLike[str], *, overrides: Overrides = None, best: bool = False) -> OpenModel:
-    """As `load_model`, for the commands: with the tokenizer, and under the run's own policy."""
-    saved, device = open_saved(path, overrides=overrides, best=best), _best_device()
-    if saved.checkpoint:
-        logger.info(f"using {saved.checkpoint.path}")
-    policy = resolve_policy(saved.inputs.config.precision, device)
-    return OpenModel(saved.load(policy, device), saved.inputs, device)
 
 
 def open_saved(
@@ -133,8 +138,15 @@ def open_saved(
     return SavedModel(open_inputs(Config.from_dict(values, overrides)), None, None)
 
 
-def _best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def recorded_config(values: Mapping[str, Any]) -> Config:
+    """A checkpoint's config. A key that was added since it was written has its default."""
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise CheckpointError(
+            f"the checkpoint's setting of {key} is unknown to this version of torchft. Upgrade torchft"
+        ) from None
 
 
 def _is_run(folder: Path) -> bool:
@@ -149,7 +161,7 @@ def _open_checkpoint(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Sa
     if "config" not in metadata:
         raise CheckpointError(f"{checkpoint.path} was not written by torchft's Trainer: it holds no config")
     checkpoint.verify()
-    config = Config.model_validate(metadata["config"])
+    config = recorded_config(metadata["config"])
     # The checkpoint has replaced what the run started from, which may be gone.
     started_from = {"adapter.init_from": None} if config.adapter else {}
     moved = {"model.revision": None} if "model.source" in overrides else {}

@@ -35,6 +35,11 @@ def build_learner(prepared: Preparation, world: World, optimizer: OptimizerFacto
     choose_attention(model, world.device, policy.compute)
     sharding = parallelize(model, world.mesh, config.parallel, policy, reduce_once=prepared.plan.reduce_once)
     model.to_empty(device="cpu" if config.parallel.cpu_offload else world.device)
+    if optimizer and policy.trainable != torch.float32:
+        logger.warning(
+            "the weights are bf16, and an optimizer that rounds them to nearest loses most small updates. "
+            'Unless yours rounds stochastically, use precision.policy = "bf16-mixed"'
+        )
     factory = optimizer or adamw(model, config.optimizer, policy, config.run.seed, world.shard_rank)
     return Learner(
         model,
@@ -50,8 +55,7 @@ def load_base(
     model: Llama, prepared: Preparation, world: World, saved: dict[str, Any] | None
 ) -> dict[str, Any]:
     """Fill in the base's weights where no checkpoint will, and return what identifies them."""
-    config = prepared.config
-    changes = resume.changes_between(saved["config"], config) if saved else {}
+    config, changes = prepared.config, prepared.changes
     all_saved = saved is not None and config.adapter is None
     if saved and all_saved and not changes.keys() & {"model.source", "model.revision"}:
         return saved["base"]

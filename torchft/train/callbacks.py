@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.distributed.checkpoint.stateful import Stateful
 
+from torchft.errors import ConfigError, UserError
 from torchft.sinks.metrics import EvalMetrics, StepMetrics
 
 if TYPE_CHECKING:
@@ -49,6 +50,11 @@ class EarlyStopping(Callback):
         if self._misses >= self._patience:
             trainer.request_stop()
 
+    def on_step(self, trainer: "Trainer", metrics: StepMetrics) -> None:
+        # Held-out data is always evaluated before the first step.
+        if metrics.step == 1 and (self._best, self._misses) == (math.inf, 0):
+            raise ConfigError("EarlyStopping needs held-out data: set data.eval, or give eval_data")
+
     def on_eval(self, trainer: "Trainer", metrics: EvalMetrics) -> None:
         if metrics.eval_loss is None:
             return
@@ -64,6 +70,24 @@ class EarlyStopping(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best, self._misses = state["best"], state["misses"]
+
+
+def check_callbacks(callbacks: Iterable[object]) -> None:
+    """Refuse a callback, or a hook of one, that would never be called."""
+    hooks = [name for name in vars(Callback) if name.startswith("on_")]
+    for callback in callbacks:
+        methods = [
+            name for name in dir(callback) if name.startswith("on_") and callable(getattr(callback, name))
+        ]
+        if unknown := [name for name in methods if name not in hooks]:
+            fault = f"{type(callback).__name__}.{unknown[0]} would never be called"
+        elif isinstance(callback, type):
+            fault = f"{callback.__name__} is a class, and a callback is an instance of one"
+        elif not (isinstance(callback, Stateful) or any(hasattr(callback, name) for name in hooks)):
+            fault = f"{callback!r} has no hook"
+        else:
+            continue
+        raise UserError(f"{fault}. A callback's hooks are {', '.join(hooks)}")
 
 
 def callback_states(callbacks: Iterable[object]) -> dict[str, Stateful]:

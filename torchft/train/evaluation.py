@@ -11,9 +11,10 @@ from torchft.data.loader import Loader
 from torchft.model.llama import Llama
 from torchft.runs.inputs import Inputs
 from torchft.runs.replies import opening_turns, stream_reply
-from torchft.runs.saved import OpenModel
+from torchft.runs.saved import OpenModel, SavedModel
 from torchft.sinks.metrics import EvalMetrics
-from torchft.train.objectives import Objective, SupervisedObjective
+from torchft.train.dpo import ChosenReplies
+from torchft.train.objectives import Objective, SupervisedObjective, objective_sums
 from torchft.train.sums import Sums
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def mean_results(model: Llama, objective: Objective, dataset: Dataset, loader: L
     for work in loader.once_through(dataset):
         weight += float(objective.weights(work.supervised_tokens).sum())
         for batch in work.micro_batches:
-            sums.add(model(batch.to(loader.device), objective))
+            sums.add(objective_sums(model, batch.to(loader.device), objective))
     return {name: sum(values) / weight for name, values in sums.by_rank().items()}
 
 
@@ -53,13 +54,20 @@ class Evaluator:
         return "".join(stream_reply(opened, turns, max_tokens=self.config.max_tokens, temperature=0, seed=0))
 
 
-def evaluate_model(opened: OpenModel, paths: list[str]) -> tuple[float, int]:
-    """An unsharded model's mean cross-entropy on some files, and how many examples they hold."""
-    config = opened.inputs.config
-    dataset = open_dataset(paths, config.data, opened.inputs.tokenizer)
+def evaluate_model(saved: SavedModel, paths: list[str]) -> tuple[float, int]:
+    """A model's mean cross-entropy on some files, and how many examples they hold.
+
+    Of preference pairs, it is that of the chosen replies.
+    """
+    config = saved.inputs.config
+    pairs = config.train.objective == "dpo"
+    dataset = open_dataset(paths, config.data, saved.inputs.tokenizer, pairs=pairs)
     logger.info("data: %s", dataset.summary())
-    opened.inputs.check_length(dataset.longest)
+    saved.inputs.check_length(dataset.longest)
+    opened = saved.open()
     budget = config.train.micro_batch_tokens or config.data.max_seq_len
     loader = Loader(0, 1, budget, config.train.share_prefixes, config.run.seed, opened.device)
+    objective = ChosenReplies() if pairs else SupervisedObjective()
     with torch.no_grad():
-        return mean_results(opened.model, SupervisedObjective(), dataset, loader)["loss"], len(dataset.ids)
+        results = mean_results(opened.model, objective, dataset, loader)
+    return results["loss"] / results.get("chosen_tokens", 1), len(dataset.ids)

@@ -1,16 +1,10 @@
 """What the device can do, and what it has used."""
 
-import os
 import resource
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
-from torchft.errors import TrainingError
-from torchft.memory.plan import Plan
 from torchft.memory.preflight import host_bytes
 
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that the device's contains counts.
@@ -44,31 +38,3 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-@contextmanager
-def advising_on_memory(plan: Plan) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise TrainingError(f"out of memory: {plan.advice}") from error
-
-
-@contextmanager
-def deterministic_kernels() -> Iterator[None]:
-    before = torch.are_deterministic_algorithms_enabled()
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(before)
-
-
-@contextmanager
-def trace_to(file: Path) -> Iterator[None]:
-    """Record the block with torch.profiler, as a trace that Perfetto opens."""
-    with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
-        yield
-    file.parent.mkdir(exist_ok=True)
-    profiler.export_chrome_trace(str(file))

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from torchft.checkpoint.snapshot import local_shard
 from torchft.data.loader import Work
 from torchft.model.llama import Llama
 from torchft.parallel.sharding import Sharding
 from torchft.parallel.world import World
 from torchft.train.hardware import peak_memory
 from torchft.train.loss_scale import LossScale
-from torchft.train.objectives import Objective
+from torchft.train.objectives import Objective, objective_sums
 from torchft.train.sums import Sums
 
 
@@ -69,7 +69,7 @@ class Learner:
         scale = self.loss_scale.value if self.loss_scale else 1.0
         # FSDP averages gradients over the ranks, and the step's loss is a sum over them.
         sums = self.accumulate(work, objective, scale * self._world.size / weight)
-        gradients = [_local(weight.grad) for weight in self._trainable if weight.grad is not None]
+        gradients = [local_shard(weight.grad) for weight in self._trainable if weight.grad is not None]
         sums.add({"_squares": _sum_of_squares(gradients), "_memory": peak_memory(self._world.device)})
 
         by_rank = sums.by_rank()
@@ -97,7 +97,7 @@ class Learner:
         sums = Sums(self._world.device)
         for index, batch in enumerate(work.micro_batches, 1):
             self._sharding.before_micro_batch(last=index == len(work.micro_batches))
-            results = self.model(batch.to(self._world.device), objective)
+            results = objective_sums(self.model, batch.to(self._world.device), objective)
             (results["loss"] * loss_factor).backward()
             sums.add(results)
             sums.add({"_spared": batch.spared_nodes, "_flops": self.model.flops(batch)})
@@ -123,10 +123,6 @@ class Learner:
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * rate_factor
         self.optimizer.step()
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _sum_of_squares(tensors: list[Tensor]) -> Tensor:

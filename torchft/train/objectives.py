@@ -5,8 +5,10 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
+from torchft.errors import UserError
 from torchft.model.batch import MicroBatch
 from torchft.model.head import Head
+from torchft.model.llama import Llama
 
 
 class Objective(Protocol):
@@ -23,6 +25,17 @@ class Objective(Protocol):
         loss must still come from `head`.
         """
         ...
+
+
+def objective_sums(model: Llama, batch: MicroBatch, objective: Objective) -> dict[str, Tensor]:
+    """A forward pass. The objective may be a user's, so its result is checked."""
+    sums = model(batch, objective)
+    # Names that start with _ are the learner's own sums.
+    if not isinstance(sums, dict) or "loss" not in sums or any(name.startswith("_") for name in sums):
+        raise UserError(
+            f'{type(objective).__name__} must return a dict with the key "loss", and none that starts with _'
+        )
+    return sums
 
 
 class SupervisedObjective:

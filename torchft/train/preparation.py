@@ -8,7 +8,7 @@ from typing import Any
 
 from torchft.config import Config
 from torchft.config.keys import flatten
-from torchft.data.dataset import Datasets, prepare
+from torchft.data.dataset import Dataset, Datasets, prepare
 from torchft.memory.plan import Plan, choose_layout
 from torchft.memory.preflight import preflight
 from torchft.parallel.world import World
@@ -27,6 +27,8 @@ _LOCAL_PATHS = {
     *("data.train", "data.eval", "data.cache_dir", "checkpoint.init_from"),
 }
 
+_PREFIX_WORTH_SHARING = 128
+
 
 @dataclass(frozen=True)
 class Preparation:
@@ -35,6 +37,7 @@ class Preparation:
     datasets: Datasets
     policy: DtypePolicy
     plan: Plan
+    changes: resume.Changes  # from the config of the run so far
     facts: dict[str, Any]  # what a checkpoint records, for a later resume to compare
 
 
@@ -87,10 +90,12 @@ def prepare_run(
     longest = _report_data(datasets, inputs)
     config, plan, facts["layout"] = _settle_layout(config, inputs, policy, world, longest, saved)
     tokens_per_step = int(datasets.train.mean_tokens * config.train.global_batch_size)
-    for warning in preflight(plan, config, local_ranks=world.local_size, tokens_per_step=tokens_per_step):
+    for warning in preflight(plan, local_ranks=world.local_size, tokens_per_step=tokens_per_step):
         logger.warning("%s", warning)
+    if config.train.share_prefixes:
+        _warn_of_unshared_prefix(datasets.train, plan.micro_batch_tokens)
     facts |= {"config": config.to_dict(), "base": {"asked_revision": asked_revision}}
-    return Preparation(config, inputs, datasets, policy, plan, facts)
+    return Preparation(config, inputs, datasets, policy, plan, changes, facts)
 
 
 def _defaults(config: Config, policy: DtypePolicy, world: World) -> dict[str, Any]:
@@ -122,6 +127,18 @@ def _report_data(datasets: Datasets, inputs: Inputs) -> int:
             longest = max(longest, dataset.longest)
     inputs.check_length(longest)
     return longest
+
+
+def _warn_of_unshared_prefix(dataset: Dataset, budget: int) -> None:
+    sample = dataset.ids[:: max(1, len(dataset.ids) // 256)]
+    outline = dataset.outline(sample)
+    common = int(outline.shared[1:].min()) if len(sample) > 1 else 0
+    own = round(int((outline.length - common).sum()) / len(sample))
+    if common >= max(_PREFIX_WORTH_SHARING, own) and budget < common + 2 * own:
+        logger.warning(
+            f"the examples have {common} tokens in common and about {own} of their own, so a micro-batch of "
+            f"{budget} tokens holds too few to share them. A larger train.micro_batch_tokens would be faster"
+        )
 
 
 def _settle_layout(

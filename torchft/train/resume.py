@@ -7,6 +7,7 @@ from typing import Any
 from torchft.config import Config
 from torchft.config.keys import all_keys, flatten
 from torchft.errors import ConfigError
+from torchft.runs.saved import recorded_config
 from torchft.train.progress import Progress
 from torchft.train.schedule import rate_factor
 
@@ -61,8 +62,7 @@ def inherit(config: Config, metadata: dict[str, Any]) -> Config:
 
 def changes_between(saved: dict[str, Any], config: Config) -> Changes:
     """Each key that differs, with its value then and now."""
-    # Through the schema, so that a key added since the run was saved has its default.
-    before, after = flatten(Config.model_validate(saved).to_dict()), flatten(config.to_dict())
+    before, after = flatten(recorded_config(saved).to_dict()), flatten(config.to_dict())
     pairs = {key: (before.get(key), after.get(key)) for key in all_keys()}
     return {key: pair for key, pair in pairs.items() if _canonical(key, pair[0]) != _canonical(key, pair[1])}
 
@@ -108,7 +108,7 @@ def check_classes(before: dict[str, str], after: dict[str, str], config: Config)
 
 def check_length(saved: dict[str, Any], config: Config, progress: Progress, epoch_size: int) -> None:
     """A run may always grow. Say what that does to the rate, since the schedule spans the whole length."""
-    earlier = Config.model_validate(saved)
+    earlier = recorded_config(saved)
     if (earlier.train.steps, earlier.train.epochs) == (config.train.steps, config.train.epochs):
         return
     before, after = (progress.total_steps(each.train, epoch_size) for each in (earlier, config))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch.distributed.checkpoint.stateful import Stateful
 
 from torchft.checkpoint.manager import CheckpointManager
+from torchft.checkpoint.snapshot import take_apart
 from torchft.checkpoint.store import Checkpoint
 from torchft.config import Config
 from torchft.data.dataset import Dataset
@@ -16,7 +17,7 @@ from torchft.parallel.world import World
 from torchft.precision import DtypePolicy
 from torchft.runs.directory import RunDirectory
 from torchft.sinks.sinks import check_sinks
-from torchft.train import assembly, hardware, resume
+from torchft.train import assembly, modes, resume
 from torchft.train.dpo import PreferenceObjective
 from torchft.train.evaluation import Evaluator
 from torchft.train.learner import Learner
@@ -39,6 +40,7 @@ class Run:
     loader: Loader
     learner: Learner
     objective: Objective
+    unmeasured: list[PreferenceObjective]  # whose references are needed before the first step
     evaluator: Evaluator
     progress: Progress
     checkpoints: CheckpointManager
@@ -60,6 +62,13 @@ def open_run(
 ) -> Run:
     """A collective. Whatever needs closing goes on `opened`, and an existing run is left as it is."""
     check_sinks(config.log)
+    given = {
+        "data.train": train_data,
+        "data.eval": eval_data,
+        "train.objective": objective,
+        "optimizer.name": optimizer,
+    }
+    replaced_keys = [key for key, value in given.items() if value is not None]
     world = World(config.parallel)
     opened.callback(world.close)
     directory = _claim_directory(config.run.dir, world, opened)
@@ -85,8 +94,8 @@ def open_run(
     prepared = prepare_run(config, world, saved, train_data, eval_data)
     config, datasets, plan = prepared.config, prepared.datasets, prepared.plan
     if config.train.deterministic and world.device.type == "cuda":
-        opened.enter_context(hardware.deterministic_kernels())
-    with hardware.advising_on_memory(plan):
+        opened.enter_context(modes.deterministic_kernels())
+    with modes.advising_on_memory(plan):
         learner = assembly.build_learner(prepared, world, optimizer)
         base = assembly.load_base(learner.model, prepared, world, saved)
         assembly.report(learner, prepared, world, base["dtype"])
@@ -94,8 +103,10 @@ def open_run(
 
         states |= learner_states(learner, adapter=config.adapter is not None)
         states |= _objective_states(objective, eval_objective)
+        # A program's state that cannot be saved must fail now, and not after the training.
+        take_apart({part: states[part].state_dict() for part in states.keys() & {"objective", *extra_states}})
         classes = {"objective": type(objective).__name__, "optimizer": type(learner.optimizer).__name__}
-        metadata = prepared.facts | {"base": base, "classes": classes}
+        metadata = prepared.facts | {"base": base, "classes": classes, "replaced_keys": replaced_keys}
         share = learner.trainable_parameters // world.size
         saver = Saver(checkpoints, list(states), config.checkpoint, metadata, share)
         if latest:
@@ -117,6 +128,7 @@ def open_run(
         loader=loader,
         learner=learner,
         objective=objective,
+        unmeasured=[] if latest else _with_references(objective, eval_objective),
         evaluator=Evaluator(config.eval, prepared.inputs, datasets.eval, eval_objective, loader),
         progress=progress,
         checkpoints=checkpoints,
@@ -142,6 +154,10 @@ def _objectives(prepared: Preparation) -> tuple[Objective, Objective]:
         return SupervisedObjective(), SupervisedObjective()
     objective = PreferenceObjective(datasets.train, train.dpo_beta)
     return objective, PreferenceObjective(datasets.eval, train.dpo_beta) if datasets.eval else objective
+
+
+def _with_references(*objectives: Objective) -> list[PreferenceObjective]:
+    return list(dict.fromkeys(each for each in objectives if isinstance(each, PreferenceObjective)))
 
 
 def _objective_states(objective: Objective, eval_objective: Objective) -> dict[str, Stateful]:

@@ -12,20 +12,20 @@ class StopWatch:
     """One rank's view of whether to stop. The ranks then vote."""
 
     def __init__(self, max_minutes: float | None) -> None:
-        self._requested = False
+        self.requested = False
         self._deadline = None if max_minutes is None else time.monotonic() + 60 * max_minutes
         self._last_asked: float | None = None
         self._slowest_lap = 0.0
 
     def request(self, *_: object) -> None:
-        self._requested = True
+        self.requested = True
 
     def should_stop(self, seconds_to_save: float) -> bool:
         """Asked before each step. The clock always allows one, so that every start gets somewhere."""
         now, before = time.monotonic(), self._last_asked
         self._last_asked = now
-        if self._requested or self._deadline is None or before is None:
-            return self._requested
+        if self.requested or self._deadline is None or before is None:
+            return self.requested
         self._slowest_lap = max(self._slowest_lap, now - before)
         return now + 1.5 * self._slowest_lap + seconds_to_save >= self._deadline
 

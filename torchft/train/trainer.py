@@ -9,13 +9,12 @@ from typing import Any, Self
 from torchft.checkpoint.store import Checkpoint
 from torchft.config import Config
 from torchft.data.loader import Work
-from torchft.errors import TrainingError
+from torchft.errors import TrainingError, UserError
 from torchft.runs.directory import State
 from torchft.runs.export import export
 from torchft.sinks.metrics import StepMetrics
-from torchft.train import hardware
-from torchft.train.callbacks import callback_states
-from torchft.train.dpo import PreferenceObjective
+from torchft.train import hardware, modes
+from torchft.train.callbacks import callback_states, check_callbacks
 from torchft.train.learner import Outcome
 from torchft.train.objectives import Objective
 from torchft.train.optimizers import OptimizerFactory
@@ -47,6 +46,7 @@ class Trainer:
         handle_signals: bool = False,
     ) -> None:
         self._callbacks = list(callbacks)
+        check_callbacks(self._callbacks)
         self._handle_signals = handle_signals
         self._stop = StopWatch(config.run.max_minutes)
         self._begun = False
@@ -86,8 +86,10 @@ class Trainer:
     def steps(self) -> Iterator[StepMetrics]:
         """Train, yielding after each step. Leave the loop on all ranks or on none."""
         run = self._run
-        if self.state != "running":
+        if self.state == "finished":
             return
+        if self.state != "running":
+            raise UserError(f"this Trainer has {self.state}. To resume the run, close it and make a new one")
         with self._recording_failure():
             self._begin()
             remaining = range(self.step + 1, self.total_steps + 1)
@@ -137,21 +139,25 @@ class Trainer:
         if self._handle_signals:
             self._opened.enter_context(self._stop.catching_signals())
         self._notify("on_start")
-        if isinstance(run.objective, PreferenceObjective) and not run.resumed:
-            logger.info("measuring the reference log-probabilities")
-            with run.learner.inference():
-                for objective in dict.fromkeys([run.objective, run.evaluator.objective]):
-                    assert isinstance(objective, PreferenceObjective)
-                    objective.measure_reference(self.model, run.loader)
-        if self.step == 0 and run.evaluator.has_work:
+        if self._measure_references() and self.step == 0 and run.evaluator.has_work:
             self._evaluate()
+
+    def _measure_references(self) -> bool:
+        """False if a stop was requested meanwhile. The run then ends unsaved, before its first step."""
+        run = self._run
+        for objective in run.unmeasured:
+            with run.learner.inference():
+                if not objective.measure_reference(self.model, run.loader, self._stop_was_requested):
+                    return False
+        run.unmeasured.clear()
+        return True
 
     def _train_step(self, work: Work) -> StepMetrics:
         run = self._run
         step, epoch, examples = self.step + 1, run.progress.position.epoch, len(work.supervised_tokens)
         trace = run.directory.path / "profile" / f"step-{step:06d}-rank-{self.rank}.json"
         started = time.perf_counter()
-        with hardware.trace_to(trace) if step in self.config.profile.steps else nullcontext():
+        with modes.trace_to(trace) if step in self.config.profile.steps else nullcontext():
             factor = rate_factor(self.config.schedule, step, self.total_steps)
             outcome = run.learner.step(work, run.objective, factor)
         seconds = time.perf_counter() - started
@@ -219,7 +225,7 @@ class Trainer:
 
     def _end(self) -> None:
         run = self._run
-        finished = self.step == self.total_steps
+        finished = self.step == self.total_steps and not run.unmeasured
         if finished or self.step > 0:
             self._save()
         run.checkpoints.wait()
@@ -233,6 +239,9 @@ class Trainer:
         self._notify("on_end")
         logger.info("%s at step %d of %d", state, self.step, self.total_steps)
 
+    def _stop_was_requested(self) -> bool:
+        return self._agreed(self._stop.requested)
+
     def _agreed(self, flag: bool) -> bool:
         return self._run.world.ranks.any(flag)[0]
 
@@ -244,7 +253,7 @@ class Trainer:
     @contextmanager
     def _recording_failure(self) -> Iterator[None]:
         try:
-            with hardware.advising_on_memory(self._run.plan):
+            with modes.advising_on_memory(self._run.plan):
                 yield
         except (Exception, KeyboardInterrupt):
             self._fail()
