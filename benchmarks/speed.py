@@ -180,12 +180,13 @@ def start(job, records):
             seconds_to_first_step(job, "train"),
             seconds_to_first_step(job, "launch"),
             wall_seconds(*take_turns([Side(THEIRS, job)], 1)),
+            wall_seconds(*take_turns([Side(THEIRS, job, under_torchrun=True)], 1)),
         ]
         for _ in range(1 + rounds)
     ]
-    alone, launched, theirs = np.median(seconds[1:], axis=0)
+    alone, launched, theirs, theirs_launched = np.median(seconds[1:], axis=0)
     show(f"`train`, median of {rounds}, seconds", alone, theirs, 1)
-    show("`launch`, which run_train.sh runs", launched, theirs, 1)
+    show("`launch`, and TRL under torchrun", launched, theirs_launched, 1)
 
 
 def result(job, records, trl_batches, held_out):

@@ -37,9 +37,23 @@ class Job:
 class Side:
     """The module `name`'s `train(job, pause)`, which runs only inside `turn`."""
 
-    def __init__(self, name: str, job: Job):
-        self.job = job
-        self._command = [sys.executable, "-m", "benchmarks.speed_turns", name, json.dumps(asdict(job))]
+    def __init__(self, name: str, job: Job, under_torchrun: bool = False):
+        self.name, self.job = name, job
+        launcher = [
+            "-m",
+            "torch.distributed.run",
+            "--rdzv-backend=c10d",
+            "--rdzv-endpoint=127.0.0.1:0",
+            "--local-addr=127.0.0.1",
+        ] * under_torchrun
+        self._command = [
+            sys.executable,
+            *launcher,
+            "-m",
+            "benchmarks.speed_turns",
+            name,
+            json.dumps(asdict(job)),
+        ]
         self._log = Path(job.folder) / f"{name}-{id(self)}.log"
         self._process: subprocess.Popen | None = None
         self.turns: list[dict] = []
@@ -55,7 +69,7 @@ class Side:
             print(file=self._process.stdin, flush=True)
         line = self._process.stdout.readline()
         if not line:
-            raise RuntimeError(f"{self._command[3]} failed:\n{self._log.read_text()[-3000:]}")
+            raise RuntimeError(f"{self.name} failed:\n{self._log.read_text()[-3000:]}")
         self.turns.append(json.loads(line) | {"seconds": time.perf_counter() - started})
         return self.turns[-1]
 

@@ -120,6 +120,13 @@ def test_a_wrong_name_or_revision_is_explained(hub):
         open_source("open/tiny", "v9")
 
 
+def test_a_mistyped_folder_is_not_blamed_on_the_hub_alone(hub, tmp_path, monkeypatch):
+    (tmp_path / "runs/mine").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ModelError, match=r"^did you mean the folder runs/mine\?"):
+        open_source("runs/mien")
+
+
 @pytest.mark.parametrize("cause", ["offline mode", "hub down"])
 def test_without_the_hub_the_cache_serves(hub, tiny_model, monkeypatch, cause):
     load_model("open/tiny")

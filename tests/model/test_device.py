@@ -27,9 +27,7 @@ def test_flash_attention_passes_its_check(head_dim, dtype):
 def test_gradients_in_bf16_equal_the_plain_path_in_fp32(options, compiled):
     plain, fast = random_llama(**options), random_llama(dtype=torch.bfloat16, **options)
     for source, weight in zip(plain.parameters(), fast.parameters(), strict=True):
-        weight.data = (
-            source.data.bfloat16() if weight.shape == source.shape else source.data.view(torch.bfloat16)
-        )
+        weight.data = source.data.to(weight.dtype)
     plain.attention = plain_attention
     choose_attention(fast.to(DEVICE), DEVICE, torch.bfloat16)
     if compiled:

@@ -18,7 +18,8 @@ from torchft.formats import weights as weights_module
 from torchft.formats.names import EMBEDDING, HEAD
 from torchft.precision import resolve_policy
 from torchft.ranks import Ranks
-from torchft.runs.build import build_model, fingerprint, load_weights, open_base
+from torchft.runs.build import build_model, load_weights, open_base
+from torchft.runs.fingerprint import fingerprint, hash_share, join_shares
 from torchft.runs.inputs import open_inputs
 from torchft.runs.saved import load_model
 from torchft.runs.untrained import warn_of_untrained_stop_token
@@ -34,7 +35,8 @@ def starting_weights(config, mesh_shape=None):
         fully_shard(model, mesh=init_device_mesh("cpu", mesh_shape, mesh_dim_names=names))
     load_weights(model.to_empty(device="cpu"), base, inputs, policy)
     whole = {name: (p.full_tensor() if mesh_shape else p).detach() for name, p in model.named_parameters()}
-    return whole, fingerprint(base, Ranks(alone=not mesh_shape))
+    ranks = Ranks(alone=not mesh_shape)
+    return whole, join_shares(ranks.gather(hash_share(base, ranks.rank, ranks.size)))
 
 
 def with_tensors(tiny_model, folder, tensors):
@@ -74,7 +76,7 @@ def test_smollm2_gives_transformers_logits(smollm2):
 
 def test_the_fingerprint_is_of_the_content(tiny_model, tmp_path):
     def of(folder):
-        return fingerprint(open_base(open_inputs(tiny_config("run", folder))), Ranks(alone=True))
+        return fingerprint(open_base(open_inputs(tiny_config("run", folder))))
 
     assert of(write_tiny_model(tmp_path / "sharded", max_shard_size="100KB")) == of(tiny_model)
     tensors = tensors_in(tiny_model)

@@ -88,3 +88,13 @@ def test_the_system_turn_of_training_is_the_default():
     assert system("Answer in {{JSON}}.") == ["Answer in {JSON}."]
     assert system("You are {persona}.") == system(None) == system("Be brief.", "") == []
     assert system("Be brief.", "Be long.") == ["Be long."]
+
+
+def test_ctrl_c_ends_a_reply_and_not_the_chat(generate, monkeypatch):
+    def interrupted(opened, messages, **_):
+        yield f"{len(messages)} turns"
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("torchft.runs.replies.stream_reply", interrupted)
+    monkeypatch.setattr("sys.stdin", io.StringIO("One\nTwo\n"))
+    assert generate() == "1 turns\n3 turns\n"

@@ -27,6 +27,14 @@ def test_runs_are_overlaid_under_their_own_names(tmp_path):
     picture = ElementTree.parse(tmp_path / "new" / "runs.svg")
     texts = {element.text for element in picture.iterfind(".//{*}text")}
     assert {"a/run", r"_lr_$\frac$ <b>", "checkpoint", "resume", "Training loss", "none recorded"} <= texts
+    assert "Reward margin" not in texts
+
+
+@pytest.mark.slow
+def test_a_dpo_run_gets_panels_for_its_rewards(tmp_path):
+    run = write_run(tmp_path / "run", 3, torn='{"step": 4, "reward_margin": 0.5}\n')
+    assert main(["plot", run, "--to", str(tmp_path / "run.svg")]) == 0
+    assert "Reward margin" in (tmp_path / "run.svg").read_text()
 
 
 @pytest.mark.slow

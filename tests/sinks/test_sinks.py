@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.support.runs import logged, tiny_config, train
 from torchft.config import LogConfig
 from torchft.errors import ConfigError, StorageError
 from torchft.sinks.metrics import EvalMetrics, StepMetrics
@@ -139,3 +140,20 @@ def test_wandb_keeps_its_run_id_after_a_resume(tmp_path, offline_wandb, capfd):
     losses = [[(r["step"], r["train/loss"]) for r in wandb_history(f) if "train/loss" in r] for f in files]
     assert losses == [[(1, 1), (2, 1), (3, 1)], [(3, 2), (4, 2)]]
     assert "WARNING" not in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_resumed_trainer_continues_both_dashboards(tmp_path, offline_wandb):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    config = tiny_config(tmp_path / "run", None, {"log.tensorboard": True, "log.wandb_project": "p"})
+    train(config, stop_at=2)
+    train(config)
+    losses = logged(config.run.dir)
+    points = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("train/loss")
+    assert [point.step for point in points] == [1, 2, 3, 4]
+    assert [point.value for point in points] == pytest.approx(losses)
+    files = sorted(tmp_path.glob("run/wandb/offline-run-*/*.wandb"))
+    assert len({file.name for file in files}) == 1
+    rows = [row for file in files for row in wandb_history(file) if "train/loss" in row]
+    assert [(row["step"], row["train/loss"]) for row in rows] == list(enumerate(losses, 1))

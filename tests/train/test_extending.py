@@ -154,3 +154,16 @@ def test_a_budget_too_small_to_share_a_prefix_is_pointed_out(tmp_path, caplog, b
     with caplog.at_level(logging.WARNING):
         Trainer(tiny_config(tmp_path, None, {"train.micro_batch_tokens": budget}), train_data=rows).close()
     assert ("too few to share" in caplog.text) == warned
+
+
+def test_wrong_kinds_of_argument_are_named(tiny_model):
+    with pytest.raises(UserError, match=r"Config\.from_toml"):
+        Trainer("debug.toml")
+    with pytest.raises(UserError, match=r"shape \[1, 3\]"):
+        torchft.load_model(tiny_model).logits([[1, 2, 3]])
+
+
+def test_steps_are_logged_for_programs(tmp_path, caplog):
+    with caplog.at_level(logging.INFO, "torchft.metrics"):
+        (metrics,) = train(tiny_config(tmp_path), stop_at=1)
+    assert f"step 1: loss {metrics.loss:.4f}" in caplog.text

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.checkpoint.stateful import Stateful
 
 from torchft.errors import CheckpointError
 
 
-class ModelState:
+class ModelState(Stateful):
     """A module's parameters and buffers, or with `trainable_only` just the parameters that train.
 
     A tied weight is held once, under its first name.
@@ -39,7 +40,7 @@ class ModelState:
         self.module.load_state_dict(entries)
 
 
-class OptimizerState:
+class OptimizerState(Stateful):
     """An optimizer's state for each parameter of `module`, by name. Hyperparameters stay as they are built.
 
     Saving takes the state as it is, so it has no side effect. Loading allocates what the checkpoint holds.

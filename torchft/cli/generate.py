@@ -4,6 +4,7 @@ import argparse
 import math
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 
 from torchft.cli import exit_codes
 from torchft.errors import UserError
@@ -40,32 +41,29 @@ def run(args: argparse.Namespace) -> int:
 
     opened = open_saved(args.path, overrides=args.overrides, best=args.best).open()
     messages = opening_turns(opened.inputs.config.data, args.system)
-    try:
-        for prompt in _typed_lines() if args.prompt is None else [args.prompt]:
-            messages.append({"role": "user", "content": prompt})
-            seed, reply = derive_seed(args.seed, len(messages)), ""
+    for prompt in _typed_lines() if args.prompt is None else [args.prompt]:
+        messages.append({"role": "user", "content": prompt})
+        seed, reply = derive_seed(args.seed, len(messages)), ""
+        with suppress(KeyboardInterrupt):  # which ends this reply, and not the chat
             for text in stream_reply(
                 opened, messages, max_tokens=args.max_tokens, temperature=args.temperature, seed=seed
             ):
                 print(text, end="", flush=True)
                 reply += text
-            print(flush=True)
-            messages.append({"role": "assistant", "content": reply})
-    except KeyboardInterrupt:
-        print()
+        print(flush=True)
+        messages.append({"role": "assistant", "content": reply})
     return exit_codes.FINISHED
 
 
 def _typed_lines() -> Iterator[str]:
-    """The lines of standard input. Hints go to standard error, since standard output is for replies."""
-
-    def hint(text: str) -> None:
-        if sys.stdin.isatty():
-            print(text, end="", file=sys.stderr, flush=True)
-
-    hint("Type a message and press Enter. Ctrl-D ends the chat.\n> ")
-    for line in sys.stdin:
-        if line.strip():
-            yield line.rstrip("\r\n")
-        hint("> ")
-    hint("\n")
+    """The lines of standard input. Only a terminal is prompted: piped output is the replies alone."""
+    on_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    if on_terminal:
+        with suppress(ImportError):
+            import readline  # noqa: F401  # gives input() its arrow keys
+        print("Type a message and press Enter. Ctrl-C cuts a reply short, and Ctrl-D ends the chat.")
+    with suppress(EOFError):
+        while True:
+            if (line := input("> " * on_terminal).rstrip("\r")).strip():
+                yield line
+    print(end="\n" * on_terminal)

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -28,11 +29,15 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     show_logs()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # data and replies may not fit the locale
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except TorchftError as error:
         print(f"error: {error}", file=sys.stderr)
         return exit_codes.MISTAKE if isinstance(error, UserError) else exit_codes.CRASHED
+    except KeyboardInterrupt:
+        return exit_codes.INTERRUPTED
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Without this, the flush at exit fails too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import shutil
 import textwrap
 from typing import Any
 
@@ -48,16 +49,23 @@ def split_overrides(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
 def refuse_unknown(words: list[str], command: str) -> None:
     if not words:
         return
-    if words[0].startswith("--") and command in ("train", "launch", "data", "plan"):
+    takes_config = command in ("train", "launch", "data", "plan")
+    if words[0].startswith("--") and takes_config:
         find_key(words[0].removeprefix("--").partition("=")[0].replace("-", "_"))
-    raise UserError(f"torchft {command} does not take {words[0]}. See torchft {command} --help")
+    mend = f"See torchft {command} --help"
+    if words[0].endswith(".toml") and takes_config:
+        mend = f"Write --config {words[0]}"
+    elif words[0].partition("=")[0] in all_keys():
+        mend = f"Write --{words[0]}"
+    raise UserError(f"torchft {command} does not take {words[0]}. {mend}")
 
 
 def keys_help() -> str:
     lines = ["config keys, in the TOML file or as --section.key VALUE:"]
+    width = max(shutil.get_terminal_size((110, 0)).columns, 72)
     for key in all_keys().values():
         text = key.help + (f" Default: {key.default}." if key.default else "")
         lines.append(
-            textwrap.fill(text, 110, initial_indent=f"  --{key.name:<32}", subsequent_indent=" " * 36)
+            textwrap.fill(text, width, initial_indent=f"  --{key.name:<32}", subsequent_indent=" " * 36)
         )
     return "\n".join(lines)

@@ -17,3 +17,4 @@ def show_logs() -> None:
     logger = logging.getLogger("torchft")
     logger.handlers = [_Handler() if os.environ.get("RANK", "0") == "0" else logging.NullHandler()]
     logger.setLevel(logging.INFO)
+    logger.getChild("metrics").setLevel(logging.WARNING)  # the console shows them

@@ -48,6 +48,8 @@ def _train(config: Config, stack: ExitStack) -> int:
     def quit_unless_started(_: int) -> None:
         # Set-up has nothing to lose, and unwinding it would wait for downloads and for other ranks.
         if not progress.started:
+            if sys.stderr.isatty():
+                os.write(2, b"\r\x1b[K")  # erases a progress bar
             os._exit(report(STOPPED_EARLY))
 
     stack.enter_context(on_stop_signals(quit_unless_started))  # the Trainer takes over for its loop
@@ -79,7 +81,7 @@ class _Progress:
 
         self.started = True
         if trainer.rank == 0:
-            self._console = Console(trainer.step, trainer.total_steps)
+            self._console = Console(trainer.step, trainer.total_steps, lambda: trainer.stop_requested)
 
     def on_step(self, trainer: "Trainer", metrics: StepMetrics) -> None:
         if self._console:
@@ -88,6 +90,9 @@ class _Progress:
     def on_eval(self, trainer: "Trainer", metrics: EvalMetrics) -> None:
         if self._console:
             self._console.evaluation(metrics)
+
+    def on_end(self, trainer: "Trainer") -> None:
+        self.close()
 
     def close(self) -> None:
         if self._console:

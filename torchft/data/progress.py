@@ -18,6 +18,7 @@ def show_progress(total: int) -> Iterator[Callable[[int], None]]:
         from rich.progress import Progress
 
         with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            bar.console.show_cursor()  # a process that is killed could not bring it back
             task = bar.add_task("tokenizing", total=total)
             yield lambda done: bar.update(task, completed=done)
         return

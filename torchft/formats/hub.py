@@ -1,5 +1,6 @@
 """From a folder or hub name to a local folder. Hub files lie in huggingface_hub's own cache."""
 
+import difflib
 import logging
 import os
 import sys
@@ -56,7 +57,13 @@ def locate(name: str, revision: str | None = None) -> Location:
         raise ModelError(f"{name} is a file: give the folder that holds the model's config and weights")
     if name.startswith((".", "~", "/")) or name.count("/") > 1:
         raise ModelError(f"there is no folder {name}")
-    folder = _download(name, revision, _SMALL_FILES, progress=False)
+    try:
+        folder = _download(name, revision, _SMALL_FILES, progress=False)
+    except ModelError as error:
+        folders = [str(other) for other in path.parent.glob("*") if other.is_dir()]
+        for alike in difflib.get_close_matches(name, folders, n=1, cutoff=0.8):
+            raise ModelError(f"did you mean the folder {alike}? {error}") from None
+        raise
     return Location(name, folder, folder.name)
 
 

@@ -28,6 +28,9 @@ def initial_value(name: str, shape: Sequence[int], args: ModelArgs, seed: int) -
             piece.normal_(0, args.init_std, generator=generator)
 
     pieces = value.view(-1).split(_PIECE)
+    if len(pieces) == 1:  # an adapter's hundreds of small tensors are not worth a thread each
+        fill(0, *pieces)
+        return value
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(fill, range(len(pieces)), pieces))
     return value

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from torchft.errors import UserError
 from torchft.model.args import ModelArgs
 from torchft.model.attention import Kernel, cpu_attention, plain_attention
 from torchft.model.batch import MicroBatch, plain_batch
@@ -73,7 +74,12 @@ class Llama(nn.Module):
 
     def logits(self, tokens: Tensor | Sequence[int]) -> Tensor:
         """The fp32 logits, [len(tokens), vocabulary], of one sequence."""
-        return self(plain_batch(torch.as_tensor(tokens)).to(self.lm_head.weight.device))
+        tokens = torch.as_tensor(tokens)
+        if tokens.ndim != 1 or not len(tokens):
+            raise UserError(
+                f"logits takes the ids of one sequence, and these have the shape {list(tokens.shape)}"
+            )
+        return self(plain_batch(tokens).to(self.lm_head.weight.device))
 
     def flops(self, batch: MicroBatch) -> int:
         """The arithmetic of the products in a forward and backward pass, without any recomputation."""

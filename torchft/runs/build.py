@@ -1,6 +1,5 @@
 """From a config to a model: opening the base, building it on the meta device, filling in its rows."""
 
-import hashlib
 import logging
 import math
 from collections import Counter
@@ -15,13 +14,12 @@ from torchft.formats.hf_weights import open_hf_weights
 from torchft.formats.meta_weights import MetaWeights
 from torchft.formats.peft_config import PeftAdapter
 from torchft.formats.peft_weights import open_peft_weights
-from torchft.formats.weights import Weights, check_weights, overlay, pieces, raw_bytes, tie
+from torchft.formats.weights import Weights, check_weights, overlay, pieces, tie
 from torchft.model import nf4
 from torchft.model.args import ModelArgs
 from torchft.model.llama import Llama
 from torchft.model.lora import add_adapter
 from torchft.precision import DtypePolicy, dtype_name, narrows
-from torchft.ranks import Ranks
 from torchft.runs.derived import GrownWeights, RandomWeights, refuse_overflow
 from torchft.runs.inputs import Inputs
 
@@ -79,23 +77,6 @@ def describe_dtypes(weights: Weights) -> dict[str, object]:
     main = main_dtype(weights)
     others = {name: dtype_name(dtype) for name, dtype in weights.dtypes.items() if dtype != main}
     return {"dtype": dtype_name(main), "other_dtypes": others}
-
-
-def fingerprint(weights: Weights, ranks: Ranks) -> str:
-    """A hash of the names, shapes, dtypes and values, whatever files hold them. A collective."""
-    # Dealt out by size, so that the ranks finish together.
-    names = sorted(weights.shapes, key=lambda name: (math.prod(weights.shapes[name]), name))
-    digests = []
-    with ranks.together():
-        for name in names[ranks.rank :: ranks.size]:
-            digest = hashlib.sha256(
-                f"{name} {list(weights.shapes[name])} {dtype_name(weights.dtypes[name])}".encode()
-            )
-            for rows in pieces(weights.shapes[name]):
-                digest.update(raw_bytes(weights.read(name, rows)))
-            digests.append(digest.digest())
-    everyones = sorted(part for share in ranks.gather(digests) for part in share)
-    return hashlib.sha256(b"".join(everyones)).hexdigest()
 
 
 def build_model(args: ModelArgs, config: Config, policy: DtypePolicy) -> Llama:

@@ -34,9 +34,21 @@ def model_card(saved: SavedModel, *, as_adapter: bool) -> str:
             for section in _SECTIONS
             for key, value in config.get(section, {}).items()
         }
+        settings = {key: value for key, value in settings.items() if key not in _without_effect(config)}
         settings |= dict.fromkeys(saved.checkpoint.metadata.get("replaced_keys", []), "(given by a program)")
         parts += ["## Settings", _block({"run.seed": config["run"]["seed"]} | settings)]
     return "\n\n".join(parts) + "\n"
+
+
+def _without_effect(config: dict[str, Any]) -> set[str]:
+    train, schedule = config["train"], config["schedule"]
+    unused = {
+        "train.dpo_beta": train["objective"] != "dpo",
+        "train.epochs": "steps" in train,
+        "schedule.decay_fraction": schedule["kind"] != "wsd",
+        "schedule.warmup_fraction": "warmup_steps" in schedule,
+    }
+    return {key for key, is_unused in unused.items() if is_unused}
 
 
 def _title(saved: SavedModel, as_adapter: bool) -> str:

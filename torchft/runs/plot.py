@@ -21,11 +21,24 @@ _PANELS = [
     ("tokens_per_s", "Tokens a second", 1),
     ("peak_memory_bytes", "Peak memory, GiB", 2**30),
 ]
+_DPO_PANELS = [
+    ("reward_margin", "Reward margin", 1),
+    ("reward_accuracy", "Reward accuracy", 1),
+    ("eval_reward_accuracy", "Evaluation reward accuracy", 1),
+]
 _FROM_ZERO = {"lr", "grad_norm", "tokens_per_s", "peak_memory_bytes"}
-_NOISY = {"loss", "grad_norm", "tokens_per_s"}
+_NOISY = {"loss", "grad_norm", "tokens_per_s", "reward_margin", "reward_accuracy"}
 _MARKED_POINTS = 30  # a curve of up to so many points shows each
 _SMOOTHED_POINTS = 50  # a noisy curve is averaged over its length divided by this
-_CHECKPOINT: dict[str, Any] = {"marker": "^", "markersize": 4, "linestyle": "none"}
+_LEGEND_CHARACTERS = 130  # in a row, where an entry's line takes 8
+_CHECKPOINT: dict[str, Any] = {
+    "marker": "^",
+    "markersize": 5,
+    "linestyle": "none",
+    "clip_on": False,
+    "in_layout": False,
+    "zorder": 3,
+}
 _RESUME: dict[str, Any] = {"linestyle": "--", "linewidth": 1}
 _STYLE = {
     "text.parse_math": False,  # a run may be called lr_$1$
@@ -93,9 +106,11 @@ def _draw(runs: list[_Run]) -> Any:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-    figure = Figure(figsize=(12, 6.5), layout="constrained")
-    grid = figure.subplots(2, 3, sharex=True)
-    for axes, panel in zip(grid.flat, _PANELS, strict=True):
+    panels = _PANELS + _DPO_PANELS * any(len(run.curve("reward_margin")[0]) for run in runs)
+    rows = len(panels) // 3
+    figure = Figure(figsize=(12, 3.25 * rows), layout="constrained")
+    grid = figure.subplots(rows, 3, sharex=True)
+    for axes, panel in zip(grid.flat, panels, strict=True):
         _draw_panel(axes, runs, *panel)
     for axes in grid[-1]:
         axes.set_xlabel("step")
@@ -106,7 +121,8 @@ def _draw(runs: list[_Run]) -> Any:
         if any(run.steps_of(event) for run in runs):
             keys.append((event, Line2D([], [], color="0.4", **style)))
     labels, handles = zip(*keys, strict=True)
-    figure.legend(handles, labels, loc="outside upper center", ncols=min(len(keys), 5), frameon=False)
+    columns = max(1, min(len(keys), _LEGEND_CHARACTERS // (8 + max(map(len, labels)))))
+    figure.legend(handles, labels, loc="outside upper center", ncols=columns, frameon=False)
     return figure
 
 
@@ -125,8 +141,7 @@ def _draw_panel(axes: Any, runs: list[_Run], field: str, title: str, unit: int) 
         for step in run.steps_of("resume"):
             axes.axvline(step, color=color, alpha=0.7, **_RESUME)
         saved = run.steps_of("checkpoint")
-        own_row = [0.015 + 0.025 * number] * len(saved)  # above the axis, as a share of the height
-        axes.plot(saved, own_row, color=color, transform=axes.get_xaxis_transform(), **_CHECKPOINT)
+        axes.plot(saved, [0] * len(saved), color=color, transform=axes.get_xaxis_transform(), **_CHECKPOINT)
     if not any(len(run.curve(field)[0]) for run in runs):
         axes.text(0.5, 0.5, "none recorded", transform=axes.transAxes, ha="center", color="0.5")
         axes.set_yticks([])

@@ -23,9 +23,9 @@ from torchft.model.nf4 import packed_weights
 from torchft.model.tuning import choose_attention
 from torchft.parallel.world import claim_device
 from torchft.precision import DTYPES, DtypePolicy, resolve_policy
-from torchft.ranks import Ranks
 from torchft.runs import build
 from torchft.runs.derived import GrownWeights
+from torchft.runs.fingerprint import fingerprint
 from torchft.runs.inputs import Inputs, has_tokenizer, open_inputs
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class SavedModel:
         base = build.open_base(self.inputs)
         if self.checkpoint:
             trained_on = self.checkpoint.metadata["base"]["fingerprint"]
-            if build.fingerprint(base, Ranks(alone=True)) != trained_on:
+            if fingerprint(base) != trained_on:
                 subject = f"the weights of {self.inputs.source.name} are"
                 raise _not_as_trained(subject, self.checkpoint, "model.source")
         return base

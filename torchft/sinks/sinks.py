@@ -1,5 +1,6 @@
 """Sends a run's metrics to its files and to the configured dashboards."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
@@ -13,6 +14,8 @@ from torchft.sinks.dashboards import Dashboard, TensorBoard, WeightsAndBiases
 from torchft.sinks.journal import EVENTS_FILE, METRICS_FILE, Journal, Record
 from torchft.sinks.metrics import EvalMetrics, StepMetrics
 
+logger = logging.getLogger("torchft.metrics")
+
 
 @dataclass
 class Sinks:
@@ -23,9 +26,12 @@ class Sinks:
 
     def step(self, metrics: StepMetrics) -> None:
         self._write("train", _flatten(metrics))
+        logger.info("step %d: loss %.4f, %.0f tokens/s", metrics.step, metrics.loss, metrics.tokens_per_s)
 
     def evaluation(self, metrics: EvalMetrics) -> None:
         self._write("eval", _flatten(metrics))
+        if metrics.eval_loss is not None:
+            logger.info("step %d: eval_loss %.4f", metrics.step, metrics.eval_loss)
         for dashboard in self._dashboards if metrics.samples else []:
             dashboard.samples(metrics.step, metrics.samples)
 

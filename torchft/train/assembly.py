@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -11,13 +12,8 @@ from torchft.model.llama import Llama
 from torchft.model.tuning import choose_attention
 from torchft.parallel.sharding import parallelize
 from torchft.parallel.world import World
-from torchft.runs.build import (
-    build_model,
-    describe_dtypes,
-    fingerprint,
-    load_weights,
-    open_base,
-)
+from torchft.runs.build import build_model, describe_dtypes, load_weights, open_base
+from torchft.runs.fingerprint import hash_share, join_shares
 from torchft.runs.untrained import warn_of_untrained_stop_token
 from torchft.train import resume
 from torchft.train.learner import Learner
@@ -64,14 +60,18 @@ def load_base(
         base = open_base(prepared.inputs)
         sample = _sample(base)
     world.check_same({"the model's weights": sample})
-    identity = {"fingerprint": fingerprint(base, world.ranks)} | describe_dtypes(base)
+    with world.preparing(), ThreadPoolExecutor(1) as beside:
+        hashing = beside.submit(hash_share, base, world.rank, world.size)
+        if config.model.init == "random":
+            hashing.result()  # random weights are drawn one at a time, and two readers would redraw them
+        if not all_saved:
+            load_weights(model, base, prepared.inputs, prepared.policy)
+        if world.rank == 0 and not saved:
+            warn_of_untrained_stop_token(base, prepared.inputs)
+        share = hashing.result()
+    identity = {"fingerprint": join_shares(world.ranks.gather(share))} | describe_dtypes(base)
     if saved:
         resume.check_content("base", saved["base"]["fingerprint"] == identity["fingerprint"], changes, config)
-    if not all_saved:
-        with world.preparing():
-            load_weights(model, base, prepared.inputs, prepared.policy)
-            if world.rank == 0 and not saved:
-                warn_of_untrained_stop_token(base, prepared.inputs)
     return prepared.facts["base"] | identity
 
 

@@ -121,10 +121,12 @@ def check_length(saved: dict[str, Any], config: Config, progress: Progress, epoc
         _need_consent({"the length in steps": (before, after)}, config)
     elif after > before:
         last, following = _rate(earlier, progress.step, before), _rate(config, progress.step + 1, after)
+        effect = (
+            f" The schedule now spans the new length, so the learning rate goes from {last:.3g} "
+            f"at step {progress.step} to {following:.3g} at step {progress.step + 1}."
+        )
         logger.warning(
-            "extending the run from %d to %d steps. The schedule now spans the new length, so the "
-            "learning rate goes from %.3g at step %d to %.3g at step %d.",
-            *(before, after, last, progress.step, following, progress.step + 1),
+            "extending the run from %d to %d steps.%s", before, after, effect * (last != following)
         )
 
 

@@ -45,6 +45,8 @@ class Trainer:
         callbacks: Iterable[object] = (),
         handle_signals: bool = False,
     ) -> None:
+        if not isinstance(config, Config):
+            raise UserError("Trainer takes a Config: make one with Config.from_toml or Config.from_dict")
         self._callbacks = list(callbacks)
         check_callbacks(self._callbacks)
         self._handle_signals = handle_signals
@@ -77,6 +79,11 @@ class Trainer:
     def step(self) -> int:
         """How many steps the run has taken."""
         return self._run.progress.step
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether this rank has had a request or a signal to stop."""
+        return self._stop.requested
 
     def fit(self) -> None:
         """Train until the run is finished or stopped."""
@@ -147,7 +154,9 @@ class Trainer:
         run = self._run
         for objective in run.unmeasured:
             with run.learner.inference():
-                if not objective.measure_reference(self.model, run.loader, self._stop_was_requested):
+                if not objective.measure_reference(
+                    self.model, run.loader, lambda: self._agreed(self.stop_requested)
+                ):
                     return False
         run.unmeasured.clear()
         return True
@@ -238,9 +247,6 @@ class Trainer:
         self.state = state
         self._notify("on_end")
         logger.info("%s at step %d of %d", state, self.step, self.total_steps)
-
-    def _stop_was_requested(self) -> bool:
-        return self._agreed(self._stop.requested)
 
     def _agreed(self, flag: bool) -> bool:
         return self._run.world.ranks.any(flag)[0]
