@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 
 import tokenizers
@@ -30,7 +31,8 @@ class Tokenizer:
             name: _spelling(settings[name]) for name in _NAMED_TOKENS if settings.get(name)
         }
         self._settings = {name: settings[name] for name in _KEPT_SETTINGS if name in settings}
-        self.vocab_size: int = max(backend.get_vocab().values()) + 1
+        self._vocabulary = backend.get_vocab()
+        self.vocab_size: int = max(self._vocabulary.values()) + 1
         self.bos_id = self._named_id("bos_token")
         self.eos_id = self._named_id("eos_token")
         self.specials: list[AddedToken] = [
@@ -49,7 +51,7 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Runs are resumed by this, so it leaves out the backend's JSON, which changes between releases."""
-        vocabulary = sorted(self.backend.get_vocab().items())
+        vocabulary = sorted(self._vocabulary.items(), key=itemgetter(0))
         facts = [self.template, self.named_tokens, self.start_ids, self.encode(SAMPLE_TEXT), vocabulary]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 

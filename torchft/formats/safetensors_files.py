@@ -13,11 +13,14 @@ from torchft.formats.weights import ALL_ROWS, Weights, pieces, raw_bytes
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_BYTES_PER_MAPPING = 8 << 20
 
 
 class SafetensorsFile:
     def __init__(self, file: Path) -> None:
         self._file = file
+        self._mapping: safe_open | None = None
+        self._bytes_read = 0
         try:
             with safe_open(file, "pt") as opened:
                 slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
@@ -37,9 +40,14 @@ class SafetensorsFile:
         self.dtypes = {name: _DTYPES[code] for name, code in codes.items()}
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
-        # Mapped anew each time, so that the pages leave this process with the tensor.
-        with safe_open(self._file, "pt") as opened:
-            return opened.get_slice(name)[rows]
+        mapping = self._mapping or safe_open(self._file, "pt")
+        tensor = mapping.get_slice(name)[rows]
+        # A mapping is dropped after a few megabytes, so that its pages leave this process with the tensors.
+        self._bytes_read += tensor.nbytes
+        self._mapping = mapping
+        if self._bytes_read >= _BYTES_PER_MAPPING:
+            self._mapping, self._bytes_read = None, 0
+        return tensor
 
 
 def byte_size(weights: Weights, name: str) -> int:
