@@ -83,14 +83,8 @@ def test_token_counts_seeds_and_recomputation_cause_no_recompile(options, graphs
     assert compiled.state_dict().keys() == eager.state_dict().keys()
 
     seen = counter.frame_count
-    assert (
-        len(
-            list(
-                generate(compiled, [1, 2, 3], max_tokens=5, temperature=0, stop_ids=[], seed=0, device="cpu")
-            )
-        )
-        == 5
-    )
+    reply = generate(compiled, [1, 2, 3], max_tokens=5, temperature=0, stop_ids=[], seed=0, device="cpu")
+    assert len(list(reply)) == 5
     assert counter.frame_count == seen
 
 

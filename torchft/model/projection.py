@@ -125,6 +125,9 @@ class _Project(torch.autograd.Function):
         outputs, lows = zip(*[_forward(p, x) for p in _operands(tensors, settings)], strict=True)
         ctx.make_input, ctx.settings = make_input, settings
         ctx.save_for_backward(first, second, *lows, *tensors)
+        if torch.compiler.is_compiling():
+            # torch 2.11 loses the gradient of an output that was updated in place. The copy is compiled away.
+            return tuple(y.clone() for y in outputs)
         return outputs
 
     @staticmethod
