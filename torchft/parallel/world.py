@@ -15,7 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from torchft.config import ParallelConfig
-from torchft.errors import ConfigError, UserError
+from torchft.errors import ConfigError
+from torchft.parallel.device import claim_device
 from torchft.parallel.group import default_group
 from torchft.parallel.layout import check_layout
 from torchft.parallel.pulse import pulse
@@ -126,18 +127,6 @@ class World:
         group, _ = dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout, self._backend)
         self._made.callback(dist.destroy_process_group, group)
         return group
-
-
-def claim_device() -> torch.device:
-    """This rank's GPU, made the current one, or else the CPU."""
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    # Asking for the current device first would start CUDA on GPU 0 in every rank.
-    index = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
-    if index >= torch.cuda.device_count():
-        raise UserError(f"this node has more ranks than its {torch.cuda.device_count()} GPUs. Lower NPROC")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
 
 
 def _appears(file: Path) -> bool:

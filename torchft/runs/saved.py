@@ -21,7 +21,7 @@ from torchft.formats.weights import Weights, check_weights, overlay
 from torchft.model.llama import Llama
 from torchft.model.nf4 import packed_weights
 from torchft.model.tuning import choose_attention
-from torchft.parallel.world import claim_device
+from torchft.parallel.device import claim_device
 from torchft.precision import DTYPES, DtypePolicy, resolve_policy
 from torchft.runs import build
 from torchft.runs.derived import GrownWeights
