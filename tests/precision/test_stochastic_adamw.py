@@ -10,14 +10,13 @@ SETTINGS = {"betas": (0.9, 0.999), "eps": 1e-8}
 
 
 def optimizer_for(weight, *, lr=2e-5, decay=0.0, state_dtype=BF16, seed=0, shard_index=0, name="w"):
-    groups = [{"params": [weight], "weight_decay": decay}]
+    groups = [{"params": [weight], "param_names": [name], "weight_decay": decay}]
     return StochasticAdamW(
         groups,
         lr=lr,
         state_dtype=state_dtype,
         seed=seed,
         shard_index=shard_index,
-        names={weight: name},
         **SETTINGS,
     )
 

@@ -96,7 +96,9 @@ class OptimizerState(Stateful):
         """Only a step makes state. So a twin of the optimizer takes one, without hooks, and it is undone."""
         twin = object.__new__(type(self.optimizer))
         vars(twin).update(vars(self.optimizer))
-        twin.state, twin.param_groups = defaultdict(dict), [group | {"params": [parameter]}]
+        place = next(place for place, each in enumerate(group["params"]) if each is parameter)
+        alone = {key: [group[key][place]] for key in ("params", "param_names") if key in group}
+        twin.state, twin.param_groups = defaultdict(dict), [group | alone]
         value, gradient, zeros = parameter.clone(), parameter.grad, torch.zeros_like(parameter)
         parameter.grad = zeros.to_sparse(1) if isinstance(twin, torch.optim.SparseAdam) else zeros
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchft.formats.weights import Weights
+from torchft.formats.weights import Weights, raw_bytes
 from torchft.model.llama import Llama
 from torchft.model.tuning import choose_attention
 from torchft.parallel.sharding import parallelize
@@ -36,7 +36,7 @@ def build_learner(prepared: Preparation, world: World, optimizer: OptimizerFacto
             "the weights are bf16, and an optimizer that rounds them to nearest loses most small updates. "
             'Unless yours rounds stochastically, use precision.policy = "bf16-mixed"'
         )
-    factory = optimizer or adamw(model, config.optimizer, policy, config.run.seed, world.shard_rank)
+    factory = optimizer or adamw(config.optimizer, policy, config.run.seed, world.shard_rank)
     return Learner(
         model,
         sharding,
@@ -80,7 +80,7 @@ def _sample(base: Weights) -> str:
     digest = hashlib.sha256()
     names = sorted(base.shapes)
     for name in names[:: max(1, len(names) // 8)]:
-        digest.update(base.read(name, slice(0, 1)).contiguous().view(torch.uint8).numpy().tobytes())
+        digest.update(raw_bytes(base.read(name, slice(0, 1))))
     return digest.hexdigest()
 
 

@@ -27,13 +27,10 @@ def parameter_groups(model: nn.Module, config: OptimizerConfig) -> list[dict[str
     ]
 
 
-def adamw(
-    model: nn.Module, config: OptimizerConfig, policy: DtypePolicy, seed: int, shard_index: int
-) -> OptimizerFactory:
+def adamw(config: OptimizerConfig, policy: DtypePolicy, seed: int, shard_index: int) -> OptimizerFactory:
     settings: dict[str, Any] = {"lr": config.lr, "betas": tuple(config.betas), "eps": config.eps}
     if policy.trainable == policy.optimizer == torch.float32:
         return lambda groups: AdamW(groups, **settings)
-    names = {weight: name for name, weight in model.named_parameters()}
     return lambda groups: StochasticAdamW(
-        groups, state_dtype=policy.optimizer, seed=seed, shard_index=shard_index, names=names, **settings
+        groups, state_dtype=policy.optimizer, seed=seed, shard_index=shard_index, **settings
     )

@@ -4,7 +4,6 @@ Rounding to nearest drops every update below half of bf16's spacing, which is mo
 fine-tuning. Rounding up or down at random, in proportion to the distance, keeps their mean.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -40,19 +39,20 @@ class StochasticAdamW(torch.optim.Optimizer):
         state_dtype: torch.dtype,
         seed: int,
         shard_index: int,
-        names: Mapping[nn.Parameter, str],
     ) -> None:
         super().__init__(param_groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
-        self._state_dtype, self._seed, self._shard_index, self._names = state_dtype, seed, shard_index, names
+        self._state_dtype, self._seed, self._shard_index = state_dtype, seed, shard_index
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for parameter in group["params"]:
+            for name, parameter in zip(group["param_names"], group["params"], strict=True):
                 if parameter.grad is not None:
-                    self._step_parameter(parameter, parameter.grad, group)
+                    self._step_parameter(name, parameter, parameter.grad, group)
 
-    def _step_parameter(self, parameter: nn.Parameter, gradient: Tensor, group: dict[str, Any]) -> None:
+    def _step_parameter(
+        self, name: str, parameter: nn.Parameter, gradient: Tensor, group: dict[str, Any]
+    ) -> None:
         state = self.state[parameter]
         if not state:
             state["step"] = torch.tensor(0)
@@ -61,7 +61,7 @@ class StochasticAdamW(torch.optim.Optimizer):
         state["step"] += 1
         step = int(state["step"])
         generator = torch.Generator(parameter.device)
-        generator.manual_seed(derive_seed(self._seed, step, self._names[parameter], self._shard_index))
+        generator.manual_seed(derive_seed(self._seed, step, name, self._shard_index))
         tensors = (gradient, parameter, state["exp_avg"], state["exp_avg_sq"])
         pieces = (local_shard(tensor).view(-1).split(PIECE_ELEMENTS) for tensor in tensors)
         for grad, *stored in zip(*pieces, strict=True):
