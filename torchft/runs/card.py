@@ -28,14 +28,15 @@ def model_card(saved: SavedModel, *, as_adapter: bool) -> str:
         f"```python\n{_usage(saved, as_adapter)}\n```",
     ]
     if saved.checkpoint:
-        config = saved.checkpoint.metadata["config"]
+        metadata = saved.checkpoint.metadata
+        config, unused = metadata["config"], _without_effect(metadata["config"])
         settings = {
             f"{section}.{key}": _without_folders(value) if key in _PATH_KEYS else value
             for section in _SECTIONS
             for key, value in config.get(section, {}).items()
+            if f"{section}.{key}" not in unused
         }
-        settings = {key: value for key, value in settings.items() if key not in _without_effect(config)}
-        settings |= dict.fromkeys(saved.checkpoint.metadata.get("replaced_keys", []), "(given by a program)")
+        settings |= dict.fromkeys(metadata.get("replaced_keys", []), "(given by a program)")
         parts += ["## Settings", _block({"run.seed": config["run"]["seed"]} | settings)]
     return "\n\n".join(parts) + "\n"
 
