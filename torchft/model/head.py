@@ -48,7 +48,7 @@ class Head:
             return matmul(
                 self._hidden.index_select(0, self._batch.target_rows), self._lm_head.weight.T
             ).float()
-        return self._logits(slice(None))
+        return self.logits_of(slice(None))
 
     def loss_sum(self) -> Tensor:
         """The cross-entropy of each target, times its weight, summed."""
@@ -74,12 +74,13 @@ class Head:
         weights = self._batch.target_weights
         return self._scores(lambda logits, targets: score(logits, targets) * weights[targets]).sum()
 
-    def _logits(self, targets: slice) -> Tensor:
+    def logits_of(self, targets: slice) -> Tensor:
+        """The logits of a slice of the targets, such as `sum_over_logits` gives."""
         return self._lm_head(self._hidden.index_select(0, self._batch.target_rows[targets])).float()
 
     def _scores(self, score: Callable[[Tensor, slice], Tensor]) -> Tensor:
         def of_chunk(targets: slice) -> Tensor:
-            return score(self._logits(targets), targets)
+            return score(self.logits_of(targets), targets)
 
         chunks = even_slices(
             len(self._batch.target_rows), _CHUNK_TARGETS["cpu" if self._hidden.is_cpu else "cuda"]
