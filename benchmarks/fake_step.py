@@ -16,7 +16,6 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -27,7 +26,7 @@ from torchft.data.examples import Example, TokenSequence
 from torchft.data.loader import Batch, Loader
 from torchft.distributed.process_groups import World
 from torchft.formats.families import args_from_config
-from torchft.kernels.attention import cpu_attention
+from torchft.kernels.attention import flash_attention
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import GroupedMM
 from torchft.kernels.fused_loss import FusedLoss, chunk_rows
@@ -39,7 +38,7 @@ from torchft.model.args import ModelArgs
 from torchft.model.transformer import Kernels
 from torchft.objectives.sft import SupervisedObjective
 from torchft.precision import resolve_policy
-from torchft.train.build import build_engine
+from torchft.train.build import build_engine, make_loader
 from torchft.train.engine import Engine
 
 GPU_BYTES = 80 * 2**30
@@ -52,20 +51,20 @@ def read_args(file: Path) -> ModelArgs:
 
 @contextmanager
 def fake_engine(
-    config: Config, args: ModelArgs, ranks: int, gpu_bytes: int = GPU_BYTES
-) -> Iterator[tuple[Engine, Plan]]:
+    config: Config, args: ModelArgs, ranks: int, gpu_bytes: int = GPU_BYTES, shared_prefix: int = 0
+) -> Iterator[tuple[Engine, Plan, Loader]]:
     """Rank 0's model and optimizer, made as the Trainer makes them, in the layout planned for such GPUs."""
     config = config.replace(
         {"precision.policy": "bf16-mixed", "optimizer.lr": 1e-5, "parallel.compile": False}
     )
     policy = resolve_policy(config.precision, "cpu")
-    plan = Plan.of(Job(config, args, policy, ranks, "cuda", config.data.max_seq_len, gpu_bytes))
-    config = config.replace(
-        {"parallel.recompute": plan.recompute, "parallel.reshard_after_forward": plan.reshard_after_forward}
+    plan = Plan.of(
+        Job(config, args, policy, ranks, "cuda", config.data.max_seq_len, gpu_bytes, shared_prefix)
     )
+    config = config.replace(plan.settings)
     # Unchecked, since fakes have no values to compare.
     loss = FusedLoss(chunk_rows("cuda", gpu_bytes, args.vocab_size))
-    kernels = Kernels(cpu_attention, FusedBlock(groups=GroupedMM), loss)
+    kernels = Kernels(flash_attention, FusedBlock(groups=GroupedMM), loss)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         with (
@@ -79,6 +78,7 @@ def fake_engine(
             yield (
                 build_engine(config, plan, world, Selection(kernels, False, {}), SupervisedObjective()),
                 plan,
+                make_loader(config, args, world),
             )
     finally:
         dist.destroy_process_group()
@@ -116,8 +116,7 @@ def take_step(engine: Engine, batch: Batch) -> Counter[str]:
 
 
 def measure(config: Config, args: ModelArgs, ranks: int, length: int = EXAMPLE_TOKENS) -> dict[str, object]:
-    with fake_engine(config, args, ranks) as (engine, plan):
-        loader = Loader(0, ranks, plan.micro_batch_tokens, True, 0, torch.device("cpu"))
+    with fake_engine(config, args, ranks) as (engine, plan, loader):
         batch = loader.make_step(
             [generated_example(n, length) for n in range(config.train.global_batch_size)]
         )

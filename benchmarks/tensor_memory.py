@@ -10,8 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 
+def flash_scratch_bytes(q, k):
+    """FlashAttention 2 sums dq in fp32, and with grouped queries has a dk and a dv for each query head."""
+    group = q.shape[1] // k.shape[1]
+    return 4 * q.numel() + 2 * k.nbytes * group * (group > 1)
+
+
 class TensorMemory(TorchDispatchMode):
-    """It sees what operators return, and not the scratch space inside one."""
+    """It sees what operators return, and not the scratch space inside one, except FlashAttention's."""
 
     def __init__(self):
         super().__init__()
@@ -21,6 +27,8 @@ class TensorMemory(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
         self.add(tree_leaves(result))
+        if operator is torch.ops.aten._flash_attention_backward.default:
+            self.peak = max(self.peak, self.now + flash_scratch_bytes(*args[1:3]))
         return result
 
     def add(self, tensors):
@@ -33,13 +41,20 @@ class TensorMemory(TorchDispatchMode):
                 self.measure(storage)
 
     def measure(self, storage):
-        if id(storage) in self._sizes:
+        if self._sizes.get(id(storage)) is not None:
             self.now += storage.nbytes() - self._sizes[id(storage)]
             self._sizes[id(storage)] = storage.nbytes()
             self.peak = max(self.peak, self.now)
 
+    def exclude(self, tensor):
+        """It stands for one in host memory."""
+        key = id(tensor.untyped_storage())
+        self.now -= self._sizes.get(key, 0)
+        self._sizes[key] = None
+        return tensor
+
     def _forget(self, key):
-        self.now -= self._sizes.pop(key)
+        self.now -= self._sizes.pop(key) or 0
 
 
 @contextmanager

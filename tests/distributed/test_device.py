@@ -1,6 +1,6 @@
 import pytest
 
-from torchft.distributed.device import host_bytes, peak_tflops
+from torchft.distributed.device import find_gpu, host_bytes
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,7 @@ from torchft.distributed.device import host_bytes, peak_tflops
     ],
 )
 def test_a_card_is_known_by_whole_words(name, tflops):
-    assert peak_tflops(name) == tflops
+    assert getattr(find_gpu(name), "tflops", None) == tflops
 
 
 @pytest.mark.parametrize(

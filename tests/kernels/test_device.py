@@ -18,9 +18,11 @@ from tests.support.llamas import (
     replies,
 )
 from tests.support.runs import assert_same_run, tiny_config, train
+from torchft import Trainer
 from torchft.kernels.cuda_graph import record_cuda_graph
 from torchft.kernels.startup_check import select_kernels
 from torchft.model.kv_cache import GROWTH
+from torchft.model.recompute import Recomputation
 from torchft.precision import POLICIES
 from torchft.train.engine import _sum_of_squares
 
@@ -104,6 +106,33 @@ def test_decoding_from_a_cuda_graph_gives_the_replies_of_plain_calls(family):
     expected = replies(llama, prompts, GROWTH + 10)
     llama.kernels = replace(kernels, graph=lambda forward: recorded.append(1) or record_cuda_graph(forward))
     assert replies(llama, prompts, GROWTH + 10) == expected and len(recorded) > 1
+
+
+@pytest.mark.slow
+def test_offloading_and_keeping_attention_change_no_gradient():
+    """In pieces, and at a size where a copy that was not waited for would show."""
+    width = 1024 if DEVICE.type == "cuda" else 64
+    options = {"adapter": {}, "dim": width, "n_layers": 4}
+    llama = random_llama(dtype=torch.bfloat16, **options).to(DEVICE)
+    llama.kernels = select_kernels(checks_for(DEVICE, torch.bfloat16, **options)).model
+    batch, results = random_batch((20 * width,), prefix=0).to(DEVICE), []
+    for how in Recomputation(8 * width), Recomputation(8 * width, keep_attention=True, offload=True):
+        llama.set_recompute("full", how)
+        results.append(loss_and_gradients(llama, batch))
+    assert_near(*results, 0.02 if DEVICE.type == "cuda" else 0)  # flash's backward is not deterministic
+
+
+@pytest.mark.gpu
+def test_an_offloaded_embedding_is_on_the_host_and_changes_no_loss(tmp_path):
+    losses = []
+    for offload in (False, True):
+        overrides = {"adapter.rank": 4, "parallel.offload_embedding": offload, "train.deterministic": True}
+        with Trainer(tiny_config(tmp_path / str(offload), overrides=overrides)) as trainer:
+            assert trainer.model.model.embed_tokens.weight.is_cpu == offload
+            losses.append(
+                [*(metrics.loss for metrics in trainer.steps()), *trainer.generate(["Hi"], max_tokens=4)]
+            )
+    assert losses[0] == losses[1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -27,6 +27,7 @@ from tests.support.runs import tiny_config, train
 from torchft import Trainer
 from torchft.errors import TrainingError
 from torchft.kernels import compile
+from torchft.model.recompute import Recomputation
 
 MODELS = {
     "full": {"qkv_bias": True},
@@ -118,6 +119,9 @@ def test_token_counts_seeds_and_recomputation_cause_no_recompile(options, monkey
     for index, batch in enumerate([*batches, padding()]):
         compiled.set_recompute("selective" if index % 2 else "none")
         assert_near(loss_and_gradients(compiled, batch), loss_and_gradients(plain, batch))
+    for keep_attention in (False, True):
+        compiled.set_recompute("full", Recomputation(17, keep_attention, offload=True))
+        assert_near(loss_and_gradients(compiled, batches[1]), loss_and_gradients(plain, batches[1]))
     assert len(replies(compiled, [[1, 2, 3]], 5)[0]) == 5
     assert counter.frame_count == 3
 

@@ -39,7 +39,7 @@ def test_kernels_equal_the_modules_also_where_experts_get_no_token(options, kern
     fast, plain = (random_llama(kernels=k, **EXPERTS | options | {"n_experts": 24}) for k in (kernels, PLAIN))
     batch = random_batch((2, 3), prefix=4)
     assert_near(loss_and_gradients(fast, batch), loss_and_gradients(plain, batch))
-    assert len(fast.blocks[0].mlp.last_chosen.unique()) < 24
+    assert len(fast.blocks[0].mlp.routes[0].unique()) < 24
 
 
 @pytest.mark.parametrize("options", METHODS.values(), ids=METHODS)

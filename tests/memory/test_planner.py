@@ -134,7 +134,7 @@ def test_a_healthy_job_gets_no_warning(warnings):
 @pytest.mark.parametrize(
     ("shortage", "fix"),
     [
-        ({"gib": 24}, "To fit, add"),
+        ({"gib": 16}, "To fit, add"),
         (
             {"host_gib": 64},
             "89.8 GiB of it for background saves, and has 64.0 GiB. Set checkpoint.background",

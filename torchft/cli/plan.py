@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,17 +18,30 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_argument(parser)
     parser.add_argument("--gpus", metavar="N", type=int, default=1, help="over all nodes. Default: 1")
-    parser.add_argument("--gpu-memory", metavar="SIZE", default="80GiB", help="of each. Default: 80GiB")
+    parser.add_argument("--gpu", metavar="NAME", help="such as H100 or A100, for an estimate of the time")
+    parser.add_argument("--gpu-memory", metavar="SIZE", help="of each. Default: that of --gpu, or 80GiB")
+    parser.add_argument(
+        "--shared-prefix",
+        metavar="TOKENS",
+        type=int,
+        default=0,
+        help="that all examples begin with. Default: 0",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object, with sizes in bytes")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.config is None and args.overrides:
+        args.overrides.setdefault("run.dir", "runs/plan")  # which a plan never touches
     config = load_config(args)
+    if not 0 <= args.shared_prefix < config.data.max_seq_len:
+        raise UserError(f"--shared-prefix takes a number below data.max_seq_len, not {args.shared_prefix}")
     if not 1 <= args.gpus <= 2**20:
         raise UserError(f"--gpus takes a number from 1 to {2**20}, not {args.gpus}")
     Mesh.of(config.parallel, args.gpus)
 
     from torchft.checkpoint.store import find_checkpoint
+    from torchft.distributed.device import GPUS, find_gpu
     from torchft.formats.peft import open_adapter
     from torchft.formats.source import open_source
     from torchft.memory.job import Job
@@ -37,7 +50,11 @@ def run(args: argparse.Namespace) -> int:
     from torchft.precision import resolve_policy
     from torchft.train.resume import take_adapter_settings
 
-    device_bytes = parse_size(args.gpu_memory)
+    gpu = find_gpu(args.gpu) if args.gpu else None
+    if args.gpu and not gpu:
+        raise UserError(f"--gpu {args.gpu} is not a known GPU. These are: {', '.join(GPUS)}")
+    size = f"{gpu.gib if gpu else 80}GiB"
+    device_bytes = parse_size(size if args.gpu_memory is None else args.gpu_memory)
     model = open_source(config.model.source, config.model.revision).args
     if config.adapter and config.adapter.init_from:
         given = config.adapter.model_dump(exclude_unset=True)
@@ -49,11 +66,14 @@ def run(args: argparse.Namespace) -> int:
     if config.precision.policy == "auto":  # as on any GPU since Ampere
         config = config.replace({"precision.policy": "bf16-mixed"})
     policy = resolve_policy(config.precision, "cuda")
-    plan = Plan.of(Job(config, model, policy, args.gpus, "cuda", config.data.max_seq_len, device_bytes))
+    job = Job(
+        config, model, policy, args.gpus, "cuda", config.data.max_seq_len, device_bytes, args.shared_prefix
+    )
+    facts = _facts(plan := Plan.of(job)) | (_time(plan, gpu.tflops) if gpu else {})
     if args.json:
-        print(json.dumps(_facts(plan)))
+        print(json.dumps(facts))
     else:
-        _show(plan, _facts(plan))
+        _show(plan, facts)
     return exit_codes.FINISHED
 
 
@@ -65,15 +85,35 @@ def _facts(plan: "Plan") -> dict[str, Any]:
         "gpus": plan.job.ranks,
         "gpu_memory_bytes": plan.job.device_bytes,
         "policy": plan.job.policy.name,
-        "micro_batch_tokens": plan.micro_batch_tokens,
-        "recompute": plan.recompute,
-        "reshard_after_forward": plan.reshard_after_forward,
+        **{key.partition(".")[2]: value for key, value in plan.settings.items()},
+        "context": plan.job.mesh.context,
+        "longest_sequence": plan.longest_sequence,
+        "longest_sequence_with_context": _sharing_all(plan).longest_sequence,
         "at_peak": asdict(plan.usage),
         "at_most": asdict(plan.most_usage),
         "checkpoint_bytes": plan.job.checkpoint_bytes(),
         "disk_bytes": plan.job.disk_bytes,
         "save_host_bytes": plan.job.snapshot_bytes,
-        "offload_host_bytes": plan.job.offloaded_bytes,
+        "offload_host_bytes": plan.host_bytes,
+    }
+
+
+def _sharing_all(plan: "Plan") -> "Plan":
+    """With each sequence shared by all the GPUs."""
+    job = plan.job
+    if job.mesh.context == job.ranks:
+        return plan
+    return plan.of(replace(job, config=job.config.replace({"parallel.context": job.ranks})))
+
+
+def _time(plan: "Plan", tflops: int) -> dict[str, float]:
+    from torchft.memory.duration import ASSUMED_UTILIZATION, step_seconds
+
+    seconds, job = step_seconds(plan, tflops), plan.job
+    return {
+        "step_seconds": seconds,
+        "tokens_per_s": job.config.train.global_batch_size * job.longest_example / seconds,
+        "assumed_tflops": ASSUMED_UTILIZATION * tflops,
     }
 
 
@@ -82,6 +122,7 @@ def _show(plan: "Plan", facts: dict[str, Any]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
+    from torchft.memory.job import SWITCHES
     from torchft.memory.planner import FITS
     from torchft.memory.preflight import format_size
 
@@ -90,6 +131,8 @@ def _show(plan: "Plan", facts: dict[str, Any]) -> None:
     print(
         f"sequences of up to {job.longest} tokens, micro_batch_tokens {plan.micro_batch_tokens}, "
         f"recompute {plan.recompute}, reshard_after_forward {str(plan.reshard_after_forward).lower()}"
+        + "".join(f", {name}" for name in SWITCHES if facts[name])
+        + f", context {job.mesh.context}" * (job.mesh.context > 1)
     )
     columns = [Column("at the peak", size["peak_bytes"], justify="right"), Column("at most", justify="right")]
     table = Table(Column("per GPU", "total"), *columns, box=box.SIMPLE, show_footer=True)
@@ -99,7 +142,19 @@ def _show(plan: "Plan", facts: dict[str, Any]) -> None:
     Console().print(table)
     print(f"checkpoint: {size['checkpoint_bytes']}; the run directory: up to {size['disk_bytes']}")
     print(f"host memory for a background save: {size['save_host_bytes']} a GPU")
-    if job.config.parallel.cpu_offload:
+    if plan.host_bytes:
         print(f"host memory for offloading: {size['offload_host_bytes']} a GPU")
+    longest, shared = facts["longest_sequence"], facts["longest_sequence_with_context"]
+    print(
+        f"the longest sequence that fits: {f'about {longest:,} tokens' if longest else 'under 1,024 tokens'}"
+        + f", or {shared:,} with --parallel.context {job.ranks}" * (shared > longest)
+        + f". The model was made for {job.args.max_positions:,}" * (shared > job.args.max_positions)
+    )
+    if "step_seconds" in facts:
+        print(
+            f"estimated time: {facts['step_seconds']:,.1f} s a step of full-length sequences, or "
+            f"{facts['tokens_per_s']:,.0f} tokens/s, assuming that each GPU sustains "
+            f"{facts['assumed_tflops']:.0f} TFLOP/s, half of its 16-bit peak"
+        )
     share = f"{size['peak_bytes']} of the {format_size(FITS * plan.job.device_bytes)} that tensors may take"
     print(f"It fits: {share}." if plan.fits else f"It does not fit: {share}.\n{plan.advice}")

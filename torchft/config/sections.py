@@ -258,8 +258,16 @@ class PrecisionConfig(Section):
 class ParallelConfig(Section):
     replicate: PositiveInt = 1
     """Copies of the model, each sharded over its share of the ranks. Above 1: HSDP."""
+    context: PositiveInt = 1
+    """Ranks that share each micro-batch's tokens (Ulysses context parallelism), for long sequences."""
     recompute: Literal["auto", "none", "selective", "full"] = "auto"
     """Activation checkpointing. auto: the least that fits."""
+    keep_attention: bool | None = None
+    """Recomputed blocks keep attention's output. Default: for long sequences, where there is room."""
+    offload_activations: bool | None = None
+    """Recomputed blocks' inputs wait in host memory. Default: only where memory needs it."""
+    offload_embedding: bool | None = None
+    """Keep a frozen, untied embedding in host memory. Default: where blocks would be recomputed without."""
     cpu_offload: bool = False
     """Keep weights, gradients and optimizer state in host memory."""
     reshard_after_forward: bool | None = None

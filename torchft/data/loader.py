@@ -56,6 +56,7 @@ class Loader:
     seed: int
     device: torch.device
     long_after: int | None = None  # see ModelArgs.long_rope_after. No prefix is shared across this length
+    slice_context: Callable[[MicroBatch], MicroBatch] | None = None  # then `ranks` counts context groups
 
     def steps(self, dataset: Dataset, start: Position, batch_size: int, steps: range) -> Iterable[Batch]:
         """The batch of each of `steps`. A thread prefetches: torchrun's signals would kill a process."""
@@ -92,6 +93,8 @@ class Loader:
                 if positions
                 else padding_batch(example_at(0), seed)
             )
+        if self.slice_context:
+            micro_batches = list(map(self.slice_context, micro_batches))
         if self.device.type == "cuda":
             # A new thread starts on device 0, where pinning would open a context for every rank.
             with torch.cuda.device(self.device):

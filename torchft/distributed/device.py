@@ -6,21 +6,30 @@ import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from torchft.errors import UserError
 
-# Dense 16-bit TFLOP/s from the data sheets. The first key found in the device's name is used.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H100": 989,
-    "H200 NVL": 835,
-    "H200": 989,
-    "GH200": 989,
-    "A100": 312,
-    "L40S": 362,
+
+class Gpu(NamedTuple):
+    tflops: int  # dense, in 16 bits with fp32 sums
+    gib: int
+
+
+# From the data sheets. The first key found in a device's name is used.
+GPUS = {
+    "H100 PCIe": Gpu(756, 80),
+    "H100 NVL": Gpu(835, 94),
+    "H100": Gpu(989, 80),
+    "H200 NVL": Gpu(835, 140),
+    "H200": Gpu(989, 140),
+    "GH200": Gpu(989, 96),
+    "A100": Gpu(312, 80),
+    "L40S": Gpu(362, 45),
+    "RTX 4090": Gpu(165, 24),
+    "RTX 3090": Gpu(71, 24),
 }
 
 
@@ -39,12 +48,13 @@ def claim_device() -> torch.device:
 def peak_flops(device: torch.device, compute: torch.dtype) -> float | None:
     if device.type != "cuda" or compute == torch.float32:
         return None
-    tflops = peak_tflops(torch.cuda.get_device_name(device))
-    return tflops * 1e12 if tflops else None
+    gpu = find_gpu(torch.cuda.get_device_name(device))
+    return gpu.tflops * 1e12 if gpu else None
 
 
-def peak_tflops(name: str) -> int | None:
-    return next((tflops for card, tflops in _PEAK_TFLOPS.items() if re.search(rf"\b{card}\b", name)), None)
+def find_gpu(name: str) -> Gpu | None:
+    name = re.sub(r"[-_]|(?<=rtx)(?=\d)", " ", name.lower())
+    return next((gpu for card, gpu in GPUS.items() if re.search(rf"\b{card.lower()}\b", name)), None)
 
 
 def total_memory(device: torch.device, local_ranks: int) -> int:

@@ -19,6 +19,7 @@ from torch.distributed.fsdp import (
 from torchft.config import ParallelConfig
 from torchft.distributed.mesh import Mesh
 from torchft.distributed.process_groups import World
+from torchft.model.args import EMBEDDING
 from torchft.model.custom import CustomModel
 from torchft.model.lora import packed_weights
 from torchft.model.transformer import Llama
@@ -36,10 +37,17 @@ class Groups:
 
 
 def fsdp_groups(
-    model: Llama | CustomModel, policy: DtypePolicy, mesh: Mesh, offload: bool, reshard: bool
+    model: Llama | CustomModel,
+    policy: DtypePolicy,
+    mesh: Mesh,
+    offload: bool,
+    reshard: bool,
+    host_embedding: bool,
 ) -> Groups:
     """Assign weights to FSDP groups. The memory planner calls this too, so it matches `parallelize`."""
     weights, packed = set(model.parameters()), packed_weights(model)
+    if host_embedding:
+        weights.remove(model.get_parameter(EMBEDDING))
     frozen = {weight for weight in weights if not weight.requires_grad}
     if frozen and mesh.shard == 1 and not offload and policy.frozen == policy.compute:
         # There is nothing to gather, and FSDP would only keep a second copy of the base.
@@ -111,13 +119,12 @@ def parallelize(
     *,
     reduce_once: bool,
 ) -> Sharding:
-    """Shard a Llama on the meta device, or a user's model. `config` must have no "auto" left."""
-    assert config.recompute != "auto"
-    model.set_recompute(config.recompute)
-    model.compute_device = world.device if config.cpu_offload else None
+    """Shard a Llama on the meta device, or a user's model."""
+    host_embedding = isinstance(model, Llama) and model.model.embedding_on_host
+    model.compute_device = world.device if config.cpu_offload or host_embedding else None
 
     on_gpu, reshard = world.device.type == "cuda", bool(config.reshard_after_forward)
-    groups = fsdp_groups(model, policy, world.mesh, config.cpu_offload, reshard)
+    groups = fsdp_groups(model, policy, world.mesh, config.cpu_offload, reshard, host_embedding)
     packed = packed_weights(model)
     offload = CPUOffloadPolicy(pin_memory=on_gpu) if config.cpu_offload else OffloadPolicy()
 

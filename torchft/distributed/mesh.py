@@ -9,20 +9,24 @@ from torchft.errors import ConfigError
 
 @dataclass(frozen=True)
 class Mesh:
-    """`replicate` copies of the model, each sharded over `shard` ranks."""
+    """`replicate` copies of the model, each sharded over `shard` ranks.
+
+    Apart from that, `context` ranks share each micro-batch.
+    """
 
     replicate: int
     shard: int
+    context: int = 1
 
     @classmethod
     def of(cls, config: ParallelConfig, ranks: int) -> Self:
-        if ranks % config.replicate:
-            choices = ", ".join(str(count) for count in range(1, ranks + 1) if ranks % count == 0)
-            raise ConfigError(
-                f"parallel.replicate = {config.replicate} does not divide the number of ranks, {ranks}. "
-                f"These would: {choices}"
-            )
-        return cls(config.replicate, ranks // config.replicate)
+        for key, count in {"replicate": config.replicate, "context": config.context}.items():
+            if ranks % count:
+                raise ConfigError(
+                    f"parallel.{key} = {count} does not divide the number of ranks, {ranks}. "
+                    f"These would: {', '.join(map(str, divisors(ranks)))}"
+                )
+        return cls(config.replicate, ranks // config.replicate, config.context)
 
     @property
     def size(self) -> int:
@@ -31,13 +35,21 @@ class Mesh:
     @property
     def data_parallel_size(self) -> int:
         """How many ways a step's examples are split."""
-        return self.size
+        return self.size // self.context
 
     def groups(self) -> dict[str, list[list[int]]]:
-        """The ranks of each process group, by dimension.
+        """The ranks of each of FSDP's process groups, by dimension.
 
         Neighbours share a copy of the model, so that its traffic stays within a node if it can.
         """
-        shard = [list(range(first, first + self.shard)) for first in range(0, self.size, self.shard)]
+        shard = self.neighbours(self.shard)
         replicate = [list(column) for column in zip(*shard, strict=True)]
         return {"replicate": replicate, "shard": shard} if self.replicate > 1 else {"shard": shard}
+
+    def neighbours(self, count: int) -> list[list[int]]:
+        """The ranks in groups of `count`."""
+        return [list(range(first, first + count)) for first in range(0, self.size, count)]
+
+
+def divisors(number: int) -> list[int]:
+    return [count for count in range(1, number + 1) if number % count == 0]

@@ -45,10 +45,12 @@ class World:
             # Ranks that disagreed on these would wait for each other in different groups.
             self.check_same(
                 {"parallel.replicate": config.replicate, "parallel.cpu_offload": config.cpu_offload}
-                | {"device type": self.device.type}
+                | {"parallel.context": config.context, "device type": self.device.type}
             )
             self.mesh = Mesh.of(config, self.size)
             self.device_mesh = self._build_device_mesh(backend)
+            sharing = self.mesh.neighbours(self.mesh.context)
+            self.context_group = self._new_group(sharing, backend) if self.mesh.context > 1 else None
             # Otherwise DTensor's cache would hand the destroyed groups to a later, equal mesh.
             self._stack.callback(clear_sharding_cache)
             self._stack = self._stack.pop_all()
@@ -110,13 +112,15 @@ class World:
                 "Put run.dir on a file system that all nodes share"
             )
 
+    def _new_group(self, members: list[list[int]], backend: str) -> dist.ProcessGroup:
+        group, _ = dist.new_subgroups_by_enumeration(members, self.timeout, backend)
+        self._stack.callback(dist.destroy_process_group, group)
+        return group
+
     def _build_device_mesh(self, backend: str) -> DeviceMesh:
         """Built by hand, because init_device_mesh's groups would ignore the timeout."""
-        by_dimension, groups = self.mesh.groups(), []
-        for members in by_dimension.values():
-            group, _ = dist.new_subgroups_by_enumeration(members, self.timeout, backend)
-            self._stack.callback(dist.destroy_process_group, group)
-            groups.append(group)
+        by_dimension = self.mesh.groups()
+        groups = [self._new_group(members, backend) for members in by_dimension.values()]
         if len(groups) == 1:
             return DeviceMesh.from_group(groups[0], self.device.type, mesh_dim_names=("shard",))
         grid = by_dimension["shard"]

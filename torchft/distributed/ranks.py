@@ -19,7 +19,7 @@ T = TypeVar("T")
 # Ranks start at different times, however short the timeout for a running job is.
 MIN_JOIN_TIMEOUT = timedelta(seconds=60)
 
-_SOCKETS_PER_RANK = 6  # one to each peer for each of up to five gloo groups, and one for the store
+_SOCKETS_PER_RANK = 7  # one to each peer for each of up to six gloo groups, and one for the store
 _BEAT_SECONDS = 0.1
 _WAKE = signal.SIGURG  # ignored by default, so a late one does no harm
 

@@ -1,14 +1,18 @@
 """Attention kernels for the CPU and for CUDA. Each computes what `plain_attention` does."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import attention as torch_attention
 
-from torchft.model.attention import WINDOW_TILE, causal_mask
+from torchft.model.attention import WINDOW_TILE, Kept, causal_mask
 from torchft.model.batch import Paths, Segment
+from torchft.model.recompute import LARGEST_TILE
 
 aten = torch.ops.aten
 
@@ -59,27 +63,38 @@ def _additive_mask(queries: int, keys: int, offset: int, window: int) -> Tensor:
     return torch.where(causal_mask(queries, keys, offset, window, torch.device("cpu")), 0.0, -torch.inf)
 
 
-class _SegmentAttention(torch.autograd.Function):
-    """The CPU's flash kernel on the segments of the prefix tree, with no gather.
+def _results(compute: Callable[[], Sequence[Tensor]], kept: Kept) -> Sequence[Tensor]:
+    if kept is None:
+        return compute()
+    kept[:] = kept or compute()
+    return [x.detach() for x in kept]
 
-    A query's results from the segments that it sees are merged by their log-sum-exps.
-    """
+
+def _attend_by_segments(q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None) -> list[Tensor]:
+    """The output and its log-sum-exps, by which a query's results from several segments are merged."""
+    out = torch.empty_like(q, dtype=torch.float32)
+    lse = out.new_empty(q.shape[:2])
+    for queries, keys, first, mask in _tiles(paths, window):
+        results = aten._scaled_dot_product_flash_attention_for_cpu(
+            *_heads_first(q[queries], k[keys], v[keys]), is_causal=mask is None, attn_mask=mask
+        )
+        part, part_lse = (x[0].transpose(0, 1) for x in results)
+        if first:
+            out[queries], lse[queries] = part, part_lse
+        else:
+            out[queries].lerp_(part, (part_lse - lse[queries]).sigmoid_()[..., None])
+            lse[queries] = torch.logaddexp(lse[queries], part_lse)
+    return [out.to(q.dtype), lse]
+
+
+class _SegmentAttention(torch.autograd.Function):
+    """The CPU's flash kernel on the segments of the prefix tree, with no gather."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None) -> Tensor:
-        out = torch.empty_like(q, dtype=torch.float32)
-        lse = out.new_empty(q.shape[:2])
-        for queries, keys, first, mask in _tiles(paths, window):
-            results = aten._scaled_dot_product_flash_attention_for_cpu(
-                *_heads_first(q[queries], k[keys], v[keys]), is_causal=mask is None, attn_mask=mask
-            )
-            part, part_lse = (x[0].transpose(0, 1) for x in results)
-            if first:
-                out[queries], lse[queries] = part, part_lse
-            else:
-                out[queries].lerp_(part, (part_lse - lse[queries]).sigmoid_()[..., None])
-                lse[queries] = torch.logaddexp(lse[queries], part_lse)
-        out = out.to(q.dtype)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None, kept: Kept
+    ) -> Tensor:
+        out, lse = _results(partial(_attend_by_segments, q, k, v, paths, window), kept)
         ctx.paths, ctx.window = paths, window
         ctx.save_for_backward(q, k, v, out, lse)
         return out
@@ -88,27 +103,41 @@ class _SegmentAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         grad_q, grad_k, grad_v = grads = [torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v)]
-        # The kernel parallelizes over KV heads. Repeat them, or there are too few to use all threads.
         group = q.shape[1] // k.shape[1]
-        k, v = (x.repeat_interleave(group, 1) for x in (k, v))
-        for queries, keys, _, mask in _tiles(ctx.paths, ctx.window):
-            operands = _heads_first(grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries])
-            results = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *operands, 0.0, mask is None, attn_mask=mask
+        step = cpu_backward_kv_heads(len(q), q.shape[1], k.shape[1])
+        for (queries, keys, _, mask), first in product(
+            _tiles(ctx.paths, ctx.window), range(0, k.shape[1], step)
+        ):
+            at, kv_at = (
+                (queries, slice(first * group, (first + step) * group)),
+                (keys, slice(first, first + step)),
             )
-            part, *key_parts = (x[0].transpose(0, 1) for x in results)
-            grad_q[queries].add_(part)
-            for total, key_part in zip((grad_k, grad_v), key_parts, strict=True):
-                total[keys].add_(key_part.unflatten(1, (-1, group)).sum(2))
-        return *(x.to(q.dtype) for x in grads), None, None
+            # The kernel parallelizes over KV heads. Repeat them, or there are too few to use all threads.
+            repeated = (x[kv_at].repeat_interleave(group, 1) for x in (k, v))
+            results = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *_heads_first(grad[at], q[at], *repeated, out[at], lse[at]), 0.0, mask is None, attn_mask=mask
+            )
+            grad_q[at].add_(results[0][0].transpose(0, 1))
+            for total, index in (grad_k, 1), (grad_v, 2):
+                total[kv_at].add_(results[index][0].transpose(0, 1).unflatten(1, (-1, group)).sum(2))
+            del results
+        return *(x.to(q.dtype) for x in grads), None, None, None
+
+
+def cpu_backward_kv_heads(nodes: int, heads: int, kv_heads: int) -> int:
+    """How many go through backward at a time. Of a long micro-batch, just enough for all threads."""
+    enough = math.ceil(torch.get_num_threads() * kv_heads / heads)
+    return min(enough, kv_heads) if nodes > LARGEST_TILE["cpu"] else kv_heads
 
 
 def _if_it_slides(window: int | None, paths: Paths) -> int | None:
     return window if window and window < max(paths.lengths) else None
 
 
-def cpu_attention(q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None) -> Tensor:
-    return _SegmentAttention.apply(q, k, v, paths, _if_it_slides(window, paths))
+def cpu_attention(
+    q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None, kept: Kept = None
+) -> Tensor:
+    return _SegmentAttention.apply(q, k, v, paths, _if_it_slides(window, paths), kept)
 
 
 def _flash_arguments(paths: Paths) -> tuple:
@@ -124,14 +153,18 @@ class _FlashAttention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None, kept: Kept
+    ) -> Tensor:
         # Flash's window does not count the query itself.
         ctx.window = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-        results = aten._flash_attention_forward(
-            q, *paths.gather(k, v), *_flash_arguments(paths), False, **ctx.window
-        )
-        ctx.paths = paths
-        ctx.save_for_backward(q, k, v, *results[:4])
+
+        def compute() -> Sequence[Tensor]:
+            operands = q, *paths.gather(k, v)
+            return aten._flash_attention_forward(*operands, *_flash_arguments(paths), False, **ctx.window)[:4]
+
+        ctx.paths, results = paths, _results(compute, kept)
+        ctx.save_for_backward(q, k, v, *results)
         return results[0]
 
     @staticmethod
@@ -146,11 +179,13 @@ class _FlashAttention(torch.autograd.Function):
         if paths.shares:
             zeros = torch.zeros_like(k, dtype=torch.float32)
             grads = [zeros.index_add(0, paths.nodes, part.float()).to(k.dtype) for part in grads]
-        return grad_q, *grads, None, None
+        return grad_q, *grads, None, None, None
 
 
-def flash_attention(q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None) -> Tensor:
-    return _FlashAttention.apply(q, k, v, paths, _if_it_slides(window, paths))
+def flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None, kept: Kept = None
+) -> Tensor:
+    return _FlashAttention.apply(q, k, v, paths, _if_it_slides(window, paths), kept)
 
 
 def flash_is_active(version: str) -> bool:

@@ -46,28 +46,31 @@ class FusedBlock:
     def __call__(self, block: Block, x: Tensor, context: Context) -> Tensor:
         # Generation runs one token at a time, which is not worth compiling or copying a weight for.
         kernel = FusedBlock(groups=self.groups) if context.generating else self
-        args, attention = block.args, block.self_attn
         if kernel.compiled and torch.is_grad_enabled() and not x.requires_grad:
             x = x.detach().requires_grad_()  # or, with LoRA, the first block would compile separately
+        attended = context.attend(*kernel.before_attention(block, x, context))
+        if context.rows is not None:
+            x, attended = x.index_select(0, context.rows), attended.index_select(0, context.rows)
+        return kernel.after_attention(block, x, attended, context)
 
-        *qkv, o_proj = linears(attention)
-        q, k, v = kernel._run(
+    def before_attention(self, block: Block, x: Tensor, context: Context) -> tuple[Tensor, ...]:
+        args, attention = block.args, block.self_attn
+        return self._run(
             before_attention,
             [x, context.cos, context.sin, context.query_scale],
-            [Layer.of(linear, len(x), context.seed) for linear in qkv],
+            [Layer.of(linear, len(x), context.seed) for linear in linears(attention)[:-1]],
             [Norm.of(norm) for norm in (block.input_layernorm, attention.q_norm, attention.k_norm)],
             args.head_dim,
             args.qkv_widths,
         )
-        attended = context.attend(q, k, v).flatten(1)
 
-        if context.rows is not None:
-            x, attended = x.index_select(0, context.rows), attended.index_select(0, context.rows)
+    def after_attention(self, block: Block, x: Tensor, attended: Tensor, context: Context) -> Tensor:
+        args, o_proj, attended = block.args, block.self_attn.o_proj, attended.flatten(1).contiguous()
         norms = [None, Norm.of(block.post_attention_layernorm), None]
         if isinstance(block.mlp, MoE):
             layers = [Layer.of(o_proj, len(x), context.seed)]
-            x, normed = kernel._run(before_experts, [x, attended], layers, norms[1])
-            experts = FusedExperts(kernel.groups, kernel.compiled)
+            x, normed = self._run(before_experts, [x, attended], layers, norms[1])
+            experts = FusedExperts(self.groups, self.compiled)
             return x + experts(block.mlp.experts, normed, *block.mlp.route(normed))
         if args.post_norm:
             norms = [
@@ -75,9 +78,7 @@ class FusedBlock:
                 *map(Norm.of, (block.pre_feedforward_layernorm, block.post_feedforward_layernorm)),
             ]
         layers = [Layer.of(linear, len(x), context.seed) for linear in (o_proj, *linears(block.mlp))]
-        return kernel._run(
-            after_attention, [x, attended], layers, norms, args.activation, args.residual_scale
-        )
+        return self._run(after_attention, [x, attended], layers, norms, args.activation, args.residual_scale)
 
     def _run(self, function: Callable, inputs: list, layers: list[Layer], *others: Any) -> Any:
         args = *inputs, layers, *others, self.fold_lora

@@ -240,9 +240,10 @@ def _outputs(x: Tensor, layers: Sequence[Layer], hiddens: dict[int, Tensor], fol
         weight = _dense(p, columns, x.dtype)
         if i in hiddens and _merges(x, p):
             outputs.append(matmul(x, _merged(weight, p).T))
-            continue
-        y = float8.matmul(x_float8, weight.T, scaled_mm) if x_float8 and p.float8 else matmul(x, weight.T)
-        outputs.append(accumulate(hiddens[i], p.lora_B.T, y) if i in hiddens else y)
+        else:
+            y = float8.matmul(x_float8, weight.T, scaled_mm) if x_float8 and p.float8 else matmul(x, weight.T)
+            outputs.append(accumulate(hiddens[i], p.lora_B.T, y) if i in hiddens else y)
+        del weight  # before the next is unpacked
     return outputs
 
 
@@ -271,6 +272,7 @@ def _input_gradient(
             total = add(total, float8.matmul(float8.quantize(grad), weight, scaled_mm))
         else:
             total = matmul(grad, weight, total)
+        del weight  # before the next is unpacked
     for stack in _stacks(layers):
         if stack := [i for i in stack if i in unmerged]:
             hidden, A = _cat([grad_hiddens[i] for i in stack], 1), _cat([layers[i].lora_A for i in stack], 0)

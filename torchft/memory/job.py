@@ -1,24 +1,27 @@
 """The memory planner's input: a config, its model on the meta device, and the devices."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, lru_cache
 from math import ceil, prod
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 
 from torchft.checkpoint.snapshot import pack_buffers, pinned_size
 from torchft.config import Config
+from torchft.data.step_plan import UNSHARED_BUDGETS
 from torchft.distributed.mesh import Mesh
-from torchft.model.args import ModelArgs
+from torchft.model.args import EMBEDDING, ModelArgs
 from torchft.model.build import build_model
 from torchft.model.generation import MOST_ROWS
+from torchft.model.recompute import LARGEST_TILE
 from torchft.model.transformer import Llama
 from torchft.optim.registry import OPTIMIZERS
 from torchft.precision import DtypePolicy
 
 Recompute = Literal["none", "selective", "full"]
+SWITCHES = ("keep_attention", "offload_activations", "offload_embedding")  # keys of [parallel], and of Layout
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,17 @@ class Layout:
     micro_batch_tokens: int
     recompute: Recompute
     reshard_after_forward: bool
+    _: KW_ONLY
+    keep_attention: bool = False
+    offload_activations: bool = False
+    offload_embedding: bool = False
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As config keys."""
+        parallel = ("recompute", "reshard_after_forward", *SWITCHES)
+        chosen = {f"parallel.{name}": getattr(self, name) for name in parallel}
+        return {"train.micro_batch_tokens": self.micro_batch_tokens} | chosen
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,7 @@ class Job:
     longest: int  # tokens in the longest sequence
     device_bytes: int = 0  # one rank's total memory, never what is free
     shared_prefix: int = 0  # tokens that all examples begin with
+    own_tokens: int = 0  # how many an example has beyond those, if that is known
 
     @cached_property
     def model(self) -> Llama:
@@ -50,6 +65,10 @@ class Job:
     @cached_property
     def weights(self) -> list[nn.Parameter]:
         return list(self.model.parameters())
+
+    @property
+    def embedding(self) -> nn.Parameter:
+        return self.model.get_parameter(EMBEDDING)
 
     @property
     def mesh(self) -> Mesh:
@@ -79,7 +98,7 @@ class Job:
 
     @property
     def most_tokens(self) -> int:
-        """The most tokens that one rank can get in a step."""
+        """The most tokens that one rank, or one context group, can get in a step."""
         return ceil(self.config.train.global_batch_size / self.mesh.data_parallel_size) * self.longest_example
 
     @property
@@ -89,8 +108,37 @@ class Job:
         return most if self.config.eval.metrics else min(most, len(self.config.eval.prompts))
 
     def tokens_held(self, layout: Layout) -> int:
-        """The largest micro-batch. An example over the budget runs alone."""
-        return max(min(layout.micro_batch_tokens, self.most_tokens), self.longest_example)
+        """A rank's part of the largest micro-batch. An example over the budget runs alone."""
+        context = self.mesh.context
+        return ceil(
+            max(min(layout.micro_batch_tokens * context, self.most_tokens), self.longest_example) / context
+        )
+
+    def tile_tokens(self, layout: Layout) -> int:
+        """A recomputed block takes a longer micro-batch in tiles."""
+        return min(layout.micro_batch_tokens, LARGEST_TILE[self.device_type])
+
+    def path_tokens(self, layout: Layout) -> int:
+        """The largest micro-batch's tokens if each sequence counts its shared prefix."""
+        budget, nodes = (n * self.mesh.context for n in (layout.micro_batch_tokens, self.tokens_held(layout)))
+        if not self.config.train.share_prefixes:
+            return nodes
+        own = max(self.own_tokens or self.longest - self.shared_prefix, 1)
+        repeated = self.shared_prefix * max((nodes - self.shared_prefix) // own - 1, 0)
+        # An example's own sequences may have nearly all their tokens in common.
+        unshared = (nodes + repeated) * self.longest_example // self.longest
+        return max(nodes, min(unshared, UNSHARED_BUDGETS * budget, self.most_tokens))
+
+    @property
+    def embedding_must_stay(self) -> str | None:
+        """Why the embedding cannot be kept on the host, if it cannot."""
+        reasons = {
+            "it trains": self.embedding.requires_grad,
+            "it is also the output layer": self.args.tie_embeddings,
+            "parallel.cpu_offload has it there already": self.config.parallel.cpu_offload,
+            "precision.frozen differs from precision.compute": self.policy.frozen != self.policy.compute,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
 
     def optimizer_bytes(self, shards: int = 1) -> int:
         """The size of the optimizer's state on one of `shards` ranks."""

@@ -1,5 +1,6 @@
 """Chooses the layout settings that a config leaves unset, and suggests fixes when a job does not fit."""
 
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass, replace
@@ -9,14 +10,17 @@ from typing import Any, Self, get_args
 
 import torch
 
-from torchft.errors import TrainingError
+from torchft.distributed.mesh import divisors
+from torchft.errors import ConfigError, TrainingError
+from torchft.memory.activations import Activations
 from torchft.memory.estimate import Usage, generation_usage, peak_candidates, peak_usage
-from torchft.memory.job import Job, Layout, Recompute
+from torchft.memory.job import SWITCHES, Job, Layout, Recompute
 from torchft.model.generation import Budget
 from torchft.model.kv_cache import bytes_per_token
 from torchft.precision import resolve_policy
 
 _MOST_RANKS = 1024
+_LENGTH_STEP, _MOST_LENGTH = 1024, 2**24  # of the search for the longest sequence
 _TARGET_AFTER_OOM = 0.8  # after an OOM, aim for this fraction of the estimated peak
 
 # Fractions of the device's memory. The rest is for the CUDA context, NCCL's buffers and fragmentation.
@@ -43,6 +47,8 @@ class Plan(Layout):
     @classmethod
     def of(cls, job: Job) -> Self:
         """The fastest layout that fits. Settings given in the config are kept."""
+        if job.config.parallel.offload_embedding and (reason := job.embedding_must_stay):
+            raise ConfigError(f"parallel.offload_embedding cannot move this run's embedding: {reason}")
         return cls(**asdict(_fastest_layout(job)), job=job)
 
     @cached_property
@@ -91,6 +97,19 @@ class Plan(Layout):
     def fits(self) -> bool:
         return self.peak_bytes <= FITS * self.job.device_bytes
 
+    @property
+    def host_bytes(self) -> int:
+        """What one rank has offloaded."""
+        return _host_bytes(self.job, self)
+
+    @cached_property
+    def longest_sequence(self) -> int:
+        """The longest that fits, in whole 1,024s, with the open settings chosen for it."""
+        lengths = range(_LENGTH_STEP, _MOST_LENGTH + 1, _LENGTH_STEP)
+        return _LENGTH_STEP * bisect(
+            lengths, False, key=lambda n: not Plan.of(replace(self.job, longest=n)).fits
+        )
+
     @cached_property
     def overrides(self) -> Overrides | None:
         """Overrides that make the job fit: add them in order until it does, then drop unneeded ones."""
@@ -135,8 +154,14 @@ class Plan(Layout):
         yield {"parallel.reshard_after_forward": True}
         fewer_tokens = _halvings(self.micro_batch_tokens)
         yield from ({"train.micro_batch_tokens": n} for n in fewer_tokens if n >= _EFFICIENT_TOKENS)
+        if not job.embedding_must_stay and job.device_type == "cuda":
+            yield {"parallel.offload_embedding": True}
         yield from ({"parallel.recompute": mode} for mode in ("selective", "full"))
+        yield {"parallel.keep_attention": False}
+        if job.device_type == "cuda" and not _host_overflows(job, _offloading(self)):
+            yield {"parallel.offload_activations": True}
         yield from ({"train.micro_batch_tokens": n} for n in fewer_tokens if n < _EFFICIENT_TOKENS)
+        yield from ({"parallel.context": n} for n in divisors(job.ranks) if n > job.mesh.context)
         yield {"parallel.replicate": 1}
         if not job.policy.loss_scaling:  # bf16 weights cannot take a scaled loss
             narrower = ["bf16-mixed", "bf16-pure"] if job.policy.name == "fp32" else ["bf16-pure"]
@@ -156,6 +181,8 @@ class Plan(Layout):
         changed = replace(
             job, config=config, policy=policy, longest=min(job.longest, config.data.max_seq_len)
         )
+        if config.parallel.offload_embedding and changed.embedding_must_stay:
+            return False
         newly_offloaded = 0 if job.config.parallel.cpu_offload else changed.offloaded_bytes
         host_has_room = newly_offloaded <= _HOST_PER_DEVICE_BYTE * job.device_bytes
         return host_has_room and Plan.of(changed).peak_bytes <= self._limit
@@ -165,41 +192,88 @@ def _halvings(tokens: int) -> list[int]:
     return [tokens >> count for count in range(1, 7) if tokens >> count >= _SMALLEST_TOKENS]
 
 
+def _host_bytes(job: Job, layout: Layout) -> int:
+    embedding = job.embedding.nbytes * layout.offload_embedding
+    return job.offloaded_bytes + embedding + Activations(job, layout).on_host
+
+
+def _host_overflows(job: Job, layout: Layout) -> bool:
+    return _host_bytes(job, layout) > _HOST_PER_DEVICE_BYTE * job.device_bytes
+
+
+def _offloading(layout: Layout) -> Layout:
+    return Layout(layout.micro_batch_tokens, "full", True, offload_activations=True)
+
+
 def _fastest_layout(job: Job) -> Layout:
-    """The least recomputation that fits, then any speedups that fit. If nothing fits, the smallest layout."""
+    """The first of the leaner and leaner layouts that fits, or the last. Then any speedups that fit."""
 
     def within(share: float, layout: Layout) -> bool:
         return peak_usage(job, layout).total <= share * job.device_bytes
 
-    parallel, tokens = job.config.parallel, job.config.train.micro_batch_tokens
-    modes = get_args(Recompute) if parallel.recompute == "auto" else (parallel.recompute,)
-    reshard = parallel.reshard_after_forward
-    largest = _largest_tokens(job)
-    for mode in modes:
-        layout = Layout(tokens or min(_EFFICIENT_TOKENS, largest), mode, reshard is not False)
+    for layout in _leaner_layouts(job):
         if within(FITS, layout):
             break
-    else:
-        while not tokens and not within(FITS, layout):
-            half = layout.micro_batch_tokens // 2
-            if half < max(_SMALLEST_TOKENS, job.longest_example):
-                break
-            layout = replace(layout, micro_batch_tokens=half)
+    parallel, on_gpu = job.config.parallel, job.device_type == "cuda"
 
+    # From this length on, attention is about a seventh of a block's forward pass.
+    if parallel.keep_attention is None and layout.recompute != "none" and job.longest >= 2 * job.args.dim:
+        ways = [keeping := replace(layout, keep_attention=True)]
+        if on_gpu and parallel.offload_activations is None:
+            ways.append(replace(keeping, offload_activations=True))
+        # For speed alone, the host is not asked for more than the device has.
+        modest = (way for way in ways if Activations(job, way).on_host <= job.device_bytes)
+        layout = next((way for way in modest if within(ROOMY, way)), layout)
     # On one CPU, gathered weights are a second copy that saves no traffic.
-    gathering_pays = job.device_type == "cuda" or job.mesh.shard > 1 or job.config.adapter is not None
+    gathering_pays = on_gpu or job.mesh.shard > 1 or job.config.adapter is not None
     if (
-        reshard is None
+        parallel.reshard_after_forward is None
         and gathering_pays
         and within(ROOMY, gathered := replace(layout, reshard_after_forward=False))
     ):
         layout = gathered
-    while not tokens and layout.micro_batch_tokens < largest:
+    while not job.config.train.micro_batch_tokens and layout.micro_batch_tokens < _largest_tokens(job):
         doubled = replace(layout, micro_batch_tokens=2 * layout.micro_batch_tokens)
         if not within(ROOMY, doubled):
             break
         layout = doubled
     return layout
+
+
+def _leaner_layouts(job: Job) -> Iterator[Layout]:
+    """The settings that the config leaves open are given up one after another, cheapest first."""
+    parallel, tokens, on_gpu = (
+        job.config.parallel,
+        job.config.train.micro_batch_tokens,
+        job.device_type == "cuda",
+    )
+    modes = get_args(Recompute) if parallel.recompute == "auto" else (parallel.recompute,)
+    layout = Layout(
+        tokens or min(_EFFICIENT_TOKENS, _largest_tokens(job)),
+        modes[0],
+        parallel.reshard_after_forward is not False,
+        **{name: bool(getattr(parallel, name)) for name in SWITCHES},
+    )
+    if layout.recompute == "none":
+        yield layout
+    # Generation is much slower with it on the host.
+    if (
+        parallel.offload_embedding is None
+        and on_gpu
+        and not (job.embedding_must_stay or job.config.generates)
+    ):
+        layout = replace(layout, offload_embedding=True)
+    for mode in modes:
+        yield (layout := replace(layout, recompute=mode))
+    if parallel.offload_activations is None and on_gpu and layout.recompute != "none":
+        offloading = replace(layout, offload_activations=True)
+        if not _host_overflows(job, offloading):
+            yield (layout := offloading)
+    for fewer in [] if tokens else _halvings(layout.micro_batch_tokens):
+        smaller = replace(layout, micro_batch_tokens=fewer)
+        if peak_usage(job, smaller).total >= peak_usage(job, layout).total:
+            break
+        yield (layout := smaller)
 
 
 def _largest_tokens(job: Job) -> int:

@@ -15,14 +15,13 @@ _PREFIX_WORTH_SHARING = 128
 _UNITS = {"MB": 10**6, "GB": 10**9, "TB": 10**12, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 
 
-def preflight(plan: Plan, *, local_ranks: int, tokens_per_step: float, own_tokens: int = 0) -> list[str]:
-    """`own_tokens` is how many an example has beyond the prefix that all share."""
+def preflight(plan: Plan, *, local_ranks: int, tokens_per_step: float) -> list[str]:
     warnings = [
         _device_warning(plan),
         _host_warning(plan, local_ranks),
         _disk_warning(plan, Path(plan.job.config.run.dir)),
         _idle_warning(plan, tokens_per_step),
-        _prefix_warning(plan, own_tokens),
+        _prefix_warning(plan),
     ]
     return [warning for warning in warnings if warning]
 
@@ -38,11 +37,13 @@ def _device_warning(plan: Plan) -> str | None:
 
 def _host_warning(plan: Plan, local_ranks: int) -> str | None:
     job = plan.job
-    training = plan.peak_bytes if job.device_type == "cpu" else job.offloaded_bytes
+    training = plan.peak_bytes if job.device_type == "cpu" else plan.host_bytes
     training, saving, total = local_ranks * training, local_ranks * job.snapshot_bytes, host_bytes()
     if training + saving <= total or (job.device_type == "cpu" and not plan.fits):
         return None
     fix = "Set checkpoint.background = false" if training <= total else "Use more nodes, or an adapter"
+    if training > total and plan.offload_activations:
+        fix = "Use more nodes, or a lower data.max_seq_len"
     return (
         f"this node needs {format_size(training + saving)} of host memory, {format_size(saving)} of it for "
         f"background saves, and has {format_size(total)}. {fix}"
@@ -63,9 +64,9 @@ def _disk_warning(plan: Plan, run_dir: Path) -> str | None:
 
 
 def _idle_warning(plan: Plan, tokens_per_step: float) -> str | None:
-    ranks, examples = plan.job.mesh.data_parallel_size, plan.job.config.train.global_batch_size
-    if examples < ranks:
-        cause = f"a step's {examples} examples leave {ranks - examples} of the {ranks} ranks idle"
+    ranks, examples = plan.job.ranks, plan.job.config.train.global_batch_size
+    if (idle := ranks - examples * plan.job.mesh.context) > 0:
+        cause = f"a step's {examples} examples leave {idle} of the {ranks} ranks idle"
     elif plan.job.device_type == "cuda" and ranks > 1 and tokens_per_step < ranks * _BUSY_TOKENS:
         cause = f"a step gives each rank about {tokens_per_step / ranks:.0f} tokens, which underfills a GPU"
     else:
@@ -73,8 +74,9 @@ def _idle_warning(plan: Plan, tokens_per_step: float) -> str | None:
     return f"{cause}. Raise train.global_batch_size, or use fewer ranks"
 
 
-def _prefix_warning(plan: Plan, own: int) -> str | None:
-    common, budget = plan.job.shared_prefix, plan.micro_batch_tokens
+def _prefix_warning(plan: Plan) -> str | None:
+    job = plan.job
+    common, own, budget = job.shared_prefix, job.own_tokens, plan.micro_batch_tokens * job.mesh.context
     if common < max(_PREFIX_WORTH_SHARING, own) or budget >= common + 2 * own:
         return None
     return (

@@ -12,6 +12,9 @@ from torchft.model.batch import Paths
 
 WINDOW_TILE = 256  # how many queries attend at a time under a window, so that the masks stay small
 
+# Where a kernel may leave its results. Given them back, it computes nothing and is ready for backward.
+Kept = list[Tensor] | None
+
 
 def causal_mask(queries: int, keys: int, offset: int, window: int | None, device: torch.device) -> Tensor:
     """True where a query sees a key. The first query is `offset` positions after the first key."""
@@ -45,8 +48,10 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     return out[0].transpose(0, 1)
 
 
-def plain_attention(q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None) -> Tensor:
-    """SDPA on each path of the prefix tree in turn. It runs on any device."""
+def plain_attention(
+    q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None, kept: Kept = None
+) -> Tensor:
+    """SDPA on each path of the prefix tree in turn. It runs on any device, and keeps nothing."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # Gather in fp32, so that the gradients of a shared token are summed in fp32.

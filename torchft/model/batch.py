@@ -8,11 +8,14 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torchft.model.head import Head
 
 
 class Movable:
@@ -126,6 +129,21 @@ def _cut_at_forks(lengths: Sequence[int], own_lengths: Sequence[int]) -> tuple[S
     return tuple(sorted(segments))
 
 
+class ContextSlice(Protocol):
+    """Under context parallelism, the part of a micro-batch that this rank computes."""
+
+    @property
+    def batch(self) -> "MicroBatch": ...
+
+    def attend(
+        self, kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **options: Any
+    ) -> Tensor:
+        """Attention of its nodes to those of all slices."""
+
+    def whole_head(self, head: "Head") -> "Head":
+        """From the head of its own targets, one that answers for the whole micro-batch."""
+
+
 @dataclass(frozen=True)
 class MicroBatch(Movable):
     """A node is a token at a position, computed once for all the sequences that pass through it.
@@ -154,6 +172,8 @@ class MicroBatch(Movable):
     target_extras: dict[str, Tensor] = field(default_factory=dict)  # likewise, a row for each target
     lengths: Tensor | None = None  # for each node, that of a sequence through it. LongRoPE goes by it
     multiplicities: Tensor | None = None  # for each node, how many sequences pass through it
+    context_slice: ContextSlice | None = None
+    context_size: int = 1  # how many ranks hold this micro-batch
 
     @property
     def nodes(self) -> int:

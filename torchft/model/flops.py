@@ -6,7 +6,7 @@ from torch import nn
 
 from torchft.model.args import ModelArgs
 from torchft.model.batch import MicroBatch
-from torchft.model.lora import Linear
+from torchft.model.lora import Linear, linears
 from torchft.model.moe import ExpertLinear
 
 # A block's parts in the order in which they run. Those of one stage read the same input.
@@ -38,6 +38,15 @@ def _per_row(module: nn.Module, input_needs_grad: bool, experts_per_token: int =
         if isinstance(linear, Linear) and linear.lora_B is not None:
             count += used * linear.lora_B.shape[1] * ((2 + input_needs_grad) * inputs + 3 * outputs)
     return 2 * count
+
+
+def forward_flops(args: ModelArgs, block: nn.Module, index: int, batch: MicroBatch) -> tuple[int, int]:
+    """What recomputing a block costs: its linear layers without their adapters, and its attention."""
+    weights = sum(
+        x.in_features * x.out_features // x.experts * (args.experts_per_token if x.experts > 1 else 1)
+        for x in linears(block)
+    )
+    return 2 * weights * batch.nodes, 4 * batch.paths.pairs(args.window(index)) * args.n_heads * args.head_dim
 
 
 def count_flops(

@@ -36,6 +36,7 @@ class Linear(nn.Linear):
         # Set by `seeded_dropout`, so that `forward` takes its input alone, as any linear layer's does.
         self.dropout_seed = 0
         self.dropout_rows: Tensor | None = None
+        self.tile_mask: Tensor | None = None  # while a tile of tokens runs, its part of the mask
 
     def forward(self, x: Tensor) -> Tensor:
         if self.quantized and torch.is_grad_enabled():  # unpack again in backward, to save memory
@@ -78,6 +79,8 @@ class Linear(nn.Linear):
         """The adapter's dropout mask (True keeps). It depends only on the seed and this layer's name."""
         if not (self.lora_dropout and self.training and torch.is_grad_enabled()):
             return None
+        if self.tile_mask is not None:
+            return self.tile_mask
         mask = torch.empty(rows, self.in_features, dtype=torch.bool, device=self.weight.device)
         generator = torch.Generator(mask.device).manual_seed(derive_seed(seed, self.lora_name))
         return mask.bernoulli_(1 - self.lora_dropout, generator=generator)

@@ -1,6 +1,6 @@
 """A mixture of experts in place of a block's MLP. No token is dropped, and no loss balances the experts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -72,7 +72,7 @@ class MoE(nn.Module):
         self.args = args
         self.gate = Router(args.dim, args.n_experts)
         self.experts = Experts(args)
-        self.last_chosen: Tensor | None = None  # for the metrics
+        self.routes: list[Tensor] = []  # the experts chosen in each tile of the last pass, for the metrics
 
     def forward(self, x: Tensor) -> Tensor:
         return self.experts(x, *self.route(x))
@@ -80,8 +80,14 @@ class MoE(nn.Module):
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their fp32 weights, both [tokens, experts_per_token]."""
         weights, chosen = self.gate(x).float().softmax(-1).topk(self.args.experts_per_token)
-        self.last_chosen = chosen
+        self.routes.append(chosen)
         return chosen, weights / weights.sum(-1, keepdim=True) if self.args.normalize_router else weights
+
+
+def forget_routes(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        if isinstance(module, MoE):
+            module.routes.clear()
 
 
 def tokens_per_expert(args: ModelArgs, blocks: Sequence[nn.Module], batch: MicroBatch) -> Tensor:
@@ -90,16 +96,15 @@ def tokens_per_expert(args: ModelArgs, blocks: Sequence[nn.Module], batch: Micro
     So that the layout does not change it, a shared token counts once for each of its sequences, and the last
     block counts only the tokens that predict something.
     """
-    device = batch.tokens.device
+    batch, device = batch.context_slice.batch if batch.context_slice else batch, batch.tokens.device
     counts = torch.zeros(len(blocks), args.n_experts, dtype=torch.int64, device=device)
     if not batch.example_ids or batch.multiplicities is None:  # padding
         return counts
     for total, block in zip(counts, blocks, strict=True):
-        for chosen in (part.last_chosen for part in block.modules() if isinstance(part, MoE)):
-            assert chosen is not None
+        for chosen in (torch.cat(part.routes) for part in block.modules() if isinstance(part, MoE)):
             tokens = batch.multiplicities
             if block is blocks[-1]:  # the fused kernel routes only the rows
                 chosen = chosen[batch.target_nodes if len(chosen) == batch.nodes else batch.target_rows]
-                tokens = torch.ones_like(batch.target_nodes)
+                tokens = batch.target_weights.long()
             total.index_add_(0, chosen.flatten(), tokens[:, None].expand_as(chosen).flatten())
     return counts

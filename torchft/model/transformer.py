@@ -6,7 +6,8 @@ a block, and the loss.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Protocol, Self
 
@@ -16,25 +17,36 @@ from torch.utils.checkpoint import checkpoint
 
 from torchft.errors import UserError
 from torchft.model.args import ModelArgs
-from torchft.model.attention import plain_attention
+from torchft.model.attention import Kept, plain_attention
 from torchft.model.batch import MicroBatch, Paths, plain_batch
 from torchft.model.flops import count_flops
 from torchft.model.head import Head, LossKernel
 from torchft.model.layers import activate, make_norm
-from torchft.model.lora import Linear, seeded_dropout
-from torchft.model.moe import MoE
+from torchft.model.lora import Linear, linears, seeded_dropout
+from torchft.model.moe import MoE, forget_routes
+from torchft.model.offload import HostOffload
+from torchft.model.recompute import Index, Recomputation, Tiled, recomputed_block
 from torchft.model.rope import query_scale, rotate, rotation
 from torchft.torch_private import has_global_hooks
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # from queries, keys and values
-BlockKernel = Callable[["Block", Tensor, "Context"], Tensor]
 RecordGraph = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]  # from a forward pass to its replay
 
 
 class AttentionKernel(Protocol):
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None
+        self, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None, kept: Kept = None
     ) -> Tensor: ...
+
+
+class BlockKernel(Protocol):
+    """`Block`'s methods of the same names. Calling it is `compute`."""
+
+    def __call__(self, block: "Block", x: Tensor, context: "Context") -> Tensor: ...
+
+    def before_attention(self, block: "Block", x: Tensor, context: "Context") -> Sequence[Tensor]: ...
+
+    def after_attention(self, block: "Block", x: Tensor, attended: Tensor, context: "Context") -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,11 @@ class Context:
     seed: int = 0  # of the dropout masks
     rows: Tensor | None = None  # in the last block: the only nodes whose output is wanted
     generating: bool = False
+    offload: HostOffload | None = None
+
+    def of_nodes(self, nodes: Index) -> Self:
+        scale = None if self.query_scale is None else self.query_scale[nodes]
+        return replace(self, cos=self.cos[nodes], sin=self.sin[nodes], query_scale=scale)
 
 
 class Attention(nn.Module):
@@ -76,6 +93,10 @@ class Attention(nn.Module):
         self.k_norm = make_norm(args, kv_width if args.qk_norm_across_heads else args.head_dim, args.qk_norm)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        return self.o_proj(context.attend(*self.project(x, context)).flatten(1))
+
+    def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values."""
         args, heads = self.args, (-1, self.args.head_dim)
         if args.fused_projections:
             q, k, v = self.qkv_proj(x).split(args.qkv_widths, 1)
@@ -86,8 +107,7 @@ class Attention(nn.Module):
         else:
             q, k = self.q_norm(q.unflatten(1, heads)), self.k_norm(k.unflatten(1, heads))
         q = rotate(q, context.cos, context.sin, context.query_scale)
-        k = rotate(k, context.cos, context.sin)
-        return self.o_proj(context.attend(q, k, v.unflatten(1, heads)).flatten(1))
+        return q, rotate(k, context.cos, context.sin), v.unflatten(1, heads)
 
 
 class MLP(nn.Module):
@@ -120,30 +140,65 @@ class Block(nn.Module):
         if args.post_norm:
             self.pre_feedforward_layernorm = make_norm(args, args.dim, args.pre_norm)
             self.post_feedforward_layernorm = make_norm(args, args.dim)
-        self.recompute = False
+        self.recompute: Recomputation | None = None
         self._original_parts = self._parts()
 
     def compute(self, x: Tensor, context: Context) -> Tensor:
-        scale = self.args.residual_scale
         with seeded_dropout(self, context.seed, context.rows):
-            attended = self.self_attn(self.input_layernorm(x), context)
-            if not self.args.post_norm:
-                x = x.add(attended, alpha=scale)
-                x = x.add(self.mlp(self.post_attention_layernorm(x)), alpha=scale)
-            else:  # here post_attention_layernorm is on attention's output
-                x = x.add(self.post_attention_layernorm(attended), alpha=scale)
-                update = self.mlp(self.pre_feedforward_layernorm(x))
-                x = x.add(self.post_feedforward_layernorm(update), alpha=scale)
+            x = self._add_updates(x, self.self_attn(self.input_layernorm(x), context))
         return x if context.rows is None else x.index_select(0, context.rows)
 
+    def _add_updates(self, x: Tensor, from_attention: Tensor) -> Tensor:
+        scale = self.args.residual_scale
+        if not self.args.post_norm:
+            x = x.add(from_attention, alpha=scale)
+            return x.add(self.mlp(self.post_attention_layernorm(x)), alpha=scale)
+        # Here post_attention_layernorm is on attention's output.
+        x = x.add(self.post_attention_layernorm(from_attention), alpha=scale)
+        return x.add(
+            self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x))), alpha=scale
+        )
+
+    def before_attention(self, x: Tensor, context: Context) -> Sequence[Tensor]:
+        """With `after_attention`, the parts of `compute` that work token by token."""
+        return self.self_attn.project(self.input_layernorm(x), context)
+
+    def after_attention(self, x: Tensor, attended: Tensor, context: Context) -> Tensor:
+        return self._add_updates(x, self.self_attn.o_proj(attended.flatten(1)))
+
     def forward(self, x: Tensor, context: Context, kernel: BlockKernel | None = None) -> Tensor:
-        """Run the fused kernel, or `compute` if the kernel would skip a hook or a user's module."""
-        compute = kernel if kernel and not self._is_customized() else type(self).compute
-        if not self.recompute:
+        """Fused and in tiles where that is set, unless it would skip a hook or a user's module."""
+        forget_routes(part for part, _ in self._original_parts)
+        customized, recompute = self._is_customized(), self.recompute
+        compute = kernel if kernel and not customized else type(self).compute
+        if recompute is None or context.generating:
             return compute(self, x, context)
-        # Only user code draws from the global RNG, so the fused kernel need not preserve its state.
-        return checkpoint(
-            compute, self, x, context, use_reentrant=False, preserve_rng_state=compute is not kernel
+        with context.offload.saving() if context.offload else nullcontext():
+            if not customized and (len(x) > recompute.tile_tokens or recompute.keep_attention):
+                return self._in_tiles(x, context, kernel, recompute)
+            # Only user code draws from the global RNG, so the fused kernel need not preserve its state.
+            return checkpoint(
+                compute, self, x, context, use_reentrant=False, preserve_rng_state=compute is not kernel
+            )
+
+    def _in_tiles(
+        self, x: Tensor, context: Context, kernel: BlockKernel | None, how: Recomputation
+    ) -> Tensor:
+        stages = kernel or type(self)
+        *qkv, o_proj = linears(self.self_attn)
+
+        def before(nodes: Index, x: Tensor) -> Sequence[Tensor]:
+            return stages.before_attention(self, x, context.of_nodes(nodes))
+
+        def after(nodes: Index, x: Tensor, attended: Tensor) -> Sequence[Tensor]:
+            return [stages.after_attention(self, x, attended, context)]
+
+        return recomputed_block(
+            x,
+            Tiled(before, self, how.tile_tokens, qkv, context.seed),
+            context.attend,
+            Tiled(after, self, how.tile_tokens, [o_proj, *linears(self.mlp)], context.seed, context.rows),
+            how.keep_attention,
         )
 
     def _parts(self) -> list[tuple[nn.Module, type]]:
@@ -161,11 +216,15 @@ class Decoder(nn.Module):
         self.embed_tokens = nn.Embedding(args.vocab_size, args.dim, args.padding_id)
         self.layers = nn.ModuleList(Block(args, layer) for layer in range(args.n_layers))
         self.norm = make_norm(args, args.dim)
+        self.recompute: Recomputation | None = None
+        self.embedding_on_host = False
 
     def forward(self, batch: MicroBatch, kernels: Kernels, caches: Sequence[Attend] | None = None) -> Tensor:
         """The final hidden state of each of the batch's rows. `caches` are KV caches, for generation."""
         args = self.args
-        x = _scaled(self.embed_tokens(batch.tokens), args.embedding_scale)
+        tokens = batch.tokens.cpu() if self.embedding_on_host else batch.tokens
+        x = _scaled(self.embed_tokens(tokens).to(batch.tokens.device), args.embedding_scale)
+        offload = HostOffload() if self.recompute and self.recompute.offload else None
         scale, tables = query_scale(args, batch.positions), {}
         for index, block in enumerate(self.layers):
             if (rope := args.rope(index)) not in tables:
@@ -173,8 +232,10 @@ class Decoder(nn.Module):
             window = args.window(index)
             attend = caches[index] if caches else partial(kernels.attention, paths=batch.paths, window=window)
             rows = batch.row_nodes if index == len(self.layers) - 1 else None
-            context = Context(*tables[rope], attend, scale, batch.seed, rows, generating=bool(caches))
+            context = Context(*tables[rope], attend, scale, batch.seed, rows, bool(caches), offload)
             x = block(x, context, kernels.block)
+        if self.recompute and isinstance(self.norm, nn.RMSNorm) and not _has_hooks(self.norm):
+            return Tiled(lambda _, x: [self.norm(x)], self.norm, self.recompute.tile_tokens)(x)[0]
         return self.norm(x)
 
 
@@ -187,7 +248,7 @@ class Llama(nn.Module):
         self.model = Decoder(args)
         self.lm_head = nn.Linear(args.dim, args.vocab_size, bias=False)
         self.kernels = Kernels()
-        self.compute_device: torch.device | None = None  # set only when FSDP offloads the weights to the CPU
+        self.compute_device: torch.device | None = None  # set only when some weights are kept on the host
         self._tie()
 
     def forward(
@@ -200,12 +261,19 @@ class Llama(nn.Module):
 
         The objective runs in here because FSDP gathers the head's weight for this call only.
         """
-        hidden = _scaled(self.model(batch, self.kernels, caches), self.args.logit_scale)
+        if part := batch.context_slice:
+            kernels = replace(self.kernels, attention=partial(part.attend, self.kernels.attention))
+            head = part.whole_head(self._head(part.batch, kernels, caches))
+        else:
+            head = self._head(batch, self.kernels, caches)
+        return objective(batch, head) if objective else head.logits()
+
+    def _head(self, batch: MicroBatch, kernels: Kernels, caches: Sequence[Attend] | None) -> Head:
+        hidden = _scaled(self.model(batch, kernels, caches), self.args.logit_scale)
         fusable = (
             type(self.lm_head) is nn.Linear and self.lm_head.bias is None and not _has_hooks(self.lm_head)
         )
-        head = Head(hidden, self.lm_head, batch, self.kernels.loss if fusable else None)
-        return objective(batch, head) if objective else head.logits()
+        return Head(hidden, self.lm_head, batch, kernels.loss if fusable else None)
 
     def logits(self, tokens: Tensor | Sequence[int]) -> Tensor:
         """The fp32 logits, [len(tokens), vocabulary], of one sequence."""
@@ -231,15 +299,20 @@ class Llama(nn.Module):
             for part in self.modules()
         )
 
-    def set_recompute(self, mode: Literal["none", "selective", "full"]) -> None:
+    def set_recompute(
+        self, mode: Literal["none", "selective", "full"], how: Recomputation | None = None
+    ) -> None:
         """Set activation checkpointing: for no block, every second block, or all blocks."""
+        self.model.recompute = None if mode == "none" else how or Recomputation()
         for index, block in enumerate(self.blocks):
-            block.recompute = {"none": False, "selective": index % 2 == 0, "full": True}[mode]
+            block.recompute = None if mode == "selective" and index % 2 else self.model.recompute
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
         """Allocate the weights. Unlike torch's, this leaves tied ones tied."""
         super().to_empty(device=device, recurse=recurse)
         self._tie()
+        if self.model.embedding_on_host:
+            self.model.embed_tokens.to_empty(device="cpu")
         return self
 
     def _tie(self) -> None:

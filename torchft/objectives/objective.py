@@ -5,6 +5,7 @@ import logging
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from torchft.errors import UserError
@@ -43,6 +44,8 @@ def objective_sums(model: nn.Module, batch: MicroBatch, objective: Objective) ->
         raise UserError(
             f'{type(objective).__name__} must return a dict with the key "loss", and none that starts with _'
         )
+    if batch.context_size > 1:  # each rank that holds the micro-batch answers for an equal part of its sums
+        return {name: torch.as_tensor(x).double() / batch.context_size for name, x in sums.items()}
     return sums
 
 

@@ -18,19 +18,21 @@ from torchft.config.keys import flatten
 from torchft.config.sections import scorer_name
 from torchft.data.dataset import Dataset, Datasets, open_datasets
 from torchft.data.loader import Loader
+from torchft.distributed.context_parallel import with_slice
 from torchft.distributed.device import total_memory
 from torchft.distributed.fsdp import Sharding, parallelize
 from torchft.distributed.process_groups import World
 from torchft.errors import BadRecordError, ConfigError
 from torchft.formats.weights import combine_hashes, hash_shard, sample_hash
 from torchft.kernels.startup_check import FEW_TOKENS, Check, Checks, Selection, select_kernels
-from torchft.memory.job import Job
+from torchft.memory.job import SWITCHES, Job
 from torchft.memory.planner import Plan
 from torchft.memory.preflight import preflight
 from torchft.metrics.logger import check_dashboards
 from torchft.model.args import ModelArgs
 from torchft.model.build import build_model, check_policy
 from torchft.model.custom import CustomModel
+from torchft.model.recompute import Recomputation
 from torchft.model.transformer import Llama
 from torchft.objectives.objective import Objective, has_prepare_pass
 from torchft.objectives.preference import DPOObjective
@@ -121,15 +123,7 @@ class Run:
             self.sample_prompts = read_prompts(self.spec, config.eval.prompts) if config.eval.prompts else []
         layout = self._choose_layout()
         self.config = self.config.replace(layout.chosen)
-        self.loader = Loader(
-            world.rank,
-            world.mesh.data_parallel_size,
-            layout.chosen["train.micro_batch_tokens"],
-            self.config.train.share_prefixes,
-            config.run.seed,
-            world.device,
-            self.args.long_rope_after if self.args else None,
-        )
+        self.loader = make_loader(self.config, self.args, world)
 
         if config.train.deterministic and world.device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -278,7 +272,7 @@ class Run:
             min(world.ranks.all_gather(total_memory(world.device, world.local_size))),
         )
         prefix, rest = data.train.shared_prefix() if config.train.share_prefixes else (0, 0)
-        job = Job(config, self.spec.args, self.policy, world.size, device, data.longest, memory, prefix)
+        job = Job(config, self.spec.args, self.policy, world.size, device, data.longest, memory, prefix, rest)
         asked = config.parallel.model_dump(exclude={"timeout_seconds"})
         asked |= {
             "micro_batch_tokens": config.train.micro_batch_tokens,
@@ -293,16 +287,9 @@ class Run:
             if self.saved.layout.asked["device_bytes"] == memory or (device == "cpu" and kept.fits):
                 plan = kept
         self.plan = plan = plan or Plan.of(job)
-        for warning in preflight(
-            plan, local_ranks=world.local_size, tokens_per_step=self._tokens_per_step(), own_tokens=rest
-        ):
+        for warning in preflight(plan, local_ranks=world.local_size, tokens_per_step=self._tokens_per_step()):
             logger.warning("%s", warning)
-        chosen = {
-            "train.micro_batch_tokens": plan.micro_batch_tokens,
-            "parallel.recompute": plan.recompute,
-            "parallel.reshard_after_forward": plan.reshard_after_forward,
-        }
-        return SavedLayout(asked=asked | {"device_bytes": memory}, chosen=chosen)
+        return SavedLayout(asked=asked | {"device_bytes": memory}, chosen=plan.settings)
 
     def _tokens_per_step(self) -> int:
         return int(self.datasets.train.mean_tokens * self.config.train.global_batch_size)
@@ -324,7 +311,7 @@ class Run:
                 fault = check()
             return world.ranks.all_gather(fault)
 
-        tokens = min(self.plan.micro_batch_tokens, self._tokens_per_step() // world.mesh.data_parallel_size)
+        tokens = min(self.plan.micro_batch_tokens, self._tokens_per_step() // world.size)
         checks = Checks(
             args,
             partial(build_model, config=config, policy=policy),
@@ -386,6 +373,7 @@ class Run:
     def _describe(self, metadata: RunMetadata) -> None:
         config, world = self.config, self.world
         replicas = f" in {world.mesh.replicate} replicas" if world.mesh.replicate > 1 else ""
+        replicas += f", context {world.mesh.context}" * (world.mesh.context > 1)
         trainable = sum(weight.numel() for weight in self.engine.model_parameters.values())
         method = "full" if config.adapter is None else "QLoRA" if config.model.quantize else "LoRA"
         method = method if self.args else "the program's own module"
@@ -394,6 +382,7 @@ class Run:
         logger.info(
             f"layout: {world.size} x {world.device.type}{replicas}, "
             f"{config.train.micro_batch_tokens} tokens a micro-batch, recompute {config.parallel.recompute}"
+            + "".join(f", {key}" for key in SWITCHES if getattr(config.parallel, key))
         )
 
     def _restore(self, latest: Checkpoint | None, metadata: RunMetadata, callbacks: Sequence[object]) -> None:
@@ -432,6 +421,21 @@ class Run:
                 prepare_pass(self.engine.model, self.engine.objective, dataset, self.loader, self.world.ranks)
 
 
+def make_loader(config: Config, args: ModelArgs | None, world: World) -> Loader:
+    """The ranks of a context group get the same micro-batches, which are as many times larger."""
+    assert config.train.micro_batch_tokens
+    return Loader(
+        world.rank // world.mesh.context,
+        world.mesh.data_parallel_size,
+        config.train.micro_batch_tokens * world.mesh.context,
+        config.train.share_prefixes,
+        config.run.seed,
+        world.device,
+        args.long_rope_after if args else None,
+        partial(with_slice, group=world.context_group) if world.context_group else None,
+    )
+
+
 def build_engine(
     config: Config,
     plan: Plan,
@@ -443,7 +447,11 @@ def build_engine(
     """The weights are allocated, shard by shard, and not yet filled."""
     policy = plan.job.policy
     model = build_model(plan.job.args, config, policy)
-    model.kernels = kernels.model
+    # A CUDA graph cannot look tokens up on the host.
+    model.kernels = replace(kernels.model, graph=None) if plan.offload_embedding else kernels.model
+    model.model.embedding_on_host = plan.offload_embedding
+    how = Recomputation(plan.job.tile_tokens(plan), plan.keep_attention, plan.offload_activations)
+    model.set_recompute(plan.recompute, how)
     sharding = parallelize(model, world, config.parallel, policy, reduce_once=plan.job.reduce_once)
     model.to_empty(device="cpu" if config.parallel.cpu_offload else world.device)
     return make_engine(model, sharding, config, policy, world, objective, optimizer, kernels.fused_adamw)

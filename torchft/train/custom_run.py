@@ -28,6 +28,9 @@ _LEFT_TO_THE_USER = {
     "eval.metrics": "score the saved model with the library that defines it",
     "eval.prompts": "generate from the saved model with the library that defines it",
     "parallel.compile": "compile the blocks in the factory",
+    "parallel.keep_attention": "choose what the blocks recompute in the factory",
+    "parallel.offload_activations": "offload in the factory, with torch.autograd.graph.save_on_cpu",
+    "parallel.offload_embedding": "use parallel.cpu_offload",
 }
 
 
@@ -49,6 +52,8 @@ class CustomRun(Run):
         for key, fix in _LEFT_TO_THE_USER.items():
             if attrgetter(key)(config):
                 raise ConfigError(f"{key} is for torchft's own models. With Trainer(model=...), {fix}")
+        if config.parallel.context > 1:
+            raise ConfigError("with Trainer(model=...), parallel.context is not available. Leave it at 1")
         if self.policy.float8:
             raise ConfigError('with Trainer(model=...), float8 is not available. Use "bf16-mixed"')
         with self.world.slow_phase():
@@ -77,6 +82,7 @@ class CustomRun(Run):
                 refuse_overflow(name, weight.detach(), policy.compute, 'Set precision.policy to "bf16-mixed"')
         base = self._identify(model)
         log_narrowing((weight.dtype, policy.storage(weight.requires_grad)) for weight in model.parameters())
+        model.set_recompute(config.parallel.recompute)
         sharding = parallelize(model, world, config.parallel, policy, reduce_once=False)
         self.engine = make_engine(model, sharding, config, policy, world, objective, optimizer)
         return base, {}

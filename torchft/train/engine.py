@@ -112,8 +112,8 @@ class Engine:
             grad_norm=math.sqrt(squares) * late / scale,
             lr=self._peak_lrs[0] * lr_factor,
             loss_scale=scale if self.loss_scale else None,
-            computed_tokens=batch.tokens - int(sum(by_rank["_shared"])),
-            flops=sum(by_rank["_flops"]),
+            computed_tokens=batch.tokens - int(sum(by_rank["_shared"])) // mesh.context,
+            flops=sum(by_rank["_flops"]) / mesh.context,
             peak_memory_bytes=int(max(by_rank["_memory"])),
             expert_load={layer: by_rank[f"_load{layer}"][0] for layer in loads},
         )

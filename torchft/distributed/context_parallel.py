@@ -1,0 +1,165 @@
+"""Ulysses context parallelism: the ranks of a group share a micro-batch, and each computes a slice of it.
+
+Around attention they trade "all heads of my nodes" for "my heads of all nodes". After the head they put the
+targets' values together, so that every rank runs the objective on the whole micro-batch.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchft.model.batch import MicroBatch, Movable, make_batch
+from torchft.model.head import Head, Matmul
+from torchft.seeds import derive_seed
+
+
+def heads_per_rank(heads: int, kv_heads: int, ranks: int) -> tuple[int, int]:
+    """A rank's query heads and KV heads. Heads are repeated where the ranks do not divide them."""
+    queries = math.ceil(heads / ranks)
+    return queries, queries // math.gcd(queries, heads // kv_heads)
+
+
+@dataclass(frozen=True)
+class Slice(Movable):
+    """This rank's part of a micro-batch. Slices are padded to one length, and to at least one target."""
+
+    group: dist.ProcessGroup
+    batch: MicroBatch  # its own nodes and targets, with the whole micro-batch's paths
+    nodes: int  # in the whole micro-batch
+    targets: int  # likewise
+    own_targets: range
+
+    @property
+    def ranks(self) -> int:
+        return self.group.size()
+
+    def attend(
+        self, kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **options: Any
+    ) -> Tensor:
+        length, heads = q.shape[:2]
+        queries, keys = heads_per_rank(heads, k.shape[1], self.ranks)
+        # For each head that is sent, the first query head that it serves.
+        served = [
+            torch.arange(0, queries * self.ranks, queries // n, device=q.device) for n in (queries, keys)
+        ]
+        query_heads, key_heads = (x.clamp(max=heads - 1) for x in served)
+        key_heads = key_heads // (heads // k.shape[1])
+        operands = self._by_heads(q, query_heads), self._by_heads(k, key_heads), self._by_heads(v, key_heads)
+        attended = _pad(kernel(*operands, **options), 0, length * self.ranks - self.nodes)
+        attended = _AllToAll.apply(attended.unflatten(0, (self.ranks, length)), self.group)
+        return attended.transpose(0, 1).flatten(1, 2)[:, :heads]
+
+    def whole_head(self, head: Head) -> Head:
+        return _WholeHead(head, self)
+
+    def _by_heads(self, x: Tensor, heads: Tensor) -> Tensor:
+        """From [own nodes, all heads] to [all nodes, own share of `heads`]."""
+        if len(heads) != x.shape[1]:
+            x = x.index_select(1, heads)
+        received = _AllToAll.apply(x.unflatten(1, (self.ranks, -1)).transpose(0, 1), self.group)
+        return received.flatten(0, 1)[: self.nodes]
+
+
+def with_slice(batch: MicroBatch, group: dist.ProcessGroup) -> MicroBatch:
+    """The micro-batch, marked so that a model computes this rank's slice of it. It is no collective."""
+    length = math.ceil(batch.nodes / group.size())
+    first = group.rank() * length
+
+    def own(x: Tensor | None) -> Any:
+        return x if x is None else _pad(part := x[first : first + length], 0, length - len(part))
+
+    # Targets are ordered by node, so a slice's are consecutive.
+    targets = range(*np.searchsorted(batch.target_nodes.numpy(), [first, first + length]).tolist())
+    columns = torch.stack([batch.target_nodes - first, batch.target_labels, batch.target_sequences])
+    chosen = slice(targets.start, targets.stop)
+    # FSDP needs a gradient for the head from every rank, so one without targets gets one of weight 0.
+    columns = columns[:, chosen] if targets else columns.new_zeros(3, 1)
+    part = replace(
+        make_batch(own(batch.tokens), own(batch.positions), batch.paths, columns.numpy()),
+        target_weights=batch.target_weights[chosen] if targets else torch.zeros(1),
+        lengths=own(batch.lengths),
+        multiplicities=own(batch.multiplicities),
+        example_ids=batch.example_ids,
+        seed=derive_seed(batch.seed, group.rank()),
+    )
+    own_slice = Slice(group, part, batch.nodes, len(batch.target_nodes), targets or range(0))
+    return replace(batch, context_slice=own_slice, context_size=group.size())
+
+
+class _WholeHead(Head):
+    """Gives the whole micro-batch's values, from a head that has a slice's. The methods are collectives."""
+
+    def __init__(self, head: Head, part: Slice):
+        self._head, self._part, self._first = head, part, part.own_targets.start
+
+    @property
+    def hidden(self) -> Tensor:
+        return self._gather(self._head.hidden)
+
+    def logits(self, matmul: Matmul | None = None) -> Tensor:
+        return self._gather(self._head.logits(matmul))
+
+    def loss_sum(self) -> Tensor:
+        return _AllReduce.apply(self._head.loss_sum(), self._part.group)
+
+    def log_probs(self) -> Tensor:
+        return self._gather(self._head.log_probs())
+
+    def sum_over_logits(self, score: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        total = self._head.sum_over_logits(
+            lambda logits, targets: score(logits, _shift(targets, self._first))
+        )
+        return _AllReduce.apply(total, self._part.group)
+
+    def logits_of(self, targets: slice) -> Tensor:
+        """No collective: the slices that `sum_over_logits` gives are this rank's own."""
+        return self._head.logits_of(_shift(targets, -self._first))
+
+    def _gather(self, values: Tensor) -> Tensor:
+        own = self._part.own_targets
+        placed = _pad(values[: len(own)], own.start, self._part.targets - own.stop)
+        return _AllReduce.apply(placed, self._part.group)
+
+
+def _shift(targets: slice, by: int) -> slice:
+    return slice(targets.start + by, targets.stop + by)
+
+
+def _pad(x: Tensor, before: int, after: int) -> Tensor:
+    """With rows of zeros."""
+    return F.pad(x, (0, 0) * (x.ndim - 1) + (before, after)) if before or after else x
+
+
+class _AllToAll(torch.autograd.Function):
+    """Row i goes to rank i, and is replaced by one from it. That is its own transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group, x = group, x.contiguous()
+        dist.all_to_all_single(received := torch.empty_like(x), x, group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _AllToAll.apply(grad, ctx.group), None
+
+
+class _AllReduce(torch.autograd.Function):
+    """A sum over the ranks. All go on to compute the same loss from it, so backward needs no traffic."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.ranks = group.size()
+        dist.all_reduce(total := x.clone(memory_format=torch.contiguous_format), group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.ranks, None

@@ -1,0 +1,93 @@
+"""Keeps what recomputed blocks save in pinned host memory. The copies run beside the next block's work."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+# torch rounds a pinned allocation up to a power of two, and reuses it for that size only. Pieces of one such
+# size waste little, and serve micro-batches of any length.
+PIECE_BYTES = 2**25
+
+
+@cache
+def _copy_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).Stream()
+
+
+def host_buffer(like: Tensor) -> Tensor:
+    return torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
+
+
+class _Offloaded:
+    """A saved tensor. Its device memory is the compute stream's, which waits for a copy before reusing it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._shape, self._dtype, self._device = tensor.shape, tensor.dtype, tensor.device
+        self._backend = torch.get_device_module(tensor.device)
+        self._on_device: Tensor | None = tensor.detach().contiguous()
+        pieces = _pieces(self._on_device)
+        self._on_host = [host_buffer(piece) for piece in pieces]
+        self._start_copy(self._on_host, pieces)
+
+    def prefetch(self) -> None:
+        if self._on_device is None:
+            self._on_device = torch.empty(self._shape, dtype=self._dtype, device=self._device)
+            self._start_copy(_pieces(self._on_device), self._on_host)
+
+    def take(self) -> Tensor:
+        """The tensor on the device. From here on it is held on the host only."""
+        self.prefetch()
+        self._copied.wait()
+        tensor, self._on_device = self._on_device, None
+        assert tensor is not None
+        return tensor
+
+    def _start_copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        stream = _copy_stream(self._device)
+        stream.wait_stream(self._backend.current_stream())
+        with self._backend.stream(stream):
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
+            self._copied = self._backend.Event()
+            self._copied.record()
+
+
+def _pieces(tensor: Tensor) -> list[Tensor]:
+    return list(tensor.view(-1).split(PIECE_BYTES // tensor.itemsize))
+
+
+class HostOffload:
+    """For one forward pass and its backward."""
+
+    def __init__(self) -> None:
+        self._newest: list[_Offloaded] = []
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Around a block. The block before's tensors leave during its forward, and return in its backward."""
+        saved: list[_Offloaded] = []
+        previous, self._newest = self._newest, saved
+
+        def pack(tensor: Tensor) -> Tensor | _Offloaded:
+            if tensor.ndim < 2:  # such as a kernel's random state
+                return tensor
+            saved.append(_Offloaded(tensor))
+            return saved[-1]
+
+        def unpack(packed: Tensor | _Offloaded) -> Tensor:
+            if isinstance(packed, Tensor):
+                return packed
+            tensor = packed.take()
+            for each in previous:
+                each.prefetch()
+            return tensor
+
+        with saved_tensors_hooks(pack, unpack):
+            yield
+        for each in previous:
+            each.take()
