@@ -16,7 +16,6 @@ from tests.support.ranks import run_ranks
 from torchft import Config, Trainer
 from torchft.memory.job import Job
 from torchft.memory.planner import Plan
-from torchft.model.recompute import LARGEST_TILE
 from torchft.precision import resolve_policy
 
 GIB = 2**30
@@ -32,14 +31,14 @@ TABLE = [
 ]
 
 
-def step_peak(folder, length, overrides, ranks=1, largest_tile=LARGEST_TILE["cpu"]):
+def step_peak(folder, length, overrides, ranks=1, largest_tile=1024):
     """The fullest rank's peak of tensors made in a LoRA step over one sequence."""
     one = {"data.max_seq_len": length, "train.global_batch_size": 1, "train.steps": 1, "adapter.rank": 4}
     config = planner.small_config(folder, NARROW, one | overrides)
 
     def measure():
         with (
-            patch.dict(LARGEST_TILE, cpu=largest_tile),
+            patch.dict("torchft.model.recompute.LARGEST_TILE", cpu=largest_tile),
             Trainer(config, train_data=planner.full_length_records(config)[:1]) as trainer,
             tensor_memory() as memory,
         ):

@@ -31,6 +31,7 @@ PARTS = {
         "Qwen3-30B-A3B in NF4, with LoRA on attention",
     ),
     "windows": (partial(speed.fixed_length, shape=GEMMA_3_4B), "Gemma 3 4B LoRA, with windows of 1,024"),
+    "long": (speed.long_sequence, "8B QLoRA on one sequence of 81,920 tokens, within 24 GiB"),
     "chats": (speed.chats, "8B LoRA on chats of varied lengths"),
     "chats-shared": (partial(speed.chats, shared_prompt=True), "the chats, after one long system prompt"),
     "generate": (generation.generate, "8B with an adapter, generating for 256 sequences at once"),

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from benchmarks import planner, planner_trace
+from benchmarks import long_sequences, planner, planner_trace
 from benchmarks.tensor_memory import tensor_memory
 from tests.support.ranks import run_ranks
 from tests.support.runs import saved_tensors, tiny_config, train
@@ -72,3 +72,28 @@ def test_a_run_that_follows_the_advice_stays_within_the_device(tmp_path, share):
             return planner.measure(advised)
 
     assert run_ranks(1, measure)[0] <= device_bytes
+
+
+@pytest.mark.slow
+def test_tiles_halve_the_peak_within_a_recomputed_block(tmp_path):
+    whole, tiled = long_sequences.without_and_with_tiles(tmp_path, 1280)
+    assert tiled < 0.55 * whole  # 0.5 is for sequences that are long beside the weights
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "gpus", "overrides", "prefix"),
+    [
+        ("llama8b_qlora.toml", 1, {"parallel.offload_activations": True, "parallel.keep_attention": True}, 0),
+        ("llama8b_128k.toml", 16, {"parallel.context": 16, "data.max_seq_len": 2**19}, 0),
+        ("llama8b_lora.toml", 1, {"data.max_seq_len": 4096, "train.micro_batch_tokens": 4608}, 4032),
+    ],
+)
+def test_the_peak_is_within_a_tenth_of_a_trace_of_a_long_sequence(name, gpus, overrides, prefix):
+    args = ModelArgs(1024, 4096, 14336, 3, 32, 32 if prefix else 8, 128)
+    long = {"data.max_seq_len": 49152, "parallel.recompute": "full", "train.micro_batch_tokens": 16384}
+    config = Config.from_toml(name, long | {"train.global_batch_size": 9 if prefix else 1} | overrides)
+    _, estimated, measured = run_ranks(
+        1, planner_trace.compare, config, args, gpus, 80 * 2**30, prefix, join=False
+    )[0]
+    assert estimated == pytest.approx(measured, rel=0.1)

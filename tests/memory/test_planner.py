@@ -45,6 +45,7 @@ def test_it_counts_the_published_parameters(args, count):
     [
         ("llama1b", LLAMA_1B, 1, 40),
         ("llama8b", LLAMA_8B, 8, 80),
+        ("llama8b_128k", LLAMA_8B, 8, 80),
         ("llama8b_lora", LLAMA_8B, 1, 40),
         ("llama8b_qlora", LLAMA_8B, 1, 16),
         ("llama70b", LLAMA_70B, 32, 80),
@@ -84,6 +85,39 @@ def test_recomputation_is_the_least_that_fits():
             assert not plan_for(gib=gib, overrides={"parallel.recompute": less}).fits
 
 
+@pytest.mark.parametrize(
+    ("name", "gpus", "gib", "tokens"),
+    [("llama8b_qlora", 1, 24, 131_072), ("llama8b_qlora", 1, 80, 500_000), ("llama8b_128k", 8, 80, 10**6)],
+)
+def test_the_longest_sequence_fits_and_a_longer_one_does_not(name, gpus, gib, tokens):
+    longest = plan_for(name, gpus=gpus, gib=gib).longest_sequence
+    fits = [
+        plan_for(name, gpus=gpus, gib=gib, overrides={"data.max_seq_len": n}).fits
+        for n in (longest, longest + 1024)
+    ]
+    assert longest >= tokens and fits == [True, False]
+
+
+def test_memory_is_saved_in_the_order_of_its_cost():
+    plans = [plan_for("llama8b_qlora", gpus=1, gib=gib) for gib in (16, 13, 11, 7.5, 6.8)]
+    assert [(each.offload_embedding, each.recompute, each.offload_activations) for each in plans] == [
+        (False, "none", False),
+        (True, "none", False),
+        (True, "selective", False),
+        (True, "full", False),
+        (True, "full", True),
+    ]
+    assert plans[-1].peak_bytes < 6 * GIB and plans[-1].host_bytes == 128256 * 4096 * 2 + 32 * 2048 * 4096 * 2
+
+
+def test_attentions_output_is_kept_only_for_long_sequences_and_with_room():
+    def keeps(tokens, gib):
+        overrides = {"data.max_seq_len": tokens, "parallel.recompute": "full"}
+        return plan_for("llama8b_qlora", gpus=1, gib=gib, overrides=overrides).keep_attention
+
+    assert [keeps(2048, 80), keeps(65536, 80), keeps(65536, 16)] == [False, True, False]
+
+
 def test_room_is_spent_on_speed():
     tight, roomy = (plan_for(gib=gib, overrides={"data.max_seq_len": 2048}) for gib in (36, 141))
     assert (tight.reshard_after_forward, roomy.reshard_after_forward) == (True, False)
@@ -107,6 +141,15 @@ def test_configured_settings_are_kept(gib):
     [
         ({"gib": 40, "overrides": {"parallel.recompute": "none"}}, "add --parallel.recompute selective"),
         ({"overrides": {"parallel.replicate": 8}}, "add --parallel.replicate 1"),
+        ({"overrides": {"data.max_seq_len": 2**20}}, "add --parallel.context 4"),
+        (
+            {
+                "gpus": 1,
+                "name": "llama8b_qlora",
+                "overrides": {"data.max_seq_len": 2**19, "parallel.offload_activations": False},
+            },
+            "add --parallel.offload_activations true",
+        ),
         ({"gpus": 1}, "add --precision.policy bf16-pure, or use 2 GPUs"),
         ({"name": "llama8b_lora", "gpus": 1, "gib": 16}, "add --model.quantize nf4"),
         ({"args": LLAMA_70B, "gib": 1}, "use a smaller model"),
@@ -176,6 +219,16 @@ def test_json_gives_the_peak_and_its_parts(command):
     assert facts["peak_bytes"] == pytest.approx(TRACED_8B_PEAK, rel=0.02)
 
 
+def test_a_plan_needs_no_config_file_and_estimates_the_time(command, tmp_path, capsys):
+    assert main(["plan", "--model.source", str(tmp_path), "--gpus", "8", "--gpu", "a100", "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    # Six FLOPs a token for each weight of a matmul, and 6 x layers x width x length for causal attention.
+    flops = 6 * (8_030_261_248 - 128256 * 4096) + 6 * 32 * 4096 * 2048
+    assert facts["recompute"] == "none" and facts["assumed_tflops"] == 312 / 2
+    assert facts["tokens_per_s"] == pytest.approx(8 * 156e12 / flops, rel=0.01)
+    assert facts["longest_sequence_with_context"] > 4 * facts["longest_sequence"] > 0
+
+
 def test_the_printed_flags_make_it_fit(command):
     _, output = command("--gpu-memory", "24GB")
     assert "It does not fit" in output.out and "gathered blocks" in output.out
@@ -189,6 +242,9 @@ def test_the_printed_flags_make_it_fit(command):
         (["--gpu-memory", "80"], "such as 80GiB"),
         (["--gpu-memory", "0GiB"], "positive"),
         (["--gpus", "0"], "--gpus"),
+        (["--gpu", "Z80"], "These are: H100"),
+        (["--shared-prefix", "8192"], "below data.max_seq_len"),
+        (["--gpus", "8", "--parallel.context", "3"], "These would: 1, 2, 4, 8"),
         (["--gpus", "8", "--parallel.replicate", "3"], "does not divide"),
     ],
 )
