@@ -24,10 +24,10 @@ NARROW |= {"num_attention_heads": 16, "num_key_value_heads": 4, "max_position_em
 # A config, the GPUs and their GiB, and the length to trace.
 TABLE = [
     ("llama8b_qlora.toml", 1, 7, 2048),
+    ("llama8b_128k.toml", 8, 80, 131_072),
+    ("llama8b_128k.toml", 8, 80, 1_000_000),
     ("llama8b_qlora.toml", 1, 24, 131_072),
     ("llama8b_qlora.toml", 1, 80, 500_000),
-    ("llama8b_128k.toml", 8, 80, 1_000_000),
-    ("llama8b_128k.toml", 8, 80, 131_072),
 ]
 
 
@@ -73,6 +73,8 @@ def measure(length=8192):
 def traces(args):
     for name, gpus, gib, length in TABLE:
         config = Config.from_toml(name, {"data.max_seq_len": length, "precision.policy": "bf16-mixed"})
+        if config.adapter and length > 2048:  # a second micro-batch would double the trace's time
+            config = config.replace({"train.global_batch_size": 1})
         plan = Plan.of(
             Job(config, args, resolve_policy(config.precision, "cpu"), gpus, "cuda", length, gib * GIB)
         )
