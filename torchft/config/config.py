@@ -11,13 +11,16 @@ from pydantic import ValidationError, model_validator
 
 from torchft.config import sections
 from torchft.config.keys import as_toml, explain, flatten, nest, refusing_deep_nesting
+from torchft.config.objectives import OBJECTIVES, ObjectiveKind
 from torchft.errors import ConfigError
 from torchft.urls import without_credentials
 
 _PACKAGE = Path(__file__).parents[1]
 _GLOB_KEYS = {"data.train", "data.eval"}
 _PATH_KEYS = {"model.chat_template", "data.cache_dir", "checkpoint.init_from", "checkpoint.mirror"}
-_PATH_OR_HUB_KEYS = {"model.source", "model.tokenizer", "adapter.init_from"}
+_PATH_OR_HUB_KEYS = {"model.source", "model.tokenizer", "adapter.init_from", "distill.teacher"}
+_SCORER_KEYS = {"eval.metrics", "grpo.rewards"}
+_OBJECTIVE_SECTIONS = {"kto", "distill", "grpo"}  # each is read by the objective of its name alone
 
 
 class Config(sections.Section):
@@ -28,6 +31,9 @@ class Config(sections.Section):
     adapter: sections.AdapterConfig | None = None
     data: sections.DataConfig = sections.DataConfig()
     train: sections.TrainConfig = sections.TrainConfig()
+    kto: sections.KTOConfig = sections.KTOConfig()
+    distill: sections.DistillConfig = sections.DistillConfig()
+    grpo: sections.GRPOConfig = sections.GRPOConfig()
     optimizer: sections.OptimizerConfig = sections.OptimizerConfig()
     schedule: sections.ScheduleConfig = sections.ScheduleConfig()
     precision: sections.PrecisionConfig = sections.PrecisionConfig()
@@ -71,7 +77,7 @@ class Config(sections.Section):
 
     def to_dict(self) -> dict[str, Any]:
         """Every key that has a value, by section. It is for files and logs, so it has no credentials."""
-        tables = self.model_dump(exclude_none=True)
+        tables = self.model_dump(exclude_none=True, exclude=_OBJECTIVE_SECTIONS - {self.train.objective})
         if self.checkpoint.mirror:
             tables["checkpoint"]["mirror"] = without_credentials(self.checkpoint.mirror)
         return tables
@@ -86,8 +92,22 @@ class Config(sections.Section):
         return "\n".join(lines)
 
     @property
+    def loss_name(self) -> str:
+        """train.objective, or for pairs train.dpo_loss."""
+        return self.train.dpo_loss if self.train.objective == "dpo" else self.train.objective
+
+    @property
+    def objective_kind(self) -> ObjectiveKind:
+        return OBJECTIVES[self.loss_name]
+
+    @property
+    def samples(self) -> bool:
+        """Whether a step trains on the model's own replies."""
+        return self.objective_kind.form == "prompts"
+
+    @property
     def generates(self) -> bool:
-        return bool(self.eval.prompts or self.eval.metrics)
+        return bool(self.eval.prompts or self.eval.metrics or self.samples)
 
     def compiles_on(self, device_type: str) -> bool:
         """`parallel.compile`, or its default."""
@@ -100,6 +120,24 @@ class Config(sections.Section):
             raise ValueError("model.quantize freezes the weights, so it needs an [adapter] section")
         if self.adapter and self.adapter.init_from and self.checkpoint.init_from:
             raise ValueError("set adapter.init_from or checkpoint.init_from, not both")
+        if (self.data.prompt is None) != (self.data.completion is None) and not (
+            self.samples and self.data.prompt
+        ):
+            raise ValueError("data.prompt and data.completion go together: set both")
+        return self
+
+    @model_validator(mode="after")
+    def _check_objective(self) -> Self:
+        objective = self.train.objective
+        owners = {"train.dpo_loss": "dpo"} if self.train.dpo_loss != "sigmoid" else {}
+        for section in sorted(_OBJECTIVE_SECTIONS):
+            changed = getattr(self, section).model_dump(exclude_defaults=True)
+            owners |= {f"{section}.{key}": section for key in changed}
+        for key, owner in owners.items():
+            if owner != objective:
+                raise ValueError(f'{key} needs train.objective = "{owner}", and that is "{objective}"')
+        if objective == "distill" and self.distill.teacher is None:
+            raise ValueError('train.objective = "distill" needs distill.teacher: name a model or a run')
         return self
 
 
@@ -136,7 +174,7 @@ def default_run_dir(file: Path) -> str:
 
 def anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make input paths absolute, starting from `folder`; run.dir starts from the working directory."""
-    values = {key: sections.split_scorers(x) if key == "eval.metrics" else x for key, x in values.items()}
+    values = {key: sections.split_scorers(x) if key in _SCORER_KEYS else x for key, x in values.items()}
     return {key: _anchor(key, value, folder) for key, value in values.items()}
 
 
@@ -151,7 +189,7 @@ def _anchor(key: str, value: Any, folder: Path) -> Any:
         return value
     if key == "run.dir":
         return os.path.abspath(os.path.expanduser(value))
-    if key == "eval.metrics" and ":" in value:
+    if key in _SCORER_KEYS and ":" in value:
         file, _, function = value.rpartition(":")
         return f"{os.path.normpath(folder / os.path.expanduser(file))}:{function}"
     if key not in _GLOB_KEYS | _PATH_KEYS | _PATH_OR_HUB_KEYS:

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections.abc import Callable
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import (
@@ -54,6 +55,18 @@ def scorer_name(entry: str) -> str:
     return entry.rpartition(":")[2]
 
 
+def check_scorers(key: str, entries: list[str], is_taken: Callable[[str], bool] = lambda _: False) -> None:
+    names = []
+    for entry in entries:
+        if entry not in SCORERS and not re.fullmatch(r".+\.py:[^\W\d]\w*", entry):
+            raise ValueError(
+                f"{key} has {entry}. A scorer is FILE.py:FUNCTION, or one of {', '.join(SCORERS)}"
+            )
+        if (name := scorer_name(entry)) in names or is_taken(name):
+            raise ValueError(f"{key}: the name {name} is taken. Give each scorer a name of its own")
+        names.append(name)
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
@@ -101,7 +114,7 @@ class AdapterConfig(Section):
     alpha: PositiveFloat = 32.0
     """The adapter's output is scaled by alpha / rank."""
     dropout: BelowOne = 0.0
-    """Dropout on the adapter's input. DPO turns it off."""
+    """Dropout on the adapter's input. It is turned off for DPO, IPO, KTO and GRPO."""
     targets: Annotated[list[Pattern], Field(min_length=1)] = list(get_args(Projection))
     """Projections, layers such as "layers.3.mlp.up_proj", or regular expressions. Or "all-linear"."""
     rank_pattern: dict[Pattern, Rank] = {}
@@ -151,13 +164,13 @@ class DataConfig(Section):
     prompt: Text | None = None
     """Builds the user's turn from any columns, as in "{question}"."""
     completion: Text | None = None
-    """Builds the assistant's turn, as in "{answer}"."""
+    """Builds the assistant's turn, as in "{answer}". GRPO needs it only for scorers that compare."""
     rejected: Text | None = None
     """For DPO: builds the rejected reply, where data.completion builds the chosen one."""
     system: Text | None = None
     """Builds the system turn, for chats that have none."""
     max_seq_len: Annotated[int, Field(ge=2)] = 2048
-    """The most tokens in a sequence."""
+    """The most tokens in a sequence; for GRPO, in a prompt."""
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
     """The tokens of a chat that the loss covers."""
     special_tokens: Literal["text", "parse"] = "text"
@@ -177,8 +190,6 @@ class DataConfig(Section):
     def _check(self) -> Self:
         if self.eval and self.eval_fraction:
             raise ValueError("set data.eval or data.eval_fraction, not both")
-        if (self.prompt is None) != (self.completion is None):
-            raise ValueError("data.prompt and data.completion go together: set both")
         if self.rejected and not self.prompt:
             raise ValueError("data.rejected goes with data.prompt and data.completion: set all three")
         if self.weights_by == "tokens" and self.weights is None:
@@ -190,12 +201,16 @@ class DataConfig(Section):
 
 
 class TrainConfig(Section):
-    objective: Literal["sft", "dpo"] = "sft"
-    """Supervised fine-tuning, or direct preference optimization on chosen/rejected pairs."""
+    objective: Literal["sft", "dpo", "kto", "distill", "grpo"] = "sft"
+    """Learn from replies, chosen/rejected pairs, replies labelled good or bad, a teacher, or rewards."""
+    dpo_loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
+    """The loss on pairs. simpo and orpo have no reference model."""
     dpo_beta: PositiveFloat = 0.1
-    """How strongly DPO holds the model to its starting weights."""
+    """How strongly DPO, IPO and KTO hold the model to its start. Also SimPO's beta, and ORPO's lambda."""
+    simpo_gamma: NonNegativeFloat = 0.5
+    """The margin by which SimPO wants the chosen reply's reward to lead."""
     global_batch_size: PositiveInt = 32
-    """Examples in an optimizer step, over all ranks."""
+    """Examples in a step, over all ranks. For GRPO, prompts."""
     micro_batch_tokens: PositiveInt | None = None
     """Tokens that a rank holds at once; changes speed and memory only. Default: chosen for the device."""
     epochs: Annotated[int, Field(gt=0, le=10**12)] | Annotated[float, Field(gt=0, le=10**12)] = 1
@@ -210,11 +225,74 @@ class TrainConfig(Section):
     """Stop after this many steps in a row with a non-finite loss or gradient."""
 
 
+class KTOConfig(Section):
+    desirable_weight: PositiveFloat = 1.0
+    """The weight of a good reply's loss."""
+    undesirable_weight: PositiveFloat = 1.0
+    """The weight of a bad reply's loss. Raise that of the rarer kind, until the two kinds weigh alike."""
+
+
+class DistillConfig(Section):
+    teacher: Text | None = None
+    """A model with the same vocabulary: whatever model.source takes, an adapter or a run. Required."""
+    revision: Text | None = None
+    """The teacher's hub branch, tag or commit."""
+    quantize: Literal["nf4"] | None = None
+    """Hold the teacher's projections in 4 bits."""
+    divergence: Literal["forward", "reverse"] = "forward"
+    """forward is KL(teacher, student), and reverse is KL(student, teacher)."""
+    temperature: PositiveFloat = 1.0
+    """Divides both models' logits in the divergence, which is then multiplied by its square."""
+    kl_weight: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The divergence's share of the loss. The rest is the cross-entropy of the data's own tokens."""
+
+
+class GRPOConfig(Section):
+    rewards: list[Text] = []
+    """Scorers, as in eval.metrics. Required, unless functions are given to the Trainer."""
+    reward_weights: list[float] | None = None
+    """A reply's reward is the sum of its scores times these. Default: 1 each."""
+    generations: Annotated[int, Field(ge=2)] = 8
+    """Replies to each prompt: a group."""
+    max_tokens: PositiveInt = 512
+    """The longest reply. It is also the default of eval.max_tokens."""
+    temperature: PositiveFloat = 1.0
+    """Divides the logits, in sampling and in the loss."""
+    stop: list[Text] = []
+    """Texts that end a reply, and that scorers do not see. It is also the default of eval.stop."""
+    scale_rewards: bool = True
+    """Divide advantages by the standard deviation of the group's rewards."""
+    mask_truncated: bool = False
+    """Leave replies that were cut at grpo.max_tokens out of the loss."""
+    iterations: PositiveInt = 1
+    """Optimizer updates on a step's replies."""
+    epsilon: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """Updates after the first clip a token's probability ratio to within this of 1."""
+    epsilon_high: PositiveFloat | None = None
+    """Another bound above 1, such as DAPO's 0.28. Default: grpo.epsilon."""
+    beta: NonNegativeFloat = 0.0
+    """The KL penalty, toward the starting model; with an adapter, toward its base."""
+    log_groups: NonNegativeInt = 1
+    """How many of each step's groups are kept in rollouts.jsonl."""
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _split_names(cls, rewards: object) -> object:
+        if isinstance(rewards, list) and any(map(callable, rewards)):
+            raise ValueError("a config holds names. Give functions to the Trainer, as rewards=[...]")
+        return split_scorers(rewards)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_scorers("grpo.rewards", self.rewards)
+        return self
+
+
 class OptimizerConfig(Section):
     name: Literal["adamw"] = "adamw"
     """The optimizer. The library takes any other as a factory."""
     lr: NonNegativeFloat | None = None
-    """The peak learning rate. Default: 2e-5, or 2e-4 with an adapter."""
+    """The peak learning rate. Default: 2e-5, or 2e-4 with an adapter; lower for most other objectives."""
     betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     """The decay rates of the two moments."""
     eps: PositiveFloat = 1e-8
@@ -303,7 +381,7 @@ class EvalConfig(Section):
     metrics: list[Text] = []
     """Scorers of held-out replies: exact_match, contains, last_number, valid_json or FILE.py:FUNCTION."""
     best: Text = "loss"
-    """The figure that decides the best step, for checkpoints and eval.patience: loss, or a metric's name."""
+    """What decides the best step, for checkpoints and eval.patience: loss (GRPO: reward), or a metric."""
     patience: PositiveInt | None = None
     """Finish the run after this many evaluations in a row that do not improve on the best."""
     cache_tokens: PositiveInt | None = None
@@ -316,17 +394,8 @@ class EvalConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        names = ["loss", "perplexity"]
-        for entry in self.metrics:
-            if entry not in SCORERS and not re.fullmatch(r".+\.py:[^\W\d]\w*", entry):
-                raise ValueError(
-                    f"eval.metrics has {entry}. A scorer is FILE.py:FUNCTION, or one of {', '.join(SCORERS)}"
-                )
-            if (name := scorer_name(entry)) in names or name.startswith(("loss_", "eval_")):
-                raise ValueError(
-                    f"eval.metrics: the name {name} is taken. Give each scorer a name of its own"
-                )
-            names.append(name)
+        taken = re.compile(r"loss|perplexity|(loss|eval)_.*")
+        check_scorers("eval.metrics", self.metrics, lambda name: bool(taken.fullmatch(name)))
         return self
 
 

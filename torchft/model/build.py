@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from torchft.config import AdapterConfig, Config
 from torchft.errors import ConfigError
 from torchft.model import float8
 from torchft.model.args import ModelArgs
-from torchft.model.lora import add_adapter, use_float8, use_nf4
+from torchft.model.lora import add_adapter, cast_weights, use_float8, use_nf4
 from torchft.model.transformer import Llama
 from torchft.precision import DtypePolicy
 from torchft.seeds import derive_seed
@@ -21,7 +23,7 @@ _VALUES_PER_GENERATOR = 2**22  # a generator runs on one thread
 def build_model(args: ModelArgs, config: Config, policy: DtypePolicy) -> Llama:
     """The model on the meta device, with its adapter, each weight in the dtype that it is kept in."""
     adapter = config.adapter
-    if adapter and config.train.objective == "dpo":  # the reference was measured without dropout
+    if adapter and not config.objective_kind.dropout:
         adapter = adapter.model_copy(update={"dropout": 0.0})
     model = _meta_model(args, adapter)
     for weight in model.parameters():
@@ -30,6 +32,30 @@ def build_model(args: ModelArgs, config: Config, policy: DtypePolicy) -> Llama:
         use_nf4(model)
     use_float8(model, policy.float8)
     return model
+
+
+@dataclass(frozen=True)
+class FrozenModel:
+    """A second model, which only runs: a teacher, or the reference of a KL penalty."""
+
+    args: ModelArgs
+    quantized: bool
+    adapter: AdapterConfig | None = field(default=None, hash=False)
+
+    @classmethod
+    def reference(cls, config: Config, args: ModelArgs) -> Self | None:
+        """None where there is no penalty, or where turning the adapter off gives the base."""
+        is_needed = config.grpo.beta and (config.adapter is None or config.adapter.also_train)
+        return cls(args, config.model.quantize is not None) if is_needed else None
+
+    def build(self, args: ModelArgs, policy: DtypePolicy) -> Llama:
+        """On the meta device. `args` are its own, or smaller ones for a kernel's check."""
+        model = _meta_model(args, self.adapter)
+        cast_weights(model, policy.frozen)
+        if self.quantized:
+            use_nf4(model)
+        use_float8(model, policy.float8)
+        return model.eval().requires_grad_(False)
 
 
 def trainable_shapes(args: ModelArgs, adapter: AdapterConfig | None) -> dict[str, tuple[int, ...]]:

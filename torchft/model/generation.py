@@ -14,7 +14,7 @@ from torch import Tensor
 from torchft.model.batch import MicroBatch, make_batch, trace_paths
 from torchft.model.head import Matmul
 from torchft.model.kv_cache import KVCache, Span
-from torchft.model.sampling import Sampling, sample
+from torchft.model.sampling import Sampling, measure, sample
 from torchft.model.transformer import Llama
 
 MOST_ROWS = {"cpu": 64, "cuda": 256}  # sequences at a time; more are no faster
@@ -27,6 +27,8 @@ class Request:
     seed: int = 0
     reply: list[int] = field(default_factory=list)  # as it is generated, with the token that ends it
     stopped: bool = False  # it ended by itself, and was not cut at `max_tokens`
+    log_probs: list[float] = field(default_factory=list)  # of the reply's tokens: see Sampling.measured
+    entropy: float = 0.0  # summed over them
 
     @property
     def most_tokens(self) -> int:
@@ -94,8 +96,13 @@ class _Batch:
                 advanced = self._running[len(self._running) - len(logits) :]
                 for request in (each for each in advanced if not each.reply):
                     generators[request] = torch.Generator(self._device).manual_seed(request.seed)
-                tokens = sample(logits, sampling, [generators[request] for request in advanced]).tolist()
-            for request, token in zip(advanced, tokens, strict=True):
+                tokens = sample(logits, sampling, [generators[request] for request in advanced])
+                if sampling.measured:
+                    measures = measure(logits, tokens, sampling.temperature).tolist()
+                    for request, (log_prob, entropy) in zip(advanced, measures, strict=True):
+                        request.log_probs.append(log_prob)
+                        request.entropy += entropy
+            for request, token in zip(advanced, tokens.tolist(), strict=True):
                 request.reply.append(token)
                 request.stopped = stops(request.reply)
             ended = [each for each in advanced if each.stopped or len(each.reply) == each.max_tokens]

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchft.model.batch import MicroBatch
 
-_CHUNK_TARGETS = {"cpu": 512, "cuda": 1024}
+CHUNK_TARGETS = {"cpu": 512, "cuda": 1024}
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
 
@@ -56,13 +56,17 @@ class Head:
             return self._kernel.loss_sum(self._hidden, self._lm_head.weight, self._batch)
         return -(self.log_probs() * self._batch.target_weights).sum()
 
-    def log_probs(self) -> Tensor:
-        """The log-probability of each target's label, in fp32."""
-        if self._kernel:
-            return self._kernel.log_probs(self._hidden, self._lm_head.weight, self._batch)
+    def log_probs(self, temperature: float = 1.0) -> Tensor:
+        """The log-probability of each target's label, in fp32, with the logits divided by `temperature`."""
+
+        def cooled(x: Tensor) -> Tensor:
+            return x if temperature == 1 else x / temperature
+
+        if self._kernel:  # the output layer is then linear
+            return self._kernel.log_probs(cooled(self._hidden), self._lm_head.weight, self._batch)
         labels = self._batch.target_labels
         return -self._scores(
-            lambda logits, targets: F.cross_entropy(logits, labels[targets], reduction="none")
+            lambda logits, targets: F.cross_entropy(cooled(logits), labels[targets], reduction="none")
         )
 
     def sum_over_logits(self, score: Callable[[Tensor, slice], Tensor]) -> Tensor:
@@ -83,6 +87,6 @@ class Head:
             return score(self.logits_of(targets), targets)
 
         chunks = even_slices(
-            len(self._batch.target_rows), _CHUNK_TARGETS["cpu" if self._hidden.is_cpu else "cuda"]
+            len(self._batch.target_rows), CHUNK_TARGETS["cpu" if self._hidden.is_cpu else "cuda"]
         )
         return torch.cat([checkpoint(of_chunk, targets, use_reentrant=False) for targets in chunks])

@@ -55,7 +55,7 @@ class Linear(nn.Linear):
 
     def dora_gain(self) -> Tensor | None:
         """What scales each output to its magnitude. As in the DoRA paper, the norm gets no gradient."""
-        if self.lora_magnitude is None or self.lora_A is None or self.lora_B is None:
+        if self.lora_magnitude is None or self.lora_A is None or self.lora_B is None or not self.lora_scale:
             return None
         with torch.no_grad():
             weight = self.dense_weight(self.lora_A.dtype).addmm(
@@ -102,6 +102,19 @@ def seeded_dropout(block: nn.Module, seed: int, rows: Tensor | None) -> Iterator
     finally:
         for layer in layers:
             layer.dropout_rows = None
+
+
+@contextmanager
+def adapter_off(model: nn.Module) -> Iterator[None]:
+    """Compute what the base does. The adapter's weights stay in place, where FSDP expects them."""
+    scales = {layer: layer.lora_scale for layer in linears(model)}
+    for layer in scales:
+        layer.lora_scale = 0.0
+    try:
+        yield
+    finally:
+        for layer, scale in scales.items():
+            layer.lora_scale = scale
 
 
 def add_adapter(model: nn.Module, config: AdapterConfig) -> None:

@@ -13,6 +13,7 @@ class Sampling:
     temperature: float = 0.0  # 0: the likeliest token
     top_p: float = 1.0
     top_k: int = 0  # 0: no limit
+    measured: bool = False  # whether requests get their log-probabilities and entropies
 
 
 def sample(logits: Tensor, sampling: Sampling, generators: Sequence[torch.Generator]) -> Tensor:
@@ -32,3 +33,10 @@ def sample(logits: Tensor, sampling: Sampling, generators: Sequence[torch.Genera
         row.uniform_(generator=generator)
     # The Gumbel-max trick. Unlike a draw from cumulative probabilities, rounding rarely changes its result.
     return (scores - noise.clamp_(min=1e-20).log_().neg_().log_()).argmax(-1)
+
+
+def measure(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    """For each row, its token's log-probability and its entropy."""
+    log_probs = (logits / temperature).log_softmax(-1)
+    entropies = -torch.linalg.vecdot(log_probs.exp(), log_probs)
+    return torch.stack([log_probs.gather(1, tokens[:, None])[:, 0], entropies], 1)
