@@ -10,6 +10,7 @@ from math import ceil
 from torchft.distributed.fsdp import fsdp_groups
 from torchft.distributed.mesh import Mesh
 from torchft.kernels.fused_loss import chunk_rows
+from torchft.memory.frozen import frozen_bytes, teacher_pass_bytes
 from torchft.memory.job import Job, Layout, elements, stored_bytes, trainable
 from torchft.model import nf4
 from torchft.model.kv_cache import bytes_per_token
@@ -58,6 +59,8 @@ class Activations:
     def logits(self) -> int:
         """One chunk. Unless the loss is compiled, 16-bit logits have an fp32 copy."""
         job, vocab_size = self._job, self._args.vocab_size
+        if job.teacher:
+            return teacher_pass_bytes(job, job.teacher.args, self._tokens)
         rows = min(self._tokens, chunk_rows(job.device_type, job.device_bytes, vocab_size))
         return rows * vocab_size * (self._size + (0 if job.compiles or self._size == _FP32 else _FP32))
 
@@ -118,6 +121,7 @@ class Usage:
     activations: int
     logits: int
     kv_cache: int = 0
+    frozen_model: int = 0  # a teacher, or the reference of a KL penalty
 
     @property
     def total(self) -> int:
@@ -176,6 +180,8 @@ class _Step:
         self._weights = sum(stored_bytes(job.weights, self._shards)) * self._resident
         self._optimizer_state = job.optimizer_bytes(self._shards) * self._resident
 
+        self._frozen = frozen_bytes(job)
+
         sizes = _group_sizes(model, job.policy, job.mesh, job.config.parallel.cpu_offload, self._reshard)
         (self._root, self._root_trained), (self._block, self._block_trained) = sizes
         self._blocks_stay = not self._reshard and not self._block_trained  # gathered for the whole run
@@ -232,11 +238,15 @@ class _Step:
         job, activations = self._job, self._activations
         copies = 3 if job.device_type == "cuda" else 1
         logits = copies * job.generated_rows * job.args.vocab_size * (self._compute + _FP32)
+        logits += (
+            2 * job.generated_rows * job.args.vocab_size * _FP32 * job.config.samples
+        )  # and their softmax
         gathered = self._gathered(2) + self._buffer(max(self._root, self._block))
         return self._usage(0, gathered, activations.block + activations.hidden, logits)
 
     def _usage(self, gradients: int, gathered: int, activations: int, logits: int = 0) -> Usage:
-        return Usage(self._weights, gradients, self._optimizer_state, gathered, activations, logits)
+        usage = Usage(self._weights, gradients, self._optimizer_state, gathered, activations, logits)
+        return replace(usage, frozen_model=self._frozen)
 
     def _gathered(self, blocks_in_use: int) -> int:
         return self._root + self._block * (blocks_in_use if self._reshard else self._layers)

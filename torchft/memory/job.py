@@ -12,7 +12,7 @@ from torchft.checkpoint.snapshot import pack_buffers, pinned_size
 from torchft.config import Config
 from torchft.distributed.mesh import Mesh
 from torchft.model.args import ModelArgs
-from torchft.model.build import build_model
+from torchft.model.build import FrozenModel, build_model
 from torchft.model.generation import MOST_ROWS
 from torchft.model.transformer import Llama
 from torchft.optim.registry import OPTIMIZERS
@@ -40,6 +40,7 @@ class Job:
     longest: int  # tokens in the longest sequence
     device_bytes: int = 0  # one rank's total memory, never what is free
     shared_prefix: int = 0  # tokens that all examples begin with
+    teacher: FrozenModel | None = None
 
     @cached_property
     def model(self) -> Llama:
@@ -75,18 +76,33 @@ class Job:
 
     @property
     def longest_example(self) -> int:
-        return self.longest * (2 if self.config.train.objective == "dpo" else 1)
+        return self.longest * (2 if self.config.objective_kind.form == "pairs" else 1) + self.sampled_tokens
+
+    @property
+    def sampled_tokens(self) -> int:
+        """The most that a step's sampling adds to a prompt."""
+        return self.config.grpo.max_tokens * self.config.samples
+
+    @property
+    def examples_a_step(self) -> int:
+        """Each sampled reply is one."""
+        return self.config.train.global_batch_size * (
+            self.config.grpo.generations if self.config.samples else 1
+        )
 
     @property
     def most_tokens(self) -> int:
         """The most tokens that one rank can get in a step."""
-        return ceil(self.config.train.global_batch_size / self.mesh.data_parallel_size) * self.longest_example
+        return ceil(self.examples_a_step / self.mesh.data_parallel_size) * self.longest_example
 
     @property
     def generated_rows(self) -> int:
-        """The most sequences that an evaluation generates at a time."""
-        most = MOST_ROWS[self.device_type]
-        return most if self.config.eval.metrics else min(most, len(self.config.eval.prompts))
+        """The most sequences that an evaluation or a step generates at a time."""
+        config, most = self.config, MOST_ROWS[self.device_type]
+        if config.eval.metrics or (config.samples and (config.data.eval or config.data.eval_fraction)):
+            return most
+        sampled = ceil(self.examples_a_step / self.mesh.data_parallel_size) * config.samples
+        return min(most, max(sampled, len(config.eval.prompts)))
 
     def tokens_held(self, layout: Layout) -> int:
         """The largest micro-batch. An example over the budget runs alone."""

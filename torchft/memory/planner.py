@@ -65,7 +65,8 @@ class Plan(Layout):
 
     @property
     def _row_tokens(self) -> int:
-        return min(self.job.longest + self.job.config.eval.max_tokens, self.job.args.max_positions)
+        job = self.job
+        return min(job.longest + max(job.config.eval.max_tokens, job.sampled_tokens), job.args.max_positions)
 
     @property
     def _candidates(self) -> list[Usage]:

@@ -63,7 +63,7 @@ def _disk_warning(plan: Plan, run_dir: Path) -> str | None:
 
 
 def _idle_warning(plan: Plan, tokens_per_step: float) -> str | None:
-    ranks, examples = plan.job.mesh.data_parallel_size, plan.job.config.train.global_batch_size
+    ranks, examples = plan.job.mesh.data_parallel_size, plan.job.examples_a_step
     if examples < ranks:
         cause = f"a step's {examples} examples leave {ranks - examples} of the {ranks} ranks idle"
     elif plan.job.device_type == "cuda" and ranks > 1 and tokens_per_step < ranks * _BUSY_TOKENS:
