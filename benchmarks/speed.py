@@ -54,7 +54,9 @@ def tokenize(job, **splits):
         Path(job.folder, f"{split}.jsonl").write_text(
             "".join(json.dumps(record) + "\n" for record in records)
         )
-    return open_datasets(configure(job).data, tokenizer_of(job.model), seed=0, pairs=job.dpo)
+    return open_datasets(
+        configure(job).data, tokenizer_of(job.model), seed=0, form="pairs" if job.dpo else "single"
+    )
 
 
 def write_examples(job, **splits):

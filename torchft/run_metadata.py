@@ -51,6 +51,7 @@ class RunMetadata(_Stored):
     replaced_keys: list[str] = []  # config keys that a program's arguments took the place of
     kernels: dict[str, str] | None = None
     started_from: str | None = None  # the very checkpoint that checkpoint.init_from led to
+    depends_on: dict[str, str] = {}  # the objective's: a teacher's fingerprint, the names of rewards
     loss: float | None = None
     eval_loss: float | None = None
     best_metric: str | None = None  # eval.best, unless that is the loss

@@ -35,12 +35,16 @@ def write_jsonl(file, records):
     return file
 
 
-def tokenize(data, tokenizer=None, *, pairs=False, seed=0, **options):
+def tokenize(data, tokenizer=None, *, pairs=False, form="single", seed=0, **options):
     """The training set of a file, or of a list of records."""
     records = data if isinstance(data, list) else None
     config = DataConfig(train=None if records is not None else str(data), **options)
     return open_datasets(
-        config, tokenizer or open_tokenizer(), seed=seed, pairs=pairs, train_records=records
+        config,
+        tokenizer or open_tokenizer(),
+        seed=seed,
+        form="pairs" if pairs else form,
+        train_records=records,
     ).train
 
 

@@ -175,7 +175,9 @@ def test_ids_and_masks_equal_the_references(name, tokenizer_pairs, public_data, 
             ):
                 open_dataset(tmp_path / "sample.json", config, tokenizer)
             continue
-        dataset = open_dataset(tmp_path / "sample.json", config, tokenizer, pairs="dpo" in file)
+        dataset = open_dataset(
+            tmp_path / "sample.json", config, tokenizer, form="pairs" if "dpo" in file else "single"
+        )
         assert len(dataset) == len(expected), file
         for id_, (sides, tools, all_ids) in enumerate(expected):
             for ours, messages, ids in zip(dataset.example(id_).sequences, sides, all_ids, strict=True):

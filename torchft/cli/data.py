@@ -49,9 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
     spec = open_spec(config)
     config = spec.config
-    data = open_datasets(
-        config.data, spec.tokenizer, seed=config.run.seed, pairs=config.train.objective == "dpo"
-    )
+    data = open_datasets(config.data, spec.tokenizer, seed=config.run.seed, form=config.objective_kind.form)
     if args.json:
         logger.info("train: %s", data.train.summary())
         for id_ in data.train.ids[: args.show]:
@@ -75,6 +73,8 @@ def _as_json(example: Example) -> str:
         }
         for side in example.sequences
     ]
+    if "label" in example.extras:
+        sides[0]["label"] = example.extras["label"].item()
     return json.dumps(sides[0] if len(sides) == 1 else dict(zip(_SIDES, sides, strict=True)))
 
 
@@ -103,6 +103,8 @@ def _print_dataset(name: str, dataset: Dataset) -> None:
 
 def _print_example(example: Example, tokenizer: Tokenizer) -> None:
     sides = [f", {side}" for side in _SIDES] if len(example.sequences) == 2 else [""]
+    if "label" in example.extras:
+        sides = [", good" if example.extras["label"].item() else ", bad"]
     for side, sequence in zip(sides, example.sequences, strict=True):
         counts = f"{len(sequence.tokens):,} tokens, {sequence.supervised.sum():,} ⟦supervised⟧"
         print(f"\n--- example {example.id + 1}{side}: {counts} ---")

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     from torchft.train.evaluation import evaluate_model
 
     saved = open_saved(args.model, overrides=args.overrides, best=args.best)
-    if args.to and not saved.spec.config.eval.metrics:
+    if args.to and not (saved.spec.config.eval.metrics or saved.spec.config.grpo.rewards):
         raise UserError(
             "--to keeps the replies that are scored: add a scorer, as in --eval.metrics exact_match"
         )
@@ -47,14 +47,15 @@ def run(args: argparse.Namespace) -> int:
         results, examples, replies = evaluate_model(saved, args.data, ranks)
     if ranks.rank > 0:
         return exit_codes.FINISHED
-    loss = results.pop("loss")
-    perplexity = math.exp(min(loss, 700))  # a larger power overflows
+    loss = results.pop("loss", None)
+    perplexity = None if loss is None else math.exp(min(loss, 700))  # a larger power overflows
     if args.json:
         others = {f"eval_{name}": value for name, value in results.items()}
         print(json.dumps({"eval_loss": loss, "perplexity": perplexity, "examples": examples} | others))
     else:
         figures = "".join(f"{name} {value:.4f}, " for name, value in results.items())
-        print(f"loss {loss:.4f}, perplexity {perplexity:.2f}, {figures}over {examples:,} examples")
+        losses = "" if loss is None else f"loss {loss:.4f}, perplexity {perplexity:.2f}, "
+        print(f"{losses}{figures}over {examples:,} examples")
     if args.to:
         with open_replies(args.to) as out:
             out.writelines(map(as_json_line, replies))

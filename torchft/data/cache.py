@@ -41,6 +41,7 @@ _DTYPES = {
     "shared": _INDEX,
     "checksums": _INDEX,  # of each sequence's tokens and mask
     "rows": _INDEX,  # the row that each sequence is from, counted through all the sources
+    "labels": _INDEX,  # see TokenizedChunk. Most forms of record have none
 }
 
 _FACTS = "facts"  # a line with its hash, then JSON
@@ -54,7 +55,7 @@ class TokenCache:
     """
 
     def __init__(self, entries: list[list[Source]], encoder: RecordEncoder, cache_dir: str | None) -> None:
-        self.entries, self._encoder = entries, encoder
+        self.entries, self._encoder, self.form = entries, encoder, encoder.form
         facts = [_VERSION, encoder.facts(), [[source.digest for source in entry] for entry in entries]]
         key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
         self._folder = cache_root(cache_dir) / "tokens" / key
@@ -111,6 +112,7 @@ class TokenCache:
         self.starts, self.lengths, self.supervised = index["starts"], index["lengths"], index["supervised"]
         self.rank, self._checksums, self.rows = index["rank"], index["checksums"], index["rows"]
         self.shared = index["shared"]  # by rank: the common prefix with the sequence before
+        self.labels = index.get("labels", np.zeros(0, _INDEX))
         return True
 
     def _open_or_build(self, opens: Callable[[], bool]) -> None:
@@ -200,7 +202,7 @@ class CacheWriter:
         """Append the blocks of one entry of data.train. Returns how many sequences they held."""
         size = 0
         for block in blocks:
-            for name in ("tokens", "mask", "lengths", "supervised"):
+            for name in ("tokens", "mask", "lengths", "supervised", "labels"):
                 self._append(name, np.asarray(getattr(block, name)))
             tokens, mask = np.asarray(block.tokens).astype(TOKEN).data, memoryview(block.mask)
             spans = itertools.pairwise(itertools.accumulate(block.lengths, initial=0))
@@ -218,8 +220,9 @@ class CacheWriter:
         rank, shared = sort_sequences(self._folder / "tokens", starts)
         for name, values in ("starts", starts), ("rank", rank), ("shared", shared):
             self._append(name, values)
+        parts = [*(part.digest() for part in self._digests.values()), (self._folder / "labels").read_bytes()]
         facts = {
-            "digest": hashlib.sha256(b"".join(part.digest() for part in self._digests.values())).hexdigest(),
+            "digest": hashlib.sha256(b"".join(parts)).hexdigest(),
             "counts": self.counts,
             "faults": self.faults,
             "entry_sizes": self._entry_sizes,

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from torchft.config.objectives import Form
 from torchft.config.sections import DataConfig
 from torchft.data.cache import TokenCache
 from torchft.data.examples import COUNTS, Example, RecordEncoder, SequenceIndex
@@ -81,9 +82,9 @@ class Order:
 class Dataset:
     """Some of a cache's examples, and the order in which epochs take them."""
 
-    def __init__(self, cache: TokenCache, pairs: bool, order: Order, *, split_off: bool = False) -> None:
+    def __init__(self, cache: TokenCache, order: Order, *, split_off: bool = False) -> None:
         self._cache, self._order = cache, order
-        self.width = 2 if pairs else 1  # sequences in an example
+        self.form, self.width = cache.form, _width(cache)
         self.id_limit = len(cache.lengths) // self.width
         self.ids = np.concatenate(order.parts)
         self.extras: dict[str, np.ndarray] = {}  # from the objective's `prepare`: [id_limit, width, ...]
@@ -99,7 +100,15 @@ class Dataset:
 
     def example(self, id_: int) -> Example:
         sequences = map(self._cache.sequence, range(int(id_) * self.width, (int(id_) + 1) * self.width))
-        return Example(int(id_), tuple(sequences), {name: rows[id_] for name, rows in self.extras.items()})
+        extras = {name: rows[id_] for name, rows in self.extras.items()}
+        if self.form == "labelled":
+            extras["label"] = self._cache.labels[[id_]].astype(bool)
+        return Example(int(id_), tuple(sequences), extras)
+
+    @property
+    def good_replies(self) -> int:
+        """Of labelled ones."""
+        return int(self._cache.labels[self.ids].sum())
 
     def rows(self) -> Iterator[tuple[str, Row]]:
         """The records that the examples come from, with their places. They are read again."""
@@ -142,10 +151,7 @@ class Dataset:
     def mix(self) -> list[tuple[int, int, float]]:
         """For each entry: its examples, how many of them an epoch draws, and its share of the tokens."""
         parts, quotas = self._order.parts, self._order.quotas
-        tokens = [
-            quota * _mean_length(self._cache, self.width, part)
-            for part, quota in zip(parts, quotas, strict=True)
-        ]
+        tokens = [quota * _mean_length(self._cache, part) for part, quota in zip(parts, quotas, strict=True)]
         return [
             (len(part), quota, each / sum(tokens))
             for part, quota, each in zip(parts, quotas, tokens, strict=True)
@@ -153,9 +159,7 @@ class Dataset:
 
     def entries(self) -> list["Dataset"]:
         """Each entry alone, with the same extras."""
-        entries = [
-            Dataset(self._cache, self.width == 2, Order([part]), split_off=True) for part in self._order.parts
-        ]
+        entries = [Dataset(self._cache, Order([part]), split_off=True) for part in self._order.parts]
         for entry in entries:
             entry.extras = self.extras
         return entries
@@ -169,9 +173,16 @@ class Dataset:
 
     def summary(self) -> str:
         supervised = int(self._cache.supervised[self._sequences(self.ids)].sum())
-        size = f"{len(self.ids):,} {'pair' if self.width == 2 else 'example'}{'s' * (len(self.ids) != 1)}"
+        noun = {"pairs": "pair", "prompts": "prompt"}.get(self.form, "example")
+        sizes = [
+            f"{len(self.ids):,} {noun}{'s' * (len(self.ids) != 1)}",
+            f"{int(self.lengths.sum()):,} tokens",
+        ]
+        sizes += [f"{supervised:,} supervised"] * (self.form != "prompts")
         notes = [f"{count:,} {COUNTS[key]}" for key, count in self.counts.items()]
-        return "; ".join([f"{size}, {int(self.lengths.sum()):,} tokens, {supervised:,} supervised", *notes])
+        if self.form == "labelled":
+            notes.insert(0, f"{self.good_replies:,} good and {len(self.ids) - self.good_replies:,} bad")
+        return "; ".join([", ".join(sizes), *notes])
 
     def _sequences(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         return (np.asarray(ids, np.int64)[:, None] * self.width + np.arange(self.width)).ravel()
@@ -200,7 +211,7 @@ def open_datasets(
     tokenizer: Tokenizer,
     *,
     seed: int,
-    pairs: bool = False,
+    form: Form = "single",
     train_records: Iterable[Any] | None = None,
     eval_records: Iterable[Any] | None = None,
     resuming: bool = False,
@@ -214,7 +225,7 @@ def open_datasets(
         )
     if eval_records is not None and config.eval_fraction:
         raise ConfigError("give eval_data or set data.eval_fraction, not both")
-    encoder = _encoder(config, tokenizer, pairs)
+    encoder = _encoder(config, tokenizer, form)
     train_sources = _sources(config.train, "train_data", train_records)
     if isinstance(config.eval, dict) and eval_records is None:
         names, eval_sources = (
@@ -229,23 +240,27 @@ def open_datasets(
         held_out = _in_file_order(eval_sources, encoder, config, resuming)
     elif config.eval_fraction:
         parts, held = _split(parts, config, seed)
-        held_out = Dataset(cache, pairs, Order([held]), split_off=True)
+        held_out = Dataset(cache, Order([held]), split_off=True)
     weights = config.weights
     if weights and config.weights_by == "tokens":
-        weights = [w / _mean_length(cache, 1 + pairs, part) for w, part in zip(weights, parts, strict=True)]
-    return Datasets(Dataset(cache, pairs, Order(parts, weights, seed, config.shuffle)), held_out, names)
+        weights = [w / _mean_length(cache, part) for w, part in zip(weights, parts, strict=True)]
+    return Datasets(Dataset(cache, Order(parts, weights, seed, config.shuffle)), held_out, names)
 
 
 def open_dataset(
-    paths: str | Path | Sequence[str | Path], config: DataConfig, tokenizer: Tokenizer, *, pairs: bool = False
+    paths: str | Path | Sequence[str | Path],
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    *,
+    form: Form = "single",
 ) -> Dataset:
     """All the examples of `paths`, in file order."""
-    return _in_file_order(_sources(paths), _encoder(config, tokenizer, pairs), config)
+    return _in_file_order(_sources(paths), _encoder(config, tokenizer, form), config)
 
 
-def _encoder(config: DataConfig, tokenizer: Tokenizer, pairs: bool) -> RecordEncoder:
+def _encoder(config: DataConfig, tokenizer: Tokenizer, form: Form) -> RecordEncoder:
     date = config.template_date or datetime.date.today().isoformat()  # once, whenever a worker starts
-    return RecordEncoder(config.model_copy(update={"template_date": date}), tokenizer, pairs)
+    return RecordEncoder(config.model_copy(update={"template_date": date}), tokenizer, form)
 
 
 def _sources(paths: Any, name: str = "", records: Iterable[Any] | None = None) -> list[list[Source]]:
@@ -268,7 +283,7 @@ def _open(
     for fault in cache.faults:
         logger.warning("skipped %s", fault)
     _report_notes(cache.counts, entries[0][0].name + " and others" * (sum(map(len, entries)) > 1))
-    ends = np.cumsum(cache.entry_sizes) // (2 if encoder.pairs else 1)
+    ends = np.cumsum(cache.entry_sizes) // _width(cache)
     return cache, np.split(np.arange(ends[-1]), ends[:-1])
 
 
@@ -276,7 +291,7 @@ def _in_file_order(
     entries: list[list[Source]], encoder: RecordEncoder, config: DataConfig, resuming: bool = False
 ) -> Dataset:
     cache, parts = _open(entries, encoder, config, resuming)
-    return Dataset(cache, encoder.pairs, Order(parts))
+    return Dataset(cache, Order(parts))
 
 
 def _split(parts: list[np.ndarray], config: DataConfig, seed: int) -> tuple[list[np.ndarray], np.ndarray]:
@@ -292,8 +307,13 @@ def _split(parts: list[np.ndarray], config: DataConfig, seed: int) -> tuple[list
     return left, held
 
 
-def _mean_length(cache: TokenCache, width: int, ids: np.ndarray) -> float:
-    return int(cache.lengths.reshape(-1, width)[ids].sum()) / max(len(ids), 1)
+def _width(cache: TokenCache) -> int:
+    """The sequences in an example."""
+    return 2 if cache.form == "pairs" else 1
+
+
+def _mean_length(cache: TokenCache, ids: np.ndarray) -> float:
+    return int(cache.lengths.reshape(-1, _width(cache))[ids].sum()) / max(len(ids), 1)
 
 
 def _report_notes(counts: Counter[str], name: str) -> None:

@@ -1,5 +1,7 @@
 """Records to tokenized examples that fit, with a count of whatever did not go in as it was."""
 
+import json
+import zlib
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -8,14 +10,16 @@ from typing import Any, Self
 
 import numpy as np
 
+from torchft.config.objectives import Form
 from torchft.config.sections import DataConfig
-from torchft.data.file_formats import Row, record_of
+from torchft.data.file_formats import record_of
 from torchft.data.files import Chunk
-from torchft.data.records import Content, Document, PlainText, RecordReader, Tokenized
+from torchft.data.prompts import PromptReader
+from torchft.data.records import Content, Document, PlainText, RecordReader, Tokenized, read_label
 from torchft.errors import BadRecordError, DataError
 from torchft.tokenizer.chat_masks import UNREAD, Chat, Encoded
 from torchft.tokenizer.chat_template import reads_clock
-from torchft.tokenizer.messages import Conversation
+from torchft.tokenizer.messages import Conversation, fields_of
 from torchft.tokenizer.tokenizer import Tokenizer
 
 # Each count's name, and how a report words it.
@@ -33,6 +37,7 @@ COUNTS = {
 }
 FAULTS_KEPT = 5
 _MOST_NOTES = 200  # kinds of note in a chunk, since every record could have keys of its own
+_TRAIN_ON = {"pairs": "assistant", "labelled": "last_turn"}  # in place of data.train_on
 _OPTIONS = {
     *("prompt", "completion", "rejected", "system", "special_tokens"),
     *("max_seq_len", "train_on", "overlong", "bad_records"),
@@ -75,19 +80,28 @@ class TokenizedChunk:
     lengths: array = field(default_factory=lambda: array("I"))
     supervised: array = field(default_factory=lambda: array("I"))
     rows: array = field(default_factory=lambda: array("I"))  # the index in the chunk of each one's row
+    # For a labelled reply, 1 if it is good. For a prompt, its record's checksum, since scorers read that.
+    labels: array = field(default_factory=lambda: array("I"))
     counts: Counter[str] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list)  # why the first few records were skipped
 
+    def add(self, ids: array, mask: bytearray) -> None:
+        self.tokens += ids
+        self.mask += mask
+        self.lengths.append(len(ids))
+        self.supervised.append(mask.count(1))
+
 
 class RecordEncoder:
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer, pairs: bool) -> None:
-        self._config, self._tokenizer, self.pairs = config, tokenizer, pairs
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer, form: Form) -> None:
+        self._config, self._tokenizer, self.form = config, tokenizer, form
         self._chat = Chat(tokenizer, config.template_date, parse=config.special_tokens == "parse")
         words = self._chat.template_words if tokenizer.templates else None
-        self._reader = RecordReader(config, template_words=words, pairs=pairs)
+        self._reader = RecordReader(config, template_words=words, form=form)
+        self._prompts = PromptReader(config, tokenizer, self._chat, form=form)
 
     def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
-        return type(self), (self._config, self._tokenizer, self.pairs)
+        return type(self), (self._config, self._tokenizer, self.form)
 
     def facts(self) -> dict[str, Any]:
         """Everything besides the rows that decides the result."""
@@ -95,13 +109,15 @@ class RecordEncoder:
             self._config.template_date if any(map(reads_clock, self._tokenizer.templates.values())) else None
         )
         options = self._config.model_dump(include=_OPTIONS)
-        return options | {"tokenizer": self._tokenizer.digest, "pairs": self.pairs, "date": date}
+        # Released caches know the first two forms by this flag.
+        form = {"pairs": self.form == "pairs"} if self.form in ("single", "pairs") else {"form": self.form}
+        return options | form | {"tokenizer": self._tokenizer.digest, "date": date}
 
     def encode(self, chunk: Chunk) -> TokenizedChunk:
-        block = TokenizedChunk()
+        block, add = TokenizedChunk(), self._add_prompt if self.form == "prompts" else self._add
         for index, row in enumerate(chunk.rows):
             try:
-                self._add(row, block)
+                add(record_of(row), block)
                 block.rows.extend([index] * (len(block.lengths) - len(block.rows)))
             except (BadRecordError, RecursionError) as error:
                 cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
@@ -117,8 +133,20 @@ class RecordEncoder:
         block.counts["records"] = len(chunk.rows)
         return block
 
-    def _add(self, row: Row, block: TokenizedChunk) -> None:
-        contents, notes = self._reader.read(record_of(row))
+    def _add_prompt(self, record: Any, block: TokenizedChunk) -> None:
+        """One that is too long is never truncated, which would take away its end."""
+        _, ids, _ = self._prompts.split(record)
+        if len(ids) <= self._config.max_seq_len:
+            block.add(array("I", ids), bytearray(len(ids)))
+            block.labels.append(zlib.crc32(json.dumps(record, default=str).encode()))
+        elif self._config.overlong == "error":
+            raise self._too_long(len(ids))
+        else:
+            block.counts["overlong"] += 1
+
+    def _add(self, record: Any, block: TokenizedChunk) -> None:
+        labels = [read_label(fields_of(record, "a record"))] if self.form == "labelled" else []
+        contents, notes = self._reader.read(record)
         if not contents:
             block.counts["labelled_bad"] += 1
             return
@@ -136,13 +164,11 @@ class RecordEncoder:
                 block.counts[note] += 1
         for ids, mask, _ in sequences:
             mask[0] = 0  # nothing predicts the first token
-            block.tokens += ids
-            block.mask += mask
-            block.lengths.append(len(ids))
-            block.supervised.append(mask.count(1))
+            block.add(ids, mask)
+        block.labels.extend(labels)
 
     def _encode(self, content: Content) -> Encoded:
-        train_on = "assistant" if self.pairs else self._config.train_on
+        train_on = _TRAIN_ON.get(self.form, self._config.train_on)
         limit = None if self._config.overlong == "error" else self._config.max_seq_len
         match content:
             case Conversation():
@@ -175,10 +201,7 @@ class RecordEncoder:
         elif longest <= limit:
             return True
         elif self._config.overlong == "error":
-            raise DataError(
-                f"it has {longest} tokens, and data.max_seq_len is {limit}: raise that, "
-                'or set data.overlong to "truncate" or "drop"'
-            )
+            raise self._too_long(longest)
         elif self._config.overlong == "drop":
             outcome = "overlong"
         else:
@@ -189,3 +212,9 @@ class RecordEncoder:
             )
         counts[outcome] += 1
         return outcome == "truncated"
+
+    def _too_long(self, tokens: int) -> DataError:
+        return DataError(
+            f"it has {tokens} tokens, and data.max_seq_len is {self._config.max_seq_len}: raise that, "
+            'or set data.overlong to "truncate" or "drop"'
+        )

@@ -1,10 +1,12 @@
 """Records as prompts: each without its own last reply, which is kept to compare with."""
 
 import logging
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from torchft.config.objectives import Form
 from torchft.config.sections import DataConfig
 from torchft.data.columns import ColumnPattern
 from torchft.data.file_formats import Row, record_of
@@ -38,21 +40,22 @@ class PromptReader:
     """Reads every form of record that training reads, with or without its reply."""
 
     def __init__(
-        self, config: DataConfig, tokenizer: Tokenizer, chat: Chat, *, pairs: bool, context: int
+        self, config: DataConfig, tokenizer: Tokenizer, chat: Chat, *, form: Form, context: int = sys.maxsize
     ) -> None:
         self._tokenizer, self._chat, self._context = tokenizer, chat, context
         words = chat.template_words if tokenizer.templates else None
-        self._readers = [_Reader(config, template_words=words, pairs=each) for each in (pairs, not pairs)]
+        if config.prompt and not config.completion:
+            config = config.model_copy(update={"completion": "{completion}"})  # which a record may lack
+        forms: list[Form] = ["pairs", "single"] if form == "pairs" else ["single", "pairs"]
+        self._readers = [_Reader(config, template_words=words, form=each) for each in forms]
         self._warned_of_tools = False
 
     def read(self, place: str, row: Row) -> Prompt:
         try:
             record = record_of(row)
-            ids, reference = self._split(content := self._content(fields_of(record, "a record")))
+            content, ids, reference = self.split(record)
             if isinstance(content, Conversation) and content.tools and not self._warned_of_tools:
                 self._check_tools(place, content, ids)
-            if not ids:
-                raise BadRecordError("the prompt is empty")
             if len(ids) >= self._context:
                 raise BadRecordError(
                     f"the prompt has {len(ids)} tokens, and the model attends to {self._context}: shorten it"
@@ -61,6 +64,13 @@ class PromptReader:
         except (BadRecordError, RecursionError) as error:
             cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
             raise BadRecordError(f"{place}: {cause}") from None
+
+    def split(self, record: Any) -> tuple[Content, list[int], str | None]:
+        """What the record holds, its prompt's tokens, and its own last reply."""
+        ids, reference = self._split(content := self._content(fields_of(record, "a record")))
+        if not ids:
+            raise BadRecordError("the prompt is empty")
+        return content, ids, reference
 
     def _check_tools(self, place: str, chat: Conversation, ids: list[int]) -> None:
         text = self._tokenizer.decode(ids)
@@ -74,7 +84,12 @@ class PromptReader:
         for record in [fields, *unanswered]:
             for reader in self._readers:
                 with suppress(BadRecordError):
-                    return reader.read(record)[0][0]
+                    content = reader.read(record)[0][0]
+                    # Beside a prompt, `text` is just another column.
+                    if not (
+                        isinstance(content, Document) and (fields.get("prompt") or fields.get("instruction"))
+                    ):
+                        return content
         return self._readers[0].read(fields)[0][0]  # for its error
 
     def _split(self, content: Content) -> tuple[list[int], str | None]:

@@ -7,6 +7,7 @@ import reprlib
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from torchft.config.objectives import Form
 from torchft.config.sections import DataConfig
 from torchft.data.columns import ColumnPattern, list_columns, suggest_mapping
 from torchft.errors import BadRecordError
@@ -47,6 +48,8 @@ _PAIR_KEYS = [
     ("messages", "rejected_messages"),  # ms-swift, as the next
     ("response", "rejected_response"),
 ]
+_LABELS = dict.fromkeys(["true", "1", "yes", "good", "desirable"], True)
+_LABELS |= dict.fromkeys(["false", "0", "-1", "no", "bad", "undesirable"], False)
 _TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "loss_scale")
 
 
@@ -73,11 +76,15 @@ class RecordReader:
 
     keeps_bad_replies = False
 
-    def __init__(self, config: DataConfig, *, template_words: set[str] | None, pairs: bool) -> None:
-        self._template_words, self._pairs = template_words, pairs
-        self._learns_prompts = config.train_on == "all" and not pairs
+    def __init__(self, config: DataConfig, *, template_words: set[str] | None, form: Form) -> None:
+        self._template_words, self._pairs, self._labelled = (
+            template_words,
+            form == "pairs",
+            form == "labelled",
+        )
+        self._learns_prompts = config.train_on == "all" and form == "single"
         self._system = ColumnPattern("data.system", config.system) if config.system else None
-        keys = ["prompt", "completion", "rejected"] if pairs else ["prompt", "completion"]
+        keys = ["prompt", "completion", "rejected"] if self._pairs else ["prompt", "completion"]
         self._mapping = [ColumnPattern(f"data.{key}", text) for key in keys if (text := getattr(config, key))]
         self._mapped_columns = {name for pattern in self._mapping for name in pattern.columns}
 
@@ -87,7 +94,11 @@ class RecordReader:
         fields, self._notes = dict(self._record), set[str]()
         contents = self._read_pair(fields) if self._pairs else [self._read_single(fields)]
         may_be_labelled = not self._pairs and isinstance(contents[0], Conversation | PlainText)
-        if may_be_labelled and _is_labelled_bad(fields) and not self.keeps_bad_replies:
+        if self._labelled:
+            if isinstance(contents[0], Document):
+                raise BadRecordError("KTO needs a prompt and a reply, and this is one text")
+            fields = {key: value for key, value in fields.items() if key not in ("label", "kto_tag")}
+        elif may_be_labelled and _is_labelled_bad(fields) and not self.keeps_bad_replies:
             return [], self._notes
         if fields:
             self._notes.update(
@@ -319,14 +330,30 @@ def _as_context(turns: list[Turn]) -> list[Turn]:
     return turns
 
 
+def read_label(fields: Fields) -> bool:
+    """Whether a record of KTO's has a good reply."""
+    key = "kto_tag" if "kto_tag" in fields else "label"
+    if key not in fields:
+        raise BadRecordError(
+            "KTO needs the column label, true for a good reply and false for a bad one. "
+            f"The columns are: {list_columns(fields)}"
+        )
+    if (label := _LABELS.get(_spelling(fields[key]))) is None:
+        raise BadRecordError(f"{key} must be true or false, or 1 or 0, not {reprlib.repr(fields[key])}")
+    return label
+
+
 def _is_labelled_bad(fields: Fields) -> bool:
-    """KTO's label. A number in `label` is more often a class, so it is left unread."""
+    """Outside KTO. A number in `label` is more often a class, so it is left unread."""
     for key, bad, good in [("label", ["false"], ["true"]), ("kto_tag", ["false", "0"], ["true", "1"])]:
-        # A data frame makes floats of a column with gaps.
-        if (value := str(fields.get(key)).strip().lower().removesuffix(".0")) in bad + good:
+        if (value := _spelling(fields.get(key))) in bad + good:
             del fields[key]
             return value in bad
     return False
+
+
+def _spelling(label: Any) -> str:
+    return str(label).strip().lower().removesuffix(".0")  # a data frame makes floats of a column with gaps
 
 
 def _read_segments(segments: Any) -> PlainText:

@@ -20,6 +20,7 @@ logger = logging.getLogger("torchft.metrics")
 
 METRICS_FILE = "metrics.jsonl"
 EVENTS_FILE = "events.jsonl"
+ROLLOUTS_FILE = "rollouts.jsonl"
 
 Record = dict[str, Any]
 
@@ -52,7 +53,7 @@ class EvalMetrics:
     """One evaluation, after `step` steps."""
 
     step: int
-    eval_loss: float | None  # None where there are prompts but no held-out data
+    eval_loss: float | None  # None without held-out data, or where that has only prompts
     extra: dict[str, float] = field(default_factory=dict)
     samples: dict[str, str] = field(default_factory=dict)  # the reply to each of eval.prompts
 
@@ -86,6 +87,8 @@ class MetricsLogger:
         with ExitStack() as stack:
             self._metrics = stack.enter_context(closing(JsonLines(run_dir / METRICS_FILE, is_kept_metric)))
             self._events = stack.enter_context(closing(JsonLines(run_dir / EVENTS_FILE, is_kept)))
+            if config.samples:
+                self._rollouts = stack.enter_context(closing(JsonLines(run_dir / ROLLOUTS_FILE, is_kept)))
             if config.log.tensorboard:
                 self._dashboards.append(stack.enter_context(closing(TensorBoard(run_dir, step))))
             if config.log.wandb_project:
@@ -115,6 +118,11 @@ class MetricsLogger:
         record.update(values)
         self._metrics.rewrite_newest()
         self._show(record, values)
+
+    def rollouts(self, records: list[Record]) -> None:
+        """Some of the replies that a step has sampled."""
+        for record in records:
+            self._rollouts.append(record)
 
     def event(self, kind: Literal["checkpoint", "resume", "new_eval"], step: int) -> None:
         self._events.append({"step": step, "event": kind})

@@ -21,6 +21,12 @@ _PANELS = [
     ("tokens_per_s", "Tokens a second", 1),
     ("peak_memory_bytes", "Peak memory, GiB", 2**30),
 ]
+_OBJECTIVE_PANELS = [  # each is drawn where some run has its field
+    ("reward", "Reward", 1),
+    ("reply_tokens", "Tokens in a reply", 1),
+    ("entropy", "Entropy", 1),
+    ("kl", "KL divergence", 1),
+]
 _DPO_PANELS = [
     ("reward_margin", "Reward margin", 1),
     ("reward_accuracy", "Reward accuracy", 1),
@@ -28,7 +34,7 @@ _DPO_PANELS = [
 ]
 _MOST_METRICS = 15  # further panels, for the other figures of evaluations
 _FROM_ZERO = {"lr", "grad_norm", "tokens_per_s", "peak_memory_bytes"}
-_NOISY = {"loss", "grad_norm", "tokens_per_s", "reward_margin", "reward_accuracy"}
+_NOISY = {"loss", "grad_norm", "tokens_per_s", "reward", "reward_margin", "reward_accuracy"}
 _MARKED_POINTS = 30  # a curve of up to so many points shows each
 _SMOOTHED_POINTS = 50  # a noisy curve is averaged over its length divided by this
 _LEGEND_CHARACTERS = 130  # in a row, where an entry's line takes 8
@@ -108,6 +114,7 @@ def _draw(runs: list[_Run]) -> Any:
     from matplotlib.lines import Line2D
 
     panels = _PANELS + _DPO_PANELS * any(len(run.curve("reward_margin")[0]) for run in runs)
+    panels += [panel for panel in _OBJECTIVE_PANELS if any(len(run.curve(panel[0])[0]) for run in runs)]
     drawn = {field for field, _, _ in panels} | {"eval_reward_margin"}
     fields = dict.fromkeys(field for run in runs for record in run.metrics for field in record)
     metrics = [field for field in fields if field.startswith("eval_") and field not in drawn]

@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -15,11 +15,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torchft.config.sections import scorer_name
+from torchft.config.sections import SCORERS, GRPOConfig, scorer_name
 from torchft.errors import ConfigError, DataError, UserError
 from torchft.seeds import derive_seed
 
 logger = logging.getLogger("torchft")
+
+ScorerFunction = Callable[[str, dict[str, Any]], Any]
+RewardFunctions = Sequence[ScorerFunction | str] | Mapping[str, ScorerFunction]
 
 # A minus sign that follows a word or a number is a hyphen.
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?")
@@ -57,13 +60,18 @@ _BUILT_IN = {each.__name__: each for each in (exact_match, contains, last_number
 @dataclass(frozen=True)
 class Scorer:
     name: str
-    function: Callable[[str, dict[str, Any]], Any] | None = None  # a user's own
+    function: ScorerFunction | None = None  # a user's own
+
+    @property
+    def compares(self) -> bool:
+        """Whether it needs the record's own reply."""
+        return self.function is None and self.name != "valid_json"
 
     def check(self, place: str, reference: str | None) -> None:
-        if self.function is None and self.name != "valid_json" and not _answer(reference or ""):
+        if self.compares and not _answer(reference or ""):
             raise DataError(
-                f"{place}: it has no reply of its own, which {self.name} compares with. Give it one, or "
-                "score it with a function of yours"
+                f"{place}: it has no reply of its own, which {self.name} compares with. Give it one, name "
+                "its columns in data.prompt and data.completion, or score it with a function of yours"
             )
 
     def cannot_match(self, reference: str | None) -> bool:
@@ -85,6 +93,41 @@ class Scorer:
             if math.isfinite(result):
                 return float(result)
         raise UserError(f"{place}: the scorer {self.name} gave {result!r:.60}, and not a finite number")
+
+
+class Rewards:
+    """The scorers of grpo.rewards, or a program's `functions` in their place, by their fields' names."""
+
+    def __init__(self, config: GRPOConfig, functions: RewardFunctions | None = None) -> None:
+        scorers = open_scorers(config.rewards) if functions is None else _as_scorers(functions)
+        self.scorers = {f"reward_{scorer.name}": scorer for scorer in scorers}
+        self._weights = [1.0] * len(scorers) if config.reward_weights is None else config.reward_weights
+        if not scorers:
+            raise ConfigError(
+                f"grpo.rewards is missing: name FILE.py:FUNCTION, or one of {', '.join(SCORERS)}"
+            )
+        if len(self.scorers) < len(scorers):
+            raise ConfigError("two rewards have the same name: give them as a dict, from names to functions")
+        if len(self._weights) != len(scorers):
+            raise ConfigError(f"grpo.reward_weights needs one number for each of the {len(scorers)} rewards")
+
+    def with_total(self, scores: dict[str, float]) -> dict[str, float]:
+        pairs = zip(self.scorers, self._weights, strict=True)
+        return {"reward": sum(weight * scores[name] for name, weight in pairs)} | scores
+
+
+def _as_scorers(functions: RewardFunctions) -> list[Scorer]:
+    if isinstance(functions, Mapping) and all(map(callable, functions.values())):
+        return [Scorer(name, function) for name, function in functions.items()]
+    if not isinstance(functions, list | tuple) or not all(callable(x) or x in SCORERS for x in functions):
+        raise UserError(
+            "rewards takes a list of functions (reply, record) -> float and built-in scorers' names, "
+            "or a dict from names to functions"
+        )
+    return [
+        Scorer(x) if isinstance(x, str) else Scorer(getattr(x, "__name__", type(x).__name__).strip("<>"), x)
+        for x in functions
+    ]
 
 
 def open_scorers(entries: Sequence[str]) -> list[Scorer]:

@@ -8,9 +8,30 @@ from torchft import __version__
 from torchft.config.keys import as_toml
 from torchft.pretrained.saved_model import SavedModel
 
-_SECTIONS = ("model", "adapter", "data", "train", "optimizer", "schedule", "precision")
+_SECTIONS = (
+    "model",
+    "adapter",
+    "data",
+    "train",
+    "kto",
+    "distill",
+    "grpo",
+    "optimizer",
+    "schedule",
+    "precision",
+)
 # Model cards get published, so absolute paths in these keys are cut down to their last component.
-_PATH_KEYS = ("source", "tokenizer", "chat_template", "init_from", "train", "eval", "cache_dir")
+_PATH_KEYS = (
+    "source",
+    "tokenizer",
+    "chat_template",
+    "init_from",
+    "train",
+    "eval",
+    "cache_dir",
+    "teacher",
+    "rewards",
+)
 
 
 def model_card(saved: SavedModel, *, as_adapter: bool) -> str:
@@ -45,7 +66,9 @@ def model_card(saved: SavedModel, *, as_adapter: bool) -> str:
 def _without_effect(config: dict[str, Any]) -> set[str]:
     train, schedule = config["train"], config["schedule"]
     unused = {
-        "train.dpo_beta": train["objective"] != "dpo",
+        "train.dpo_beta": train["objective"] not in ("dpo", "kto"),
+        "train.dpo_loss": train["objective"] != "dpo",
+        "train.simpo_gamma": train["dpo_loss"] != "simpo",
         "train.epochs": "steps" in train,
         "schedule.decay_fraction": schedule["kind"] != "wsd",
         "schedule.warmup_fraction": "warmup_steps" in schedule,

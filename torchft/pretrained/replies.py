@@ -4,7 +4,7 @@ import math
 import os
 import string
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from statistics import fmean
@@ -38,6 +38,7 @@ class Options:
     top_p: float = 1.0
     top_k: int = 0
     stop: Sequence[str] = ()
+    measured: bool = False  # see Sampling
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", [self.stop] if isinstance(self.stop, str) else list(self.stop or ()))
@@ -75,6 +76,16 @@ class Generator:
         seed: int | Sequence[int] = 0,
         on_progress: Callable[[float], None] | None = None,
     ) -> list[str]:
+        return [self.text(each, options) for each in self.complete(prompts, options, seed, on_progress)]
+
+    def complete(
+        self,
+        prompts: Sequence[list[int]],
+        options: Options,
+        seed: int | Sequence[int] = 0,
+        on_progress: Callable[[float], None] | None = None,
+    ) -> list[Request]:
+        """The replies as tokens. Every rank gets them all."""
         seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(prompts)
         if len(seeds) != len(prompts):
             raise UserError(f"there are {len(seeds)} seeds for {len(prompts)} prompts: give one, or one each")
@@ -89,20 +100,18 @@ class Generator:
             if on_progress:
                 shares = [each.stopped or len(each.reply) / each.max_tokens for each in mine.values()]
                 on_progress(count * fmean(shares))
-        results = [
-            (index, self._text(each, options), len(each.reply), each.stopped) for index, each in mine.items()
-        ]
-        results = sorted(chain(*self._ranks.all_gather(results)))
-        self.tokens += sum(tokens for _, _, tokens, _ in results)
-        self.cut += sum(not stopped for *_, stopped in results)
-        return [text for _, text, _, _ in results]
+        sent = [(index, replace(each, prompt=[])) for index, each in mine.items()]
+        found = dict(chain(*self._ranks.all_gather(sent)))
+        self.tokens += sum(len(each.reply) for each in found.values())
+        self.cut += sum(not each.stopped for each in found.values())
+        return [replace(found[index], prompt=prompt) for index, prompt in enumerate(prompts)]
 
     def stream(self, prompt: list[int], options: Options, seed: int) -> Iterator[str]:
         """One reply, piece by piece."""
         request, shown = self._request(prompt, options, seed), ""
         starts = tuple(stop[:length] for stop in options.stop for length in range(1, len(stop)))
         for ended in self._in_step([request], options):
-            text = self._text(request, options)
+            text = self.text(request, options)
             # A token may be only a part of a character, or the start of a stop string.
             if ended or not text.endswith(("\ufffd", *starts)):
                 yield text[len(shown) :]
@@ -114,7 +123,7 @@ class Generator:
 
     def _in_step(self, requests: list[Request], options: Options) -> Iterator[list[Request]]:
         """A sharded model's forward pass is a collective, so a rank that has finished goes on making them."""
-        sampling = Sampling(options.temperature, options.top_p, options.top_k)
+        sampling = Sampling(options.temperature, options.top_p, options.top_k, options.measured)
         stops = partial(
             self._stops, options.stop, max((len(each.encode()) for each in options.stop), default=0)
         )
@@ -137,7 +146,7 @@ class Generator:
         tail = self._spec.tokenizer.decode(reply[-longest - 1 :])  # a token has a byte at the least
         return any(text in tail for text in texts)
 
-    def _text(self, request: Request, options: Options) -> str:
+    def text(self, request: Request, options: Options) -> str:
         text = self._spec.tokenizer.decode(token for token in request.reply if token not in self._stop_ids)
         return text[: min((text.find(stop) for stop in options.stop if stop in text), default=None)]
 
@@ -156,8 +165,8 @@ def prompt_reader(spec: ModelSpec, system: str | None = None) -> PromptReader:
     data = spec.config.data
     if system is not None:
         data = data.model_copy(update={"system": system.replace("{", "{{").replace("}", "}}") or None})
-    pairs = spec.config.train.objective == "dpo"
-    return PromptReader(data, spec.tokenizer, spec.chat, pairs=pairs, context=spec.args.max_positions)
+    form = spec.config.objective_kind.form
+    return PromptReader(data, spec.tokenizer, spec.chat, form=form, context=spec.args.max_positions)
 
 
 def read_prompts(spec: ModelSpec, prompts: Prompts, system: str | None = None) -> list[Prompt]:

@@ -21,20 +21,19 @@ from torchft.data.loader import Loader
 from torchft.distributed.device import total_memory
 from torchft.distributed.fsdp import Sharding, parallelize
 from torchft.distributed.process_groups import World
-from torchft.errors import BadRecordError, ConfigError
+from torchft.errors import BadRecordError
 from torchft.formats.weights import combine_hashes, hash_shard, sample_hash
 from torchft.kernels.startup_check import FEW_TOKENS, Check, Checks, Selection, select_kernels
 from torchft.memory.job import Job
 from torchft.memory.planner import Plan
 from torchft.memory.preflight import preflight
 from torchft.metrics.logger import check_dashboards
+from torchft.metrics.scorers import RewardFunctions
 from torchft.model.args import ModelArgs
 from torchft.model.build import build_model, check_policy
 from torchft.model.custom import CustomModel
 from torchft.model.transformer import Llama
-from torchft.objectives.objective import Objective, has_prepare_pass
-from torchft.objectives.preference import DPOObjective
-from torchft.objectives.sft import SupervisedObjective
+from torchft.objectives.objective import Objective
 from torchft.optim.adamw import rounds_stochastically
 from torchft.optim.loss_scaling import LossScale
 from torchft.optim.registry import OPTIMIZERS, OptimizerFactory
@@ -49,22 +48,19 @@ from torchft.train import resume
 from torchft.train.checkpointing import Checkpointer
 from torchft.train.engine import Engine
 from torchft.train.evaluation import prepare_pass
+from torchft.train.registry import make_method, with_objective_defaults
 from torchft.train.reporting import Reporter
-from torchft.train.scoring import Scoring, metric_name
+from torchft.train.scoring import Scoring, check_eval_settings
 
 logger = logging.getLogger(__name__)
 
 Records = Sequence[Mapping[str, Any]]
 
-OBJECTIVES: dict[str, Callable[[Config], Objective]] = {
-    "sft": lambda config: SupervisedObjective(),
-    "dpo": lambda config: DPOObjective(config.train.dpo_beta),
-}
 # Nodes may keep the same files in different places; their content is compared instead.
 _LOCAL_PATHS = {
     *("run.dir", "model.source", "model.tokenizer", "model.chat_template", "adapter.init_from"),
     *("data.train", "data.eval", "data.cache_dir", "checkpoint.init_from", "checkpoint.mirror"),
-    "eval.metrics",
+    *("eval.metrics", "grpo.rewards", "distill.teacher"),
 }
 _MOST_CHECKED_TOKENS = 2048
 
@@ -87,12 +83,14 @@ class Run:
         eval_data: Records | None,
         objective: Objective | None,
         optimizer: OptimizerFactory | None,
+        rewards: RewardFunctions | None,
         callbacks: Sequence[object],
         on_commit: Callable[[Checkpoint], None],
     ) -> None:
-        given = {"data.train": train_data, "data.eval": eval_data}
-        given |= {"train.objective": objective, "optimizer.name": optimizer}  # type: ignore[dict-item]
+        given: dict[str, object] = {"data.train": train_data, "data.eval": eval_data, "grpo.rewards": rewards}
+        given |= {"train.objective": objective, "optimizer.name": optimizer}
         replaced_keys = [key for key, value in given.items() if value is not None]
+        config = config if rewards is None else config.replace({"grpo.rewards": None})
         check_dashboards(config.log)
         self.world = world = stack.enter_context(closing(World(config.parallel)))
         self.directory = _lock_directory(config.run.dir, world, stack)
@@ -107,17 +105,20 @@ class Run:
 
         # All that can be refused is refused before any weights are read.
         self._start = None if saved else self._find_start(config.checkpoint.init_from)
+        self.started_from = saved.started_from if saved else str(self._start.path) if self._start else None
         self._asked_revision = saved.base.asked_revision if saved else config.model.revision
         self._open_model(self._with_defaults(config))
         if saved:
             resume.check_model(saved, self.args, self.config)
             resume.check_changes(saved, self.config)
-        objective = OBJECTIVES[config.train.objective](config) if objective is None else objective
-        self._prepares, self._reread = has_prepare_pass(objective), False
+        self.method = method = make_method(self, objective, rewards)
+        objective, self._prepares, self._reread = method.objective, method.prepares, False
         self.datasets = self._open_datasets(train_data, eval_data)
         with world.slow_phase():
-            self._check_eval_settings()
-            self.scoring = Scoring(self.spec, self.datasets.eval_sets) if config.eval.metrics else None
+            check_eval_settings(self.config, self.datasets, method.figures)
+            prepared, held_out = method.open_data(), self.datasets.eval_sets
+            scores = held_out and (config.eval.metrics or method.rewards)
+            self.scoring = Scoring(self.spec, held_out, method.rewards) if scores else None
             self.sample_prompts = read_prompts(self.spec, config.eval.prompts) if config.eval.prompts else []
         layout = self._choose_layout()
         self.config = self.config.replace(layout.chosen)
@@ -150,16 +151,23 @@ class Run:
                 },
                 replaced_keys=replaced_keys,
                 kernels=kernels,
-                best_metric=None if config.eval.best == "loss" else config.eval.best,
-                started_from=saved.started_from if saved else str(self._start.path) if self._start else None,
+                best_metric=None if self.config.eval.best == "loss" else self.config.eval.best,
+                started_from=self.started_from,
+                depends_on=method.load(),
                 **self._fingerprints(self.datasets),
             )
             self._describe(metadata)
-            self._restore(latest, metadata, callbacks)
+            self._restore(latest, metadata, prepared, callbacks)
         checks.close()
 
     def advising_on_oom(self) -> AbstractContextManager[None]:
         return self.plan.advising_on_oom()
+
+    def on_all_ranks(self, check: Check) -> list[str | None]:
+        """Each rank's result of a kernel's check."""
+        with self.world.slow_phase():  # compiling takes long, and longer on some ranks
+            fault = check()
+        return self.world.ranks.all_gather(fault)
 
     def _find_start(self, path: str | None) -> Checkpoint | None:
         """The checkpoint that checkpoint.init_from names."""
@@ -174,11 +182,9 @@ class Run:
         world, saved = self.world, self.saved
         config = resume.inherit(config, saved) if saved else config
         config = resume.take_adapter_settings(config, self._start) if self._start else config
-        if config.train.objective == "dpo":
-            _warn_of_dpo_settings(config)
+        config = with_objective_defaults(config)
         self.policy = resolve_policy(config.precision, world.device)
         defaults = {
-            "optimizer.lr": 2e-4 if config.adapter else 2e-5,
             "parallel.compile": self._can_compile and config.compiles_on(world.device.type),
             "data.template_date": world.ranks.broadcast(datetime.date.today().isoformat()),
         }
@@ -208,7 +214,7 @@ class Run:
             open_datasets,
             tokenizer=self.tokenizer,
             seed=config.run.seed,
-            pairs=config.train.objective == "dpo",
+            form=config.objective_kind.form,
             train_records=train_data,
             eval_records=eval_data,
             resuming=saved is not None,
@@ -247,21 +253,6 @@ class Run:
             )
         return datasets
 
-    def _check_eval_settings(self) -> None:
-        config, sets = self.config.eval, ["", *self.datasets.eval_names]
-        if self.datasets.eval is None:
-            for key in config.model_dump(include={"metrics", "best", "patience"}, exclude_defaults=True):
-                raise ConfigError(f"eval.{key} needs held-out data: set data.eval or data.eval_fraction")
-        names = [
-            metric_name(each, name) for each in ["loss", *map(scorer_name, config.metrics)] for name in sets
-        ]
-        names += ["reward_accuracy", "reward_margin"] * (self.config.train.objective == "dpo")
-        if config.best not in names:
-            raise ConfigError(
-                f"eval.best is {config.best}, which this run does not measure. Choose one of "
-                f"{', '.join(names)}, or add its scorer to eval.metrics"
-            )
-
     def _fingerprints(self, datasets: Datasets) -> dict[str, Any]:
         return {
             "tokenizer": self.tokenizer.fingerprint,
@@ -278,7 +269,17 @@ class Run:
             min(world.ranks.all_gather(total_memory(world.device, world.local_size))),
         )
         prefix, rest = data.train.shared_prefix() if config.train.share_prefixes else (0, 0)
-        job = Job(config, self.spec.args, self.policy, world.size, device, data.longest, memory, prefix)
+        job = Job(
+            config,
+            self.spec.args,
+            self.policy,
+            world.size,
+            device,
+            data.longest,
+            memory,
+            prefix,
+            self.method.teacher,
+        )
         asked = config.parallel.model_dump(exclude={"timeout_seconds"})
         asked |= {
             "micro_batch_tokens": config.train.micro_batch_tokens,
@@ -305,7 +306,8 @@ class Run:
         return SavedLayout(asked=asked | {"device_bytes": memory}, chosen=chosen)
 
     def _tokens_per_step(self) -> int:
-        return int(self.datasets.train.mean_tokens * self.config.train.global_batch_size)
+        job = self.plan.job
+        return int((self.datasets.train.mean_tokens + job.sampled_tokens) * job.examples_a_step)
 
     def _build(
         self, objective: Objective, optimizer: OptimizerFactory | None
@@ -319,11 +321,6 @@ class Run:
         """It comes before the model is allocated, while the device has room for the checks."""
         config, policy, world, args = self.config, self.policy, self.world, self.spec.args
 
-        def on_all_ranks(check: Check) -> list[str | None]:
-            with world.slow_phase():  # compiling takes long, and longer on some ranks
-                fault = check()
-            return world.ranks.all_gather(fault)
-
         tokens = min(self.plan.micro_batch_tokens, self._tokens_per_step() // world.mesh.data_parallel_size)
         checks = Checks(
             args,
@@ -331,7 +328,7 @@ class Run:
             world.device,
             policy.compute,
             tokens=min(max(tokens, FEW_TOKENS), _MOST_CHECKED_TOKENS),
-            inference=self.datasets.eval is not None or self._prepares,
+            inference=self.datasets.eval is not None or self._prepares or config.grpo.beta > 0,
         )
         rounds_on_device = rounds_stochastically(policy) and not (
             custom_optimizer or config.parallel.cpu_offload
@@ -342,7 +339,7 @@ class Run:
             # NF4 weights are written out for each matmul anyway.
             fold_lora=tokens >= args.dim or config.model.quantize is not None,
             adamw_dtypes=(policy.trainable, policy.optimizer) if rounds_on_device else None,
-            on_all_ranks=on_all_ranks,
+            on_all_ranks=self.on_all_ranks,
             generates=config.generates,
         )
         if world.device.type == "cuda":
@@ -396,11 +393,15 @@ class Run:
             f"{config.train.micro_batch_tokens} tokens a micro-batch, recompute {config.parallel.recompute}"
         )
 
-    def _restore(self, latest: Checkpoint | None, metadata: RunMetadata, callbacks: Sequence[object]) -> None:
+    def _restore(
+        self,
+        latest: Checkpoint | None,
+        metadata: RunMetadata,
+        prepared: Mapping[str, Dataset],
+        callbacks: Sequence[object],
+    ) -> None:
         """From the newest checkpoint, or else from checkpoint.init_from."""
         config, saved = self.config, self.saved
-        datasets = {"train": self.datasets.train, "eval": self.datasets.eval}
-        prepared = {name: data for name, data in datasets.items() if data and self._prepares}
         self.checkpointer.track(metadata, self.engine, prepared, callbacks)
         self.unprepared = [] if latest else list(prepared.values())  # the `prepare` pass has yet to run on
         self.new_eval = saved is not None and (
@@ -410,6 +411,7 @@ class Run:
             if metadata.best_metric != saved.best_metric:
                 logger.warning("eval.best has changed, so the best step is chosen afresh")
             resume.check_classes(saved.classes, metadata.classes, config)
+            resume.check_dependencies(saved.depends_on, metadata.depends_on, config)
             resume.check_kernels(saved.kernels, metadata.kernels or {})
             if self._reread and prepared:
                 self._prepare_again(list(prepared.values()))
@@ -468,14 +470,6 @@ def make_engine(
     optimizer = optimizer or (lambda groups: make(groups, config, policy, fused_adamw))
     loss_scale = LossScale() if policy.loss_scaling else None
     return Engine(model, sharding, objective, optimizer, config.optimizer, world, loss_scale)
-
-
-def _warn_of_dpo_settings(config: Config) -> None:
-    if config.optimizer.lr is None:
-        usual = "1e-5" if config.adapter else "1e-6"
-        logger.warning(f"the default learning rate is too high for DPO: set optimizer.lr, to {usual} or so")
-    if config.adapter and config.adapter.dropout:
-        logger.warning("adapter.dropout is turned off for DPO, whose reference is measured without it")
 
 
 def _lock_directory(path: str, world: World, stack: ExitStack) -> RunDirectory:

@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any, cast
 
@@ -11,17 +12,18 @@ import numpy as np
 import torch
 
 from torchft.data.dataset import Dataset, open_dataset
-from torchft.data.loader import Loader
+from torchft.data.loader import Batch, Loader
 from torchft.distributed.device import claim_device
 from torchft.distributed.ranks import Ranks
 from torchft.errors import UserError
 from torchft.metrics.logger import EvalMetrics
 from torchft.metrics.progress_bar import show_progress
+from torchft.metrics.scorers import Rewards
 from torchft.model.transformer import Llama
-from torchft.objectives.objective import Objective, objective_sums
-from torchft.objectives.preference import DPOEvaluation
+from torchft.objectives.objective import Objective, has_prepare_pass, objective_sums
+from torchft.objectives.preference import PREFERENCE_LOSSES, PreferenceEvaluation
 from torchft.objectives.sft import SupervisedObjective
-from torchft.pretrained.replies import Generator, Options
+from torchft.pretrained.replies import Generator, Options, prompt_reader
 from torchft.pretrained.saved_model import LoadedModel, SavedModel
 from torchft.train.engine import Sums
 from torchft.train.scoring import Scoring
@@ -39,15 +41,15 @@ CheckStop = Callable[[], None]  # a collective, which raises on all ranks if the
 def mean_results(
     model: torch.nn.Module,
     objective: Objective,
-    datasets: Mapping[str, Dataset],
+    sets: Mapping[str, Iterable[Batch]],
     loader: Loader,
     ranks: Ranks,
     check_stop: CheckStop = lambda: None,
 ) -> dict[str, float]:
-    """The objective's results over all the examples, and the loss of each dataset that has a name."""
-    sums, weights = Sums(loader.device), dict.fromkeys(datasets, 0.0)
-    for name, dataset in datasets.items():
-        for batch in loader.one_pass(dataset):
+    """The objective's results over all the examples, and the loss of each set that has a name."""
+    sums, weights = Sums(loader.device), dict.fromkeys(sets, 0.0)
+    for name, batches in sets.items():
+        for batch in batches:
             weights[name] += float(objective.weights(batch.supervised_tokens).sum())
             for micro_batch in batch.micro_batches:
                 check_stop()
@@ -62,10 +64,8 @@ def mean_results(
 
 def evaluate(run: "Run", check_stop: CheckStop) -> EvalMetrics:
     """The loss and the scores on the held-out data, and the replies to eval.prompts."""
-    engine, config, ranks, results, samples = run.engine, run.config.eval, run.world.ranks, {}, []
-    if sets := run.datasets.eval_sets:
-        with engine.inference():
-            results = mean_results(engine.model, engine.objective, sets, run.loader, ranks, check_stop)
+    config, ranks, samples = run.config.eval, run.world.ranks, []
+    results = run.method.evaluate(check_stop) if run.datasets.eval else {}
     if run.config.generates:
         with generating(run, check_stop) as generator:
             options = Options(config.max_tokens, stop=config.stop)
@@ -133,33 +133,58 @@ def evaluate_model(
 ) -> tuple[dict[str, float], int, list[dict[str, Any]]]:
     """A model's figures on some files, how many examples they hold, and the replies that were scored.
 
-    "loss" is the mean cross-entropy: of preference pairs, that of the chosen replies.
+    "loss" is the mean cross-entropy: of preferences, that of the preferred replies. Prompts alone have none.
     """
     config = saved.spec.config
-    pairs = config.train.objective == "dpo"
-    dataset = open_dataset(paths, config.data, saved.spec.tokenizer, pairs=pairs)
+    read = partial(open_dataset, paths, config.data, saved.spec.tokenizer)
+    dataset = read(form=config.objective_kind.form)
     logger.info("data: %s", dataset.summary())
     saved.spec.check_length(dataset.longest)
     budget = config.train.micro_batch_tokens or config.data.max_seq_len
     share, long_after = config.train.share_prefixes, saved.spec.args.long_rope_after
     loader = Loader(ranks.rank, ranks.size, budget, share, config.run.seed, claim_device(), long_after)
-    scoring = Scoring(saved.spec, {"": dataset}) if config.eval.metrics else None
-    objective: Objective = SupervisedObjective()
+    rewards = Rewards(config.grpo) if config.grpo.rewards else None
+    scoring = Scoring(saved.spec, {"": dataset}, rewards) if config.eval.metrics or rewards else None
+    answered: Dataset | None = dataset
+    if config.samples:
+        answered = read() if _has_replies(saved, dataset) else None
+    if scoring is None and answered is None:
+        raise UserError("prompts alone have no loss: name a scorer, as in --eval.metrics FILE.py:FUNCTION")
     with torch.no_grad():
-        if pairs:
-            objective = dpo = DPOEvaluation(config.train.dpo_beta)
-            try:
-                prepare_pass(saved.starting_model(), dpo, dataset, loader, ranks)
-            except UserError as error:
-                logger.warning(
-                    "the rewards are left out, since they need the run's starting weights: %s", error
-                )
+        objective = _saved_objective(saved, dataset, loader, ranks)
         loaded = saved.open()
-        results = mean_results(loaded.model, objective, {"": dataset}, loader, ranks)
-    results["loss"] /= results.pop("chosen_tokens", 1)
+        results = (
+            mean_results(loaded.model, objective, {"": loader.one_pass(answered)}, loader, ranks)
+            if answered
+            else {}
+        )
+    loss, tokens = results.pop("loss", None), results.pop("chosen_tokens", 1)
+    if loss is not None and tokens:
+        results["loss"] = loss / tokens
     if scoring is None:
         return results, len(dataset.ids), []
     with show_progress("generating", len(scoring)) as report:
         replies = scoring.answer(Generator(loaded, ranks=ranks), report)
     means, lines = scoring.score(replies, ranks)
     return results | means, len(dataset.ids), lines
+
+
+def _has_replies(saved: SavedModel, prompts: Dataset) -> bool:
+    data, reader = saved.spec.config.data, prompt_reader(saved.spec)
+    return bool(data.completion or not data.prompt) and all(
+        reader.read(*row).reference for row in prompts.rows()
+    )
+
+
+def _saved_objective(saved: SavedModel, dataset: Dataset, loader: Loader, ranks: Ranks) -> Objective:
+    config = saved.spec.config
+    if config.loss_name not in PREFERENCE_LOSSES:
+        return SupervisedObjective()
+    loss = PREFERENCE_LOSSES[config.loss_name](config)
+    try:
+        if has_prepare_pass(loss):
+            prepare_pass(saved.starting_model(), loss, dataset, loader, ranks)
+    except UserError as error:
+        logger.warning("the rewards are left out, since they need the run's starting weights: %s", error)
+        return PreferenceEvaluation(loss, rewards=False)
+    return PreferenceEvaluation(loss, rewards=True)

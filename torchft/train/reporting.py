@@ -72,6 +72,11 @@ class Reporter:
             if self._logger:
                 write_replies(self._directory.replies_file(step), lines)
 
+    def write_rollouts(self, lines: list[Record]) -> None:
+        with self._ranks.sync_errors():
+            if self._logger:
+                self._logger.rollouts(lines)
+
     def log(self, values: dict[str, Any]) -> None:
         """Not a collective."""
         numbers = {name: _as_number(name, value) for name, value in values.items()}

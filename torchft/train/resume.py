@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from typing import Any
 
 from torchft.checkpoint.store import Checkpoint
@@ -21,7 +22,8 @@ _FREE = {
     *("train.micro_batch_tokens", "train.share_prefixes", "train.deterministic", "train.max_skipped_steps"),
     *("checkpoint.every_steps", "checkpoint.every_minutes", "checkpoint.keep", "checkpoint.background"),
     *("checkpoint.on_best", "checkpoint.save_optimizer", "checkpoint.missing_optimizer", "checkpoint.mirror"),
-    *("data.cache_dir", "data.eval"),
+    *("data.cache_dir", "data.eval", "grpo.log_groups"),
+    *("distill.teacher", "distill.revision"),  # see check_dependencies
     *("train.epochs", "train.steps"),  # see check_length
 }
 # Paths may change, and options that change no token: what counts is the fingerprint of the result.
@@ -33,6 +35,7 @@ _BY_CONTENT = {
 _FIXED = {
     *("precision", "run.seed", "train.objective", "model.init", "model.quantize", "model.add_tokens"),
     *("adapter.rank", "adapter.alpha", "adapter.targets", "adapter.also_train", "data.shuffle"),
+    "train.dpo_loss",  # a loss that had no reference could not get one
     *("adapter.rank_pattern", "adapter.alpha_pattern", "adapter.rslora", "adapter.dora"),
 }
 _OR_NEW_RUN = (
@@ -137,6 +140,12 @@ def check_classes(before: dict[str, str], after: dict[str, str], config: Config)
     _need_allow_changes({key: pair for key, pair in pairs.items() if pair[0] != pair[1]}, config)
 
 
+def check_dependencies(before: dict[str, str], after: dict[str, str], config: Config) -> None:
+    """An objective's other models and functions, which the config names at most by their places."""
+    pairs = {name: (before[name], value) for name, value in after.items() if name in before}
+    _need_allow_changes({name: pair for name, pair in pairs.items() if pair[0] != pair[1]}, config)
+
+
 def check_kernels(before: dict[str, str] | None, after: dict[str, str]) -> None:
     if before is None:
         logger.info("this checkpoint does not name its kernels, so the run may go on within rounding only")
@@ -194,6 +203,8 @@ def _among(changes: Changes, names: set[str]) -> Changes:
 
 
 def _canonical(key: str, value: Any) -> Any:
+    if key == "grpo.rewards":  # their folder may have moved
+        return [os.path.basename(entry) for entry in value]
     return set(value or ()) if key in ("adapter.targets", "adapter.also_train") else value
 
 

@@ -1,15 +1,19 @@
 """Task metrics: the model answers the held-out records, and scorers judge the replies."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from statistics import fmean
 from typing import Any
 
-from torchft.data.dataset import Dataset
+from torchft.config import Config
+from torchft.config.sections import scorer_name
+from torchft.data.dataset import Dataset, Datasets
+from torchft.data.prompts import Prompt
 from torchft.distributed.ranks import Ranks
+from torchft.errors import ConfigError
 from torchft.metrics.replies import with_reply
-from torchft.metrics.scorers import open_scorers
+from torchft.metrics.scorers import Rewards, Scorer, open_scorers
 from torchft.pretrained.replies import Generator, Options, prompt_reader
 from torchft.pretrained.spec import ModelSpec
 
@@ -21,24 +25,22 @@ _SCORED_AT_ONCE = 16  # by each rank, between two looks at the clock and the sig
 class Scoring:
     """Making one runs the scorers' files, and refuses records that cannot be scored."""
 
-    def __init__(self, spec: ModelSpec, sets: Mapping[str, Dataset]) -> None:
+    def __init__(self, spec: ModelSpec, sets: Mapping[str, Dataset], rewards: Rewards | None = None) -> None:
         """A single set may have the name ""."""
         config, reader = spec.config.eval, prompt_reader(spec)
-        self._scorers = open_scorers(config.metrics)
+        self._scorers = {scorer.name: scorer for scorer in open_scorers(config.metrics)}
+        if rewards and (taken := self._scorers.keys() & {"reward", *rewards.scorers}):
+            raise ConfigError(f"eval.metrics: the name {min(taken)} is taken by grpo.rewards. Rename it")
+        self._scorers |= rewards.scorers if rewards else {}
+        self._rewards = rewards
         self._options = Options(config.max_tokens, stop=config.stop)
         self._sets = [name for name in sets if name]
         self._prompts = [(name, reader.read(*row)) for name, data in sets.items() for row in data.rows()]
-        too_long = 0
-        for _, prompt in self._prompts:
-            for scorer in self._scorers:
-                scorer.check(prompt.place, prompt.reference)
-            too_long += len(spec.tokenizer.encode(prompt.reference or "")) > config.max_tokens
-        for scorer in self._scorers:
-            if places := [each.place for _, each in self._prompts if scorer.cannot_match(each.reference)]:
-                logger.warning(
-                    f"{len(places):,} of the {len(self):,} held-out replies have no number, so "
-                    f"{scorer.name} is always 0 for them. The first is {places[0]}"
-                )
+        prompts = [prompt for _, prompt in self._prompts]
+        check_references(self._scorers.values(), prompts, "held-out")
+        too_long = sum(
+            len(spec.tokenizer.encode(each.reference or "")) > config.max_tokens for each in prompts
+        )
         if too_long:
             logger.warning(
                 f"{too_long:,} of the {len(self):,} held-out replies are longer than eval.max_tokens, "
@@ -55,23 +57,17 @@ class Scoring:
         self, replies: list[str], ranks: Ranks, check_stop: Callable[[], None] = lambda: None
     ) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """The mean scores, over all and for each named set; and each record with its reply and scores."""
-        mine, stride = [], _SCORED_AT_ONCE * ranks.size
-        for start in range(0, len(replies), stride):
-            check_stop()
-            with ranks.sync_errors():
-                for index in range(start + ranks.rank, min(start + stride, len(replies)), ranks.size):
-                    place, record, _, reference = self._prompts[index][1]
-                    scores = {
-                        each.name: each(place, replies[index], record, reference) for each in self._scorers
-                    }
-                    mine.append((index, scores))
-        found = dict(chain(*ranks.all_gather(mine)))
+        found = score_replies(
+            self._scorers, [prompt for _, prompt in self._prompts], replies, ranks, check_stop
+        )
+        if self._rewards:
+            found = list(map(self._rewards.with_total, found))
         rows = [(name, prompt, found[index]) for index, (name, prompt) in enumerate(self._prompts)]
         means = {
-            metric_name(scorer.name, wanted): fmean(
-                scores[scorer.name] for name, _, scores in rows if wanted in ("", name)
+            metric_name(metric, wanted): fmean(
+                scores[metric] for name, _, scores in rows if wanted in ("", name)
             )
-            for scorer in self._scorers
+            for metric in found[0]
             for wanted in ["", *self._sets]
         }
         lines = [
@@ -79,6 +75,60 @@ class Scoring:
             for (name, prompt, scores), reply in zip(rows, replies, strict=True)
         ]
         return means, lines
+
+
+def check_references(scorers: Iterable[Scorer], prompts: Iterable[Prompt], kind: str) -> None:
+    """Refuse records that lack the reply which a scorer compares with. `prompts` are read only for those."""
+    comparing = [scorer for scorer in scorers if scorer.compares]
+    references = [(prompt.place, prompt.reference) for prompt in prompts] if comparing else []
+    for scorer in comparing:
+        for place, reference in references:
+            scorer.check(place, reference)
+        if places := [place for place, reference in references if scorer.cannot_match(reference)]:
+            logger.warning(
+                f"{len(places):,} of the {len(references):,} {kind} replies have no number, so "
+                f"{scorer.name} is always 0 for them. The first is {places[0]}"
+            )
+
+
+def score_replies(
+    scorers: Mapping[str, Scorer],
+    prompts: Sequence[Prompt],
+    replies: Sequence[str],
+    ranks: Ranks,
+    check_stop: Callable[[], None] = lambda: None,
+) -> list[dict[str, float]]:
+    """Each reply is scored on one rank, so all agree even where a scorer would not repeat itself."""
+    mine, stride = [], _SCORED_AT_ONCE * ranks.size
+    for start in range(0, len(replies), stride):
+        check_stop()
+        with ranks.sync_errors():
+            for index in range(start + ranks.rank, min(start + stride, len(replies)), ranks.size):
+                place, record, _, reference = prompts[index]
+                scores = {
+                    name: each(place, replies[index], record, reference) for name, each in scorers.items()
+                }
+                mine.append((index, scores))
+    found = dict(chain(*ranks.all_gather(mine)))
+    return [found[index] for index in range(len(replies))]
+
+
+def check_eval_settings(config: Config, datasets: Datasets, figures: Sequence[str]) -> None:
+    """`figures` are the objective's own."""
+    settings, default = config.eval, config.objective_kind.best
+    asked = {"metrics": settings.metrics, "best": settings.best != default, "patience": settings.patience}
+    for key, value in asked.items():
+        if value and datasets.eval is None:
+            raise ConfigError(f"eval.{key} needs held-out data: set data.eval or data.eval_fraction")
+    # Rewards are scores, which each set has. Of a loss's figures, it has only the loss.
+    by_set = [*(figures if config.samples else figures[:1]), *map(scorer_name, settings.metrics)]
+    names = [metric_name(each, name) for each in by_set for name in ["", *datasets.eval_names]]
+    names += [each for each in figures if each not in names]
+    if settings.best not in names:
+        raise ConfigError(
+            f"eval.best is {settings.best}, which this run does not measure. Choose one of "
+            f"{', '.join(names)}, or add its scorer to eval.metrics"
+        )
 
 
 def metric_name(metric: str, set_name: str) -> str:

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,10 +14,10 @@ import torch
 
 from torchft.checkpoint.store import Checkpoint
 from torchft.config import Config
-from torchft.data.loader import Batch
 from torchft.distributed.device import peak_flops
 from torchft.errors import TrainingError, UserError
 from torchft.metrics.logger import StepMetrics
+from torchft.metrics.scorers import RewardFunctions
 from torchft.model.custom import ModelFactory
 from torchft.model.transformer import Llama
 from torchft.objectives.objective import Objective
@@ -32,6 +32,7 @@ from torchft.train.build import Records, Run
 from torchft.train.callbacks import check_callbacks
 from torchft.train.custom_run import CustomRun
 from torchft.train.evaluation import CheckStop, evaluate, generating, prepare_pass
+from torchft.train.method import Step
 from torchft.train.stopping import Interrupted, StopCondition
 
 logger = logging.getLogger(__name__)
@@ -42,8 +43,8 @@ _IF_DIVERGED = "Lower optimizer.lr, or use a wider precision.policy."
 class Trainer:
     """Trains the run that `config` describes, or resumes it. Under torchrun, every rank makes one.
 
-    `train_data` and `eval_data` are records in place of the configured files. `objective` and
-    `optimizer` replace the configured ones, and `model` makes a module of your own to train. With
+    `train_data` and `eval_data` are records in place of the configured files. `objective`, `optimizer`
+    and `rewards` replace the configured ones, and `model` makes a module of your own to train. With
     `handle_signals`, SIGTERM, SIGUSR1 and Ctrl-C save and stop the run.
     """
 
@@ -56,6 +57,7 @@ class Trainer:
         model: ModelFactory | None = None,
         objective: Objective | None = None,
         optimizer: OptimizerFactory | None = None,
+        rewards: RewardFunctions | None = None,
         callbacks: Iterable[object] = (),
         handle_signals: bool = False,
     ) -> None:
@@ -77,6 +79,7 @@ class Trainer:
                 eval_data=eval_data,
                 objective=objective,
                 optimizer=optimizer,
+                rewards=rewards,
                 callbacks=self._callbacks,
                 on_commit=self._on_commit,
             )
@@ -125,12 +128,10 @@ class Trainer:
         with self._recording_failure():
             self._begin()
             self._timed_from = time.perf_counter()
-            remaining = range(self.step + 1, self.total_steps + 1)
-            batch_size = self.config.train.global_batch_size
-            for batch in run.loader.steps(run.datasets.train, run.progress.position, batch_size, remaining):
+            for take_step in run.method.steps(range(self.step + 1, self.total_steps + 1)):
                 if self._is_out_of_patience or self._must_stop():
                     break
-                metrics = self._train_step(batch)
+                metrics = self._train_step(take_step)
                 if self._evaluation_is_due():
                     self._save_and_evaluate(metrics)
                 run.checkpointer.manager.poll()
@@ -244,12 +245,13 @@ class Trainer:
             self._stop.request()
             logger.info("%s is cut short, and a resume takes it again", phase)
 
-    def _train_step(self, batch: Batch) -> StepMetrics:
+    def _train_step(self, take_step: Callable[[float], Step]) -> StepMetrics:
         run = self._run
-        step, epoch, examples = self.step + 1, run.progress.position.epoch, len(batch.supervised_tokens)
+        step, epoch = self.step + 1, run.progress.position.epoch
         run.reporter.line = None
         with self._profile(step) if step in self.config.profile.steps else nullcontext():
-            result = run.engine.step(batch, lr_factor(self.config.schedule, step, self.total_steps))
+            factor = lr_factor(self.config.schedule, step, self.total_steps)
+            result, examples, tokens, supervised_tokens = take_step(factor)
         now = time.perf_counter()
         seconds, self._timed_from = now - self._timed_from, now
 
@@ -263,10 +265,10 @@ class Trainer:
             grad_norm=result.grad_norm,
             lr=result.lr,
             examples=examples,
-            tokens=batch.tokens,
-            supervised_tokens=int(batch.supervised_tokens.sum()),
+            tokens=tokens,
+            supervised_tokens=supervised_tokens,
             computed_tokens=result.computed_tokens,
-            tokens_per_s=batch.tokens / seconds,
+            tokens_per_s=tokens / seconds,
             peak_memory_bytes=result.peak_memory_bytes,
             skipped=result.skipped,
             mfu=result.flops / (seconds * peak * run.world.size) if peak and result.flops else None,

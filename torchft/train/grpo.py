@@ -1,0 +1,224 @@
+"""A step of GRPO: sample replies from the model that is being trained, score them, and learn from them."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from torchft.checkpoint.reader import TensorReader
+from torchft.checkpoint.store import find_checkpoint
+from torchft.checkpoint.tensor_index import verify_parts
+from torchft.data.dataset import Dataset
+from torchft.data.examples import Example, TokenSequence
+from torchft.data.loader import Batch, step_ids
+from torchft.data.prompts import Prompt
+from torchft.distributed.device import peak_memory
+from torchft.errors import CheckpointError, ConfigError
+from torchft.formats.weights import Weights
+from torchft.metrics.scorers import RewardFunctions, Rewards
+from torchft.model.build import FrozenModel
+from torchft.model.generation import Request
+from torchft.model.lora import adapter_off
+from torchft.model.transformer import Llama
+from torchft.objectives.grpo import GRPOObjective, group_advantages
+from torchft.pretrained.loading import open_base
+from torchft.pretrained.replies import Options, prompt_reader
+from torchft.pretrained.transforms import ResizedWeights
+from torchft.seeds import derive_seed
+from torchft.train.engine import StepResult
+from torchft.train.evaluation import CheckStop, generating
+from torchft.train.frozen import load_frozen
+from torchft.train.method import Method, Step
+from torchft.train.scoring import check_references, score_replies
+
+if TYPE_CHECKING:
+    from torchft.train.build import Run
+
+logger = logging.getLogger(__name__)
+
+_QUIET_STEPS = 10  # in a row without an advantage, before a warning
+
+
+class GRPO(Method):
+    """It has no state: a step follows from the weights, the seed and the position in the data."""
+
+    objective: GRPOObjective
+    rewards: Rewards
+
+    def __init__(self, run: "Run", functions: RewardFunctions | None = None) -> None:
+        super().__init__(run, GRPOObjective(run.config.grpo))
+        if run.args is None:
+            raise ConfigError('"grpo" is for torchft\'s own models: it cannot sample from Trainer(model=...)')
+        self._config, self._quiet_steps = run.config.grpo, 0
+        self._reference: Llama | None = None
+        with run.world.slow_phase():
+            self.rewards = Rewards(self._config, functions)
+        run.world.check_same({"grpo.rewards": list(self.rewards.scorers)})
+        self.figures = ("reward", *self.rewards.scorers)
+        adapter = run.config.adapter
+        if self._config.beta and adapter and (adapter.init_from or run.config.checkpoint.init_from):
+            logger.warning(
+                "grpo.beta pulls toward the base, without the adapter that this run starts from. To stay "
+                "near that adapter, merge it with `torchft export --merge`, and make the result model.source"
+            )
+
+    def open_data(self) -> dict[str, Dataset]:
+        run = self._run
+        data, self._reader = run.datasets.train, prompt_reader(run.spec)
+        if data.longest >= run.spec.args.max_positions:
+            raise ConfigError(
+                f"a prompt has {data.longest} tokens, which leaves no room for a reply in the "
+                f"{run.spec.args.max_positions} that the model attends to. Lower data.max_seq_len, to drop it"
+            )
+        self._rows = dict(zip(data.ids.tolist(), data.rows(), strict=True))
+        prompts = (self._reader.read(*row) for row in self._rows.values())
+        check_references(self.rewards.scorers.values(), prompts, "training")
+        return {}
+
+    def load(self) -> dict[str, str]:
+        run, facts = self._run, {"the rewards": ", ".join(self.rewards.scorers)}
+        if frozen := FrozenModel.reference(run.config, run.spec.args):
+            self._reference, facts["the weights of the KL reference"] = load_frozen(
+                run, frozen, self._starting_weights
+            )
+        return facts
+
+    def steps(self, numbers: range) -> Iterator[Callable[[float], Step]]:
+        run = self._run
+        ids = step_ids(run.datasets.train, run.progress.position, run.config.train.global_batch_size)
+        return (partial(self._sample_and_train, number, next(ids)) for number in numbers)
+
+    def evaluate(self, check_stop: CheckStop) -> dict[str, float]:
+        return {}  # prompts have no loss
+
+    def _sample_and_train(self, step: int, ids: np.ndarray, lr_factor: float) -> Step:
+        run, config, began = self._run, self._config, time.perf_counter()
+        group = config.generations
+        with run.world.ranks.sync_errors():
+            read = [self._reader.read(*self._rows[id_]) for id_ in ids.tolist()]
+        prompts = [prompt for prompt in read for _ in range(group)]
+        # By its place in the step, and not its record, which a mix of data may draw twice.
+        seeds = [derive_seed(run.config.run.seed, "reply", step, index) for index in range(len(prompts))]
+        options = Options(config.max_tokens, config.temperature, stop=config.stop, measured=True)
+        with generating(run) as generator:
+            replies = generator.complete([prompt.ids for prompt in prompts], options, seeds)
+        texts, sampled = [generator.text(reply, options) for reply in replies], time.perf_counter()
+        scores = score_replies(self.rewards.scorers, prompts, texts, run.world.ranks)
+        scores = [self.rewards.with_total(each) for each in scores]
+        seconds = {"sampling_seconds": sampled - began, "scoring_seconds": time.perf_counter() - sampled}
+
+        rewards = np.array([each["reward"] for each in scores]).reshape(-1, group)
+        advantages = group_advantages(rewards, config.scale_rewards)
+        lengths = np.array([len(reply.reply) for reply in replies])
+        supervised = lengths * [reply.stopped or not config.mask_truncated for reply in replies]
+        # With no advantage and no penalty, a reply would add nothing to the gradient.
+        trained = np.flatnonzero((supervised > 0) & ((advantages.ravel() != 0) | (config.beta > 0)))
+        examples = [_example(index, replies[index], advantages.flat[index]) for index in trained.tolist()]
+        result = self._train(examples, supervised, step, lr_factor)
+        self._warn_if_quiet(not examples)
+
+        figures = {name: fmean(each[name] for each in scores) for name in scores[0]} | {
+            "reply_tokens": float(lengths.mean()),
+            "truncated_share": fmean(not reply.stopped for reply in replies),
+            "no_signal_share": 1 - float(advantages.any(1).mean()),
+            "entropy": sum(reply.entropy for reply in replies) / int(lengths.sum()),
+        }
+        kept = zip(
+            prompts[: config.log_groups * group], replies, texts, scores, advantages.flat, strict=False
+        )
+        run.reporter.write_rollouts([{"step": step} | self._rollout(*each) for each in kept])
+        tokens = sum(len(prompt.ids) for prompt in prompts) + int(lengths.sum())
+        return Step(
+            replace(result, extra=figures | result.extra | seconds), len(ids), tokens, int(supervised.sum())
+        )
+
+    def _train(
+        self, examples: list[Example], supervised: np.ndarray, step: int, lr_factor: float
+    ) -> StepResult:
+        """`supervised` is of all the replies, so the tokens of those left out still divide the loss."""
+        run = self._run
+        if not examples:
+            return self._without_update(lr_factor)
+        batch = run.loader.make_step(examples, step)
+        share = int(batch.supervised_tokens.sum()) / int(supervised.sum())
+        batch = replace(batch, supervised_tokens=supervised)
+        if self._config.beta:
+            self._add_reference(batch)
+        results: list[StepResult] = []
+        while len(results) < self._config.iterations and not (results and results[-1].skipped):
+            self.objective.on_policy = not results
+            results.append(run.engine.step(batch, lr_factor))
+        names = dict.fromkeys(name for result in results for name in result.extra)
+        return replace(
+            results[-1],
+            loss=sum(result.loss for result in results) / len(results),
+            grad_norm=sum(result.grad_norm for result in results) / len(results),
+            flops=sum(result.flops for result in results),
+            # Means over the tokens that were computed.
+            extra={name: fmean(x.extra[name] for x in results if name in x.extra) / share for name in names},
+        )
+
+    def _without_update(self, lr_factor: float) -> StepResult:
+        """The optimizer is not stepped, so its momentum does not move the weights either."""
+        run = self._run
+        return StepResult(
+            loss=0.0,
+            extra={},
+            grad_norm=0.0,
+            lr=(run.config.optimizer.lr or 0.0) * lr_factor,
+            loss_scale=run.engine.loss_scale.value if run.engine.loss_scale else None,
+            computed_tokens=0,
+            flops=0.0,
+            peak_memory_bytes=max(run.world.ranks.all_gather(peak_memory(run.world.device))),
+            expert_load={},
+        )
+
+    def _add_reference(self, batch: Batch) -> None:
+        """Once, for all the step's updates."""
+        engine, device = self._run.engine, self._run.world.device
+        model = self._reference or engine.model
+        with engine.inference(), nullcontext() if self._reference else adapter_off(model):
+            for micro_batch in batch.micro_batches:
+                micro_batch.target_extras["reference"] = model(
+                    micro_batch.to(device), self.objective.log_probs
+                )
+
+    def _starting_weights(self) -> Weights:
+        """No checkpoint of this run holds them, so a resume reads them again."""
+        run = self._run
+        if run.config.adapter or run.started_from is None:
+            return ResizedWeights(open_base(run.spec), run.spec.args.vocab_size)
+        try:
+            checkpoint = find_checkpoint(run.started_from)
+        except CheckpointError as error:
+            raise CheckpointError(f"grpo.beta needs the weights that the run started from: {error}") from None
+        verify_parts(checkpoint, ["model"])
+        return TensorReader(checkpoint, "model")
+
+    def _rollout(
+        self, prompt: Prompt, reply: Request, text: str, scores: dict[str, float], advantage: float
+    ) -> dict[str, Any]:
+        found = {"record": prompt.place, "prompt": self._run.tokenizer.decode(prompt.ids), "reply": text}
+        return found | scores | {"advantage": float(advantage), "truncated": not reply.stopped}
+
+    def _warn_if_quiet(self, is_quiet: bool) -> None:
+        self._quiet_steps = self._quiet_steps + 1 if is_quiet else 0
+        if self._quiet_steps == _QUIET_STEPS:
+            logger.warning(
+                f"{_QUIET_STEPS} steps in a row have had nothing to learn from: each group's rewards were "
+                "equal, or its replies were masked. Unless the task is solved, read rollouts.jsonl, and give "
+                "partial credit or raise grpo.max_tokens"
+            )
+
+
+def _example(id_: int, reply: Request, advantage: float) -> Example:
+    tokens, start = np.array(reply.prompt + reply.reply), len(reply.prompt)
+    sampled = np.array([0.0] * start + reply.log_probs, np.float32)
+    sequence = TokenSequence(tokens, np.arange(len(tokens)) >= start, {"sampled": sampled})
+    return Example(id_, (sequence,), {"advantage": np.array([advantage], np.float32)})

@@ -1,0 +1,69 @@
+"""Training on preferences: pairs, and KTO's labelled replies with their baseline."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from torchft.data.dataset import Dataset
+from torchft.data.loader import Batch
+from torchft.data.mismatched import Mismatched
+from torchft.objectives.preference import PREFERENCE_LOSSES, KTOObjective, MeanGain
+from torchft.train.evaluation import CheckStop, mean_results
+from torchft.train.method import Method, Step
+
+if TYPE_CHECKING:
+    from torchft.train.build import Run
+
+logger = logging.getLogger(__name__)
+
+_MOST_IMBALANCE = 2  # between the weights of all the good replies and of all the bad ones
+
+
+class Preference(Method):
+    figures = ("loss", "reward_accuracy", "reward_margin")
+
+    def __init__(self, run: "Run") -> None:
+        super().__init__(run, PREFERENCE_LOSSES[run.config.loss_name](run.config))
+
+
+class KTO(Preference):
+    """The baseline is a mean over a whole step, taken in a pass of its own, so no layout changes it."""
+
+    objective: KTOObjective
+
+    def open_data(self) -> dict[str, Dataset]:
+        config, datasets = self._run.config, super().open_data()
+        count = datasets["train"].good_replies
+        good = count * config.kto.desirable_weight
+        bad = (len(datasets["train"].ids) - count) * config.kto.undesirable_weight
+        if max(good, bad) > _MOST_IMBALANCE * min(good, bad):
+            rarer = "desirable" if good < bad else "undesirable"
+            fix = f"Raise kto.{rarer}_weight" if good and bad else f"Add {rarer} replies"
+            logger.warning(f"the good replies weigh {good:,g} in all, and the bad ones {bad:,g}. {fix}")
+        self._mismatched = {
+            name: Mismatched(data, config.data.max_seq_len) for name, data in datasets.items()
+        }
+        return datasets | {f"{name}_mismatched": data for name, data in self._mismatched.items()}
+
+    def evaluate(self, check_stop: CheckStop) -> dict[str, float]:
+        baseline = self._set_baseline(self._run.loader.one_pass(self._mismatched["eval"]), check_stop)
+        return super().evaluate(check_stop) | baseline
+
+    def _step(self, batch: Batch, ids: np.ndarray, lr_factor: float) -> Step:
+        baseline = self._set_baseline([self._run.loader.read_step(self._mismatched["train"], ids)])
+        step = super()._step(batch, ids, lr_factor)
+        return step._replace(result=replace(step.result, extra=step.result.extra | baseline))
+
+    def _set_baseline(
+        self, batches: Iterable[Batch], check_stop: CheckStop = lambda: None
+    ) -> dict[str, float]:
+        run = self._run
+        with run.engine.inference():
+            means = mean_results(
+                run.engine.model, MeanGain(run.config), {"": batches}, run.loader, run.world.ranks, check_stop
+            )
+        self.objective.baseline = max(means["loss"], 0.0)
+        return {"kl": self.objective.baseline}

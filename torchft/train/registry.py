@@ -1,0 +1,66 @@
+"""From train.objective to its method. config/objectives.py has each one's records and defaults."""
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from torchft.config import Config
+from torchft.errors import ConfigError
+from torchft.metrics.scorers import RewardFunctions
+from torchft.objectives.objective import Objective
+from torchft.objectives.sft import SupervisedObjective
+from torchft.train.distillation import Distillation
+from torchft.train.grpo import GRPO
+from torchft.train.method import Method
+from torchft.train.preference import KTO, Preference
+
+if TYPE_CHECKING:
+    from torchft.train.build import Run
+
+logger = logging.getLogger(__name__)
+
+METHODS: dict[str, Callable[["Run"], Method]] = {
+    "sft": lambda run: Method(run, SupervisedObjective()),
+    "dpo": Preference,
+    "kto": KTO,
+    "distill": Distillation,
+    "grpo": GRPO,
+}
+
+
+def make_method(run: "Run", objective: Objective | None, rewards: RewardFunctions | None) -> Method:
+    """`objective` and `rewards` are a program's own."""
+    name = run.config.train.objective
+    if rewards is not None and not run.config.samples:
+        raise ConfigError(f'Trainer(rewards=...) needs train.objective = "grpo", and that is "{name}"')
+    if objective is None:
+        return METHODS[name](run) if rewards is None else GRPO(run, rewards)
+    if run.config.samples or run.config.distill.teacher:
+        raise ConfigError(
+            f'Trainer(objective=...) cannot replace "{name}", which is more than a loss. Set train.objective '
+            'to "sft", "dpo" or "kto", by the form of your records'
+        )
+    method = Method(run, objective)
+    method.figures += Preference.figures[1:] * (run.config.objective_kind.form != "single")
+    return method
+
+
+def with_objective_defaults(config: Config) -> Config:
+    kind, defaults = config.objective_kind, dict[str, object]()
+    if config.optimizer.lr is None:
+        defaults["optimizer.lr"] = kind.adapter_lr if config.adapter else kind.lr
+        if config.loss_name == "sigmoid":
+            usual = "1e-5" if config.adapter else "1e-6"
+            logger.warning(
+                f"the default learning rate is too high for DPO: set optimizer.lr, to {usual} or so"
+            )
+    if config.adapter and config.adapter.dropout and not kind.dropout:
+        logger.warning(
+            f"adapter.dropout is turned off for {config.train.objective.upper()}, whose "
+            f"{'replies are sampled' if config.samples else 'reference is measured'} without it"
+        )
+    settings = {"best": kind.best}
+    if config.samples:
+        settings |= config.grpo.model_dump(include={"max_tokens", "stop"})
+    unset = {f"eval.{key}": x for key, x in settings.items() if key not in config.eval.model_fields_set}
+    return config.replace(defaults | unset)
