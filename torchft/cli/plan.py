@@ -35,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
     from torchft.memory.planner import Plan
     from torchft.memory.preflight import parse_size
     from torchft.precision import resolve_policy
+    from torchft.train.distillation import open_teacher
     from torchft.train.resume import take_adapter_settings
 
     device_bytes = parse_size(args.gpu_memory)
@@ -49,7 +50,11 @@ def run(args: argparse.Namespace) -> int:
     if config.precision.policy == "auto":  # as on any GPU since Ampere
         config = config.replace({"precision.policy": "bf16-mixed"})
     policy = resolve_policy(config.precision, "cuda")
-    plan = Plan.of(Job(config, model, policy, args.gpus, "cuda", config.data.max_seq_len, device_bytes))
+    teacher = open_teacher(config.distill)[1] if config.distill.teacher else None
+    job = Job(
+        config, model, policy, args.gpus, "cuda", config.data.max_seq_len, device_bytes, teacher=teacher
+    )
+    plan = Plan.of(job)
     if args.json:
         print(json.dumps(_facts(plan)))
     else:
@@ -88,13 +93,14 @@ def _show(plan: "Plan", facts: dict[str, Any]) -> None:
     job, size = plan.job, {key: format_size(value) for key, value in facts.items() if key.endswith("_bytes")}
     print(f"{job.config.model.source} on {job.ranks} x {size['gpu_memory_bytes']}, {job.policy.name}")
     print(
-        f"sequences of up to {job.longest} tokens, micro_batch_tokens {plan.micro_batch_tokens}, "
+        f"sequences of up to {job.longest + job.sampled_tokens} tokens, "
+        f"micro_batch_tokens {plan.micro_batch_tokens}, "
         f"recompute {plan.recompute}, reshard_after_forward {str(plan.reshard_after_forward).lower()}"
     )
     columns = [Column("at the peak", size["peak_bytes"], justify="right"), Column("at most", justify="right")]
     table = Table(Column("per GPU", "total"), *columns, box=box.SIMPLE, show_footer=True)
     for part, at_peak in facts["at_peak"].items():
-        if part != "kv_cache" or job.config.generates:
+        if part not in ("kv_cache", "frozen_model") or facts["at_most"][part]:
             table.add_row(part.replace("_", " "), format_size(at_peak), format_size(facts["at_most"][part]))
     Console().print(table)
     print(f"checkpoint: {size['checkpoint_bytes']}; the run directory: up to {size['disk_bytes']}")
