@@ -48,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
     from torchft.memory.planner import Plan
     from torchft.memory.preflight import parse_size
     from torchft.precision import resolve_policy
+    from torchft.train.distillation import open_teacher
     from torchft.train.resume import take_adapter_settings
 
     gpu = find_gpu(args.gpu) if args.gpu else None
@@ -66,10 +67,10 @@ def run(args: argparse.Namespace) -> int:
     if config.precision.policy == "auto":  # as on any GPU since Ampere
         config = config.replace({"precision.policy": "bf16-mixed"})
     policy = resolve_policy(config.precision, "cuda")
-    job = Job(
-        config, model, policy, args.gpus, "cuda", config.data.max_seq_len, device_bytes, args.shared_prefix
-    )
-    facts = _facts(plan := Plan.of(job)) | (_time(plan, gpu.tflops) if gpu else {})
+    teacher = open_teacher(config.distill)[1] if config.distill.teacher else None
+    job = Job(config, model, policy, args.gpus, "cuda", config.data.max_seq_len, device_bytes)
+    plan = Plan.of(replace(job, shared_prefix=args.shared_prefix, teacher=teacher))
+    facts = _facts(plan) | (_time(plan, gpu.tflops) if gpu else {})
     if args.json:
         print(json.dumps(facts))
     else:
@@ -112,7 +113,7 @@ def _time(plan: "Plan", tflops: int) -> dict[str, float]:
     seconds, job = step_seconds(plan, tflops), plan.job
     return {
         "step_seconds": seconds,
-        "tokens_per_s": job.config.train.global_batch_size * job.longest_example / seconds,
+        "tokens_per_s": job.examples_a_step * job.longest_example / seconds,
         "assumed_tflops": ASSUMED_UTILIZATION * tflops,
     }
 
@@ -129,7 +130,8 @@ def _show(plan: "Plan", facts: dict[str, Any]) -> None:
     job, size = plan.job, {key: format_size(value) for key, value in facts.items() if key.endswith("_bytes")}
     print(f"{job.config.model.source} on {job.ranks} x {size['gpu_memory_bytes']}, {job.policy.name}")
     print(
-        f"sequences of up to {job.longest} tokens, micro_batch_tokens {plan.micro_batch_tokens}, "
+        f"sequences of up to {job.longest + job.sampled_tokens} tokens, "
+        f"micro_batch_tokens {plan.micro_batch_tokens}, "
         f"recompute {plan.recompute}, reshard_after_forward {str(plan.reshard_after_forward).lower()}"
         + "".join(f", {name}" for name in SWITCHES if facts[name])
         + f", context {job.mesh.context}" * (job.mesh.context > 1)
@@ -137,7 +139,7 @@ def _show(plan: "Plan", facts: dict[str, Any]) -> None:
     columns = [Column("at the peak", size["peak_bytes"], justify="right"), Column("at most", justify="right")]
     table = Table(Column("per GPU", "total"), *columns, box=box.SIMPLE, show_footer=True)
     for part, at_peak in facts["at_peak"].items():
-        if part != "kv_cache" or job.config.generates:
+        if part not in ("kv_cache", "frozen_model") or facts["at_most"][part]:
             table.add_row(part.replace("_", " "), format_size(at_peak), format_size(facts["at_most"][part]))
     Console().print(table)
     print(f"checkpoint: {size['checkpoint_bytes']}; the run directory: up to {size['disk_bytes']}")
@@ -155,6 +157,8 @@ def _show(plan: "Plan", facts: dict[str, Any]) -> None:
             f"estimated time: {facts['step_seconds']:,.1f} s a step of full-length sequences, or "
             f"{facts['tokens_per_s']:,.0f} tokens/s, assuming that each GPU sustains "
             f"{facts['assumed_tflops']:.0f} TFLOP/s, half of its 16-bit peak"
+            + ". Sampling and a teacher's pass come on top"
+            * bool(job.config.samples or job.teacher)
         )
     share = f"{size['peak_bytes']} of the {format_size(FITS * plan.job.device_bytes)} that tensors may take"
     print(f"It fits: {share}." if plan.fits else f"It does not fit: {share}.\n{plan.advice}")

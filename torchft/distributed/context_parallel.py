@@ -109,8 +109,8 @@ class _WholeHead(Head):
     def loss_sum(self) -> Tensor:
         return _AllReduce.apply(self._head.loss_sum(), self._part.group)
 
-    def log_probs(self) -> Tensor:
-        return self._gather(self._head.log_probs())
+    def log_probs(self, temperature: float = 1.0) -> Tensor:
+        return self._gather(self._head.log_probs(temperature))
 
     def sum_over_logits(self, score: Callable[[Tensor, slice], Tensor]) -> Tensor:
         total = self._head.sum_over_logits(

@@ -6,6 +6,7 @@ from torchft.checkpoint.snapshot import pinned_size
 from torchft.distributed.context_parallel import heads_per_rank
 from torchft.kernels.attention import cpu_backward_kv_heads
 from torchft.kernels.fused_loss import chunk_rows
+from torchft.memory.frozen import teacher_pass_bytes
 from torchft.memory.job import Job, Layout, trainable
 from torchft.model import nf4
 from torchft.model.lora import linears
@@ -80,6 +81,8 @@ class Activations:
     def logits(self) -> int:
         """One chunk. Unless the loss is compiled, 16-bit logits have an fp32 copy."""
         job, vocab_size = self._job, self._args.vocab_size
+        if job.teacher:
+            return teacher_pass_bytes(job, job.teacher.args, self._tokens, self._tile)
         rows = min(self._tokens, chunk_rows(job.device_type, job.device_bytes, vocab_size))
         return rows * vocab_size * (self._size + (0 if job.compiles or self._size == _FP32 else _FP32))
 

@@ -9,6 +9,7 @@ from functools import lru_cache
 from torchft.distributed.fsdp import fsdp_groups
 from torchft.distributed.mesh import Mesh
 from torchft.memory.activations import Activations
+from torchft.memory.frozen import frozen_bytes
 from torchft.memory.job import Job, Layout, elements, stored_bytes, trainable
 from torchft.model.kv_cache import bytes_per_token
 from torchft.model.lora import packed_weights
@@ -29,6 +30,7 @@ class Usage:
     activations: int
     logits: int
     kv_cache: int = 0
+    frozen_model: int = 0  # a teacher, or the reference of a KL penalty
 
     @property
     def total(self) -> int:
@@ -91,6 +93,8 @@ class _Step:
             self._weights += job.embedding.nbytes * (job.device_type == "cpu")
         self._optimizer_state = job.optimizer_bytes(self._shards) * self._resident
 
+        self._frozen = frozen_bytes(job)
+
         offload = job.config.parallel.cpu_offload
         sizes = _group_sizes(model, job.policy, job.mesh, offload, self._reshard, layout.offload_embedding)
         (self._root, self._root_trained), (self._block, self._block_trained) = sizes
@@ -150,12 +154,16 @@ class _Step:
         """A block's pass over prompts, and each sequence's logits, which CUDA graphs hold again."""
         job, activations = self._job, self._activations
         copies = 3 if job.device_type == "cuda" else 1
-        logits = copies * job.generated_rows * job.args.vocab_size * (self._compute + _FP32)
+        size = (
+            copies * (self._compute + _FP32) + 2 * _FP32 * job.config.samples
+        )  # sampling measures a softmax
+        logits = job.generated_rows * job.args.vocab_size * size
         gathered = self._gathered(2) + self._buffer(max(self._root, self._block))
         return self._usage(0, gathered, activations.block + activations.hidden, logits)
 
     def _usage(self, gradients: int, gathered: int, activations: int, logits: int = 0) -> Usage:
-        return Usage(self._weights, gradients, self._optimizer_state, gathered, activations, logits)
+        usage = Usage(self._weights, gradients, self._optimizer_state, gathered, activations, logits)
+        return replace(usage, frozen_model=self._frozen)
 
     def _gathered(self, blocks_in_use: int) -> int:
         return self._root + self._block * (blocks_in_use if self._reshard else self._layers)

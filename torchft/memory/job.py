@@ -13,7 +13,7 @@ from torchft.config import Config
 from torchft.data.step_plan import UNSHARED_BUDGETS
 from torchft.distributed.mesh import Mesh
 from torchft.model.args import EMBEDDING, ModelArgs
-from torchft.model.build import build_model
+from torchft.model.build import FrozenModel, build_model
 from torchft.model.generation import MOST_ROWS
 from torchft.model.recompute import LARGEST_TILE
 from torchft.model.transformer import Llama
@@ -55,6 +55,7 @@ class Job:
     device_bytes: int = 0  # one rank's total memory, never what is free
     shared_prefix: int = 0  # tokens that all examples begin with
     own_tokens: int = 0  # how many an example has beyond those, if that is known
+    teacher: FrozenModel | None = None
 
     @cached_property
     def model(self) -> Llama:
@@ -93,19 +94,38 @@ class Job:
         return self.mesh.shard == 1 and no_wider and not self.config.parallel.cpu_offload
 
     @property
+    def sequences_an_example(self) -> int:
+        return 2 if self.config.objective_kind.form == "pairs" else 1
+
+    @property
     def longest_example(self) -> int:
-        return self.longest * (2 if self.config.train.objective == "dpo" else 1)
+        return self.longest * self.sequences_an_example + self.sampled_tokens
+
+    @property
+    def sampled_tokens(self) -> int:
+        """The most that a step's sampling adds to a prompt."""
+        return self.config.grpo.max_tokens * self.config.samples
+
+    @property
+    def examples_a_step(self) -> int:
+        """Each sampled reply is one."""
+        return self.config.train.global_batch_size * (
+            self.config.grpo.generations if self.config.samples else 1
+        )
 
     @property
     def most_tokens(self) -> int:
         """The most tokens that one rank, or one context group, can get in a step."""
-        return ceil(self.config.train.global_batch_size / self.mesh.data_parallel_size) * self.longest_example
+        return ceil(self.examples_a_step / self.mesh.data_parallel_size) * self.longest_example
 
     @property
     def generated_rows(self) -> int:
-        """The most sequences that an evaluation generates at a time."""
-        most = MOST_ROWS[self.device_type]
-        return most if self.config.eval.metrics else min(most, len(self.config.eval.prompts))
+        """The most sequences that an evaluation or a step generates at a time."""
+        config, most = self.config, MOST_ROWS[self.device_type]
+        if config.eval.metrics or (config.samples and (config.data.eval or config.data.eval_fraction)):
+            return most
+        sampled = ceil(self.examples_a_step / self.mesh.data_parallel_size) * config.samples
+        return min(most, max(sampled, len(config.eval.prompts)))
 
     def tokens_held(self, layout: Layout) -> int:
         """A rank's part of the largest micro-batch. An example over the budget runs alone."""
@@ -123,10 +143,11 @@ class Job:
         budget, nodes = (n * self.mesh.context for n in (layout.micro_batch_tokens, self.tokens_held(layout)))
         if not self.config.train.share_prefixes:
             return nodes
-        own = max(self.own_tokens or self.longest - self.shared_prefix, 1)
-        repeated = self.shared_prefix * max((nodes - self.shared_prefix) // own - 1, 0)
-        # An example's own sequences may have nearly all their tokens in common.
-        unshared = (nodes + repeated) * self.longest_example // self.longest
+        prefix, own = self.shared_prefix, self.own_tokens or self.longest - self.shared_prefix
+        if self.config.samples:  # a group shares its prompt
+            prefix, own = self.longest, self.sampled_tokens
+        repeated = prefix * max((nodes - prefix) // max(own, 1) - 1, 0)
+        unshared = (nodes + repeated) * self.sequences_an_example  # a pair may have nearly all in common
         return max(nodes, min(unshared, UNSHARED_BUDGETS * budget, self.most_tokens))
 
     @property

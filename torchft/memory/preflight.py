@@ -64,7 +64,7 @@ def _disk_warning(plan: Plan, run_dir: Path) -> str | None:
 
 
 def _idle_warning(plan: Plan, tokens_per_step: float) -> str | None:
-    ranks, examples = plan.job.ranks, plan.job.config.train.global_batch_size
+    ranks, examples = plan.job.ranks, plan.job.examples_a_step
     if (idle := ranks - examples * plan.job.mesh.context) > 0:
         cause = f"a step's {examples} examples leave {idle} of the {ranks} ranks idle"
     elif plan.job.device_type == "cuda" and ranks > 1 and tokens_per_step < ranks * _BUSY_TOKENS:
