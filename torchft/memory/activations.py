@@ -12,6 +12,7 @@ from torchft.model import nf4
 from torchft.model.lora import linears
 from torchft.model.moe import ExpertLinear, MoE
 from torchft.model.offload import PIECE_BYTES
+from torchft.model.recompute import tile_size
 from torchft.model.transformer import Block, Llama
 
 _FP32 = 4
@@ -25,7 +26,7 @@ class Activations:
         args, context = job.args, job.mesh.context
         self._job, self._args, self._layout = job, args, layout
         self._tokens, self._size = tokens, size = job.tokens_held(layout), job.policy.compute.itemsize
-        self._tile = min(tokens, job.tile_tokens(layout))
+        self._tile = min(tokens, tile_size(layout.micro_batch_tokens, job.device_type))
         self.hidden = tokens * args.dim * size  # one block's input, or its gradient
 
         # Attention sees the nodes of the whole context group, in this rank's share of the heads.

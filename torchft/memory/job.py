@@ -15,7 +15,6 @@ from torchft.distributed.mesh import Mesh
 from torchft.model.args import EMBEDDING, ModelArgs
 from torchft.model.build import FrozenModel, build_model
 from torchft.model.generation import MOST_ROWS
-from torchft.model.recompute import LARGEST_TILE
 from torchft.model.transformer import Llama
 from torchft.optim.registry import OPTIMIZERS
 from torchft.precision import DtypePolicy
@@ -133,10 +132,6 @@ class Job:
         return ceil(
             max(min(layout.micro_batch_tokens * context, self.most_tokens), self.longest_example) / context
         )
-
-    def tile_tokens(self, layout: Layout) -> int:
-        """A recomputed block takes a longer micro-batch in tiles."""
-        return min(layout.micro_batch_tokens, LARGEST_TILE[self.device_type])
 
     def path_tokens(self, layout: Layout) -> int:
         """The largest micro-batch's tokens if each sequence counts its shared prefix."""

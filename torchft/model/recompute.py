@@ -22,6 +22,11 @@ LARGEST_TILE = {"cpu": 1024, "cuda": 16384}
 Index = slice | Tensor
 
 
+def tile_size(micro_batch_tokens: int | None, device_type: str) -> int:
+    """A recomputed block takes a micro-batch that is over its budget in tiles of the budget."""
+    return min(micro_batch_tokens or LARGEST_TILE[device_type], LARGEST_TILE[device_type])
+
+
 @dataclass(frozen=True)
 class Recomputation:
     """How the blocks that are recomputed save memory. None of it changes what they compute."""

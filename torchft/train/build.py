@@ -33,7 +33,7 @@ from torchft.metrics.scorers import RewardFunctions
 from torchft.model.args import ModelArgs
 from torchft.model.build import build_model, check_policy
 from torchft.model.custom import CustomModel
-from torchft.model.recompute import Recomputation
+from torchft.model.recompute import Recomputation, tile_size
 from torchft.model.transformer import Llama
 from torchft.objectives.objective import Objective
 from torchft.optim.adamw import rounds_stochastically
@@ -443,8 +443,8 @@ def build_engine(
     # A CUDA graph cannot look tokens up on the host.
     model.kernels = replace(kernels.model, graph=None) if plan.offload_embedding else kernels.model
     model.model.embedding_on_host = plan.offload_embedding
-    how = Recomputation(plan.job.tile_tokens(plan), plan.keep_attention, plan.offload_activations)
-    model.set_recompute(plan.recompute, how)
+    tile = tile_size(plan.micro_batch_tokens, plan.job.device_type)
+    model.set_recompute(plan.recompute, Recomputation(tile, plan.keep_attention, plan.offload_activations))
     sharding = parallelize(model, world, config.parallel, policy, reduce_once=plan.job.reduce_once)
     model.to_empty(device="cpu" if config.parallel.cpu_offload else world.device)
     return make_engine(model, sharding, config, policy, world, objective, optimizer, kernels.fused_adamw)

@@ -8,7 +8,7 @@ from torchft.distributed.fsdp import parallelize
 from torchft.formats.weights import Weights, combine_hashes, hash_shard, sample_hash
 from torchft.kernels.startup_check import Checks, select_kernels
 from torchft.model.build import FrozenModel
-from torchft.model.recompute import Recomputation
+from torchft.model.recompute import Recomputation, tile_size
 from torchft.model.transformer import Llama
 from torchft.pretrained.loading import copy_weights
 
@@ -23,7 +23,10 @@ def load_frozen(run: "Run", frozen: FrozenModel, open_weights: Callable[[], Weig
     checks = Checks(frozen.args, build, world.device, policy.compute)
     model = build(frozen.args)
     model.kernels = select_kernels(checks, switch_flash=False, on_all_ranks=run.on_all_ranks).model
-    model.set_recompute("full", Recomputation(run.plan.job.tile_tokens(run.plan)))  # for its tiles
+    # It has no backward, so this only makes it take long micro-batches in tiles.
+    model.set_recompute(
+        "full", Recomputation(tile_size(run.config.train.micro_batch_tokens, world.device.type))
+    )
     parallel = run.config.parallel.model_copy(update={"reshard_after_forward": True})
     parallelize(model, world, parallel, policy, reduce_once=False)
     model.to_empty(device="cpu" if parallel.cpu_offload else world.device)
