@@ -67,6 +67,17 @@ class AdaptiveState(Stateful):
         """The state dict to load `saved` into. A value of None takes whatever was saved for it."""
 
 
+class AllocatingOptimizer(Optimizer):
+    """One that can make a parameter's state without a step, which may be slow or a collective."""
+
+    def initial_state(self, weight: torch.Tensor) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _state_of(self, weight: torch.Tensor) -> dict[str, Any]:
+        self.state[weight] = self.state[weight] or self.initial_state(weight)
+        return self.state[weight]
+
+
 class OptimizerState(AdaptiveState):
     """An optimizer's state for each parameter of `module`, by name. Hyperparameters stay as they are built.
 
@@ -156,7 +167,9 @@ class OptimizerState(AdaptiveState):
 
     @torch.no_grad()
     def _allocate(self, parameter: torch.Tensor, group: dict[str, Any]) -> dict[str, Any]:
-        """Optimizers create state only in `step`. So step a copy, without hooks, and restore the weight."""
+        """Most create state only in `step`. So step a copy, without hooks, and restore the weight."""
+        if isinstance(self.optimizer, AllocatingOptimizer):
+            return self.optimizer.initial_state(parameter)
         sharing = [each for each in _held_optimizers(self.optimizer).values() if each.state is self._state]
         owner = sharing[0] if sharing else self.optimizer
         clone = object.__new__(type(owner))

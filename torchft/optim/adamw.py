@@ -4,18 +4,18 @@ Rounding to nearest drops every update below half of bf16's spacing, which is mo
 fine-tuning. Stochastic rounding keeps them in expectation.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from torchft.checkpoint.snapshot import local_shard
-from torchft.config import Config
+from torchft.checkpoint.states import AllocatingOptimizer
 from torchft.kernels.fused_adamw import fused_adamw
+from torchft.optim.shards import mesh_position
 from torchft.precision import DtypePolicy
 from torchft.seeds import derive_seed
 
@@ -23,22 +23,11 @@ from torchft.seeds import derive_seed
 PIECE_ELEMENTS = 1 << 22
 
 
-def make_adamw(groups: ParamsT, config: Config, policy: DtypePolicy, fused: bool) -> torch.optim.Optimizer:
-    """`fused` says that the compiled kernel for stochastic rounding has passed its check."""
-    settings: dict[str, Any] = config.optimizer.model_dump(include={"lr", "eps"})
-    settings["betas"] = tuple(config.optimizer.betas)
-    if not rounds_stochastically(policy):
-        return AdamW(groups, **settings)
-    return StochasticAdamW(
-        groups, state_dtype=policy.optimizer, seed=config.run.seed, fused=fused, **settings
-    )
-
-
 def rounds_stochastically(policy: DtypePolicy) -> bool:
     return not policy.trainable == policy.optimizer == torch.float32
 
 
-class AdamW(torch.optim.Optimizer):
+class AdamW(AllocatingOptimizer):
     """torch's fused kernel on this rank's shards.
 
     Given DTensors, that kernel's first call takes time quadratic in their number: seconds, for an adapter.
@@ -47,15 +36,15 @@ class AdamW(torch.optim.Optimizer):
     def __init__(self, param_groups: ParamsT, *, lr: float, betas: tuple[float, float], eps: float) -> None:
         super().__init__(param_groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
 
+    def initial_state(self, weight: Tensor) -> dict[str, Any]:
+        step = local_shard(weight).new_zeros((), dtype=torch.float32)
+        return {"step": step} | _zero_moments(weight, weight.dtype)
+
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
-            states = [self.state[weight] for weight in weights]
-            for weight, state in zip(weights, states, strict=True):
-                if not state:
-                    state["step"] = local_shard(weight).new_zeros((), dtype=torch.float32)
-                    state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
+            states = [self._state_of(weight) for weight in weights]
             adamw(
                 params=[local_shard(weight) for weight in weights],
                 grads=[local_shard(weight.grad) for weight in weights],
@@ -80,7 +69,7 @@ def round_stochastically(values: Tensor, generator: torch.Generator) -> Tensor:
     return bits.add_(values.view(torch.int32)).bitwise_and_(-1 << 16).view(torch.float32).bfloat16()
 
 
-class StochasticAdamW(torch.optim.Optimizer):
+class StochasticAdamW(AllocatingOptimizer):
     """AdamW with stochastic rounding to bf16.
 
     The noise depends only on the seed, the step, the parameter's name and the shard's index. So there is no
@@ -100,28 +89,55 @@ class StochasticAdamW(torch.optim.Optimizer):
     ) -> None:
         super().__init__(param_groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
         self._state_dtype, self._seed = state_dtype, seed
-        self._update = fused_adamw if fused else plain_adamw
+        self._kernel = fused_adamw if fused else plain_adamw
+
+    def initial_state(self, weight: Tensor) -> dict[str, Any]:
+        return {"step": torch.tensor(0)} | _zero_moments(weight, self._state_dtype)
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            tensors, steps, seeds = [], [], []
-            for name, parameter in zip(group["param_names"], group["params"], strict=True):
-                if parameter.grad is None:
-                    continue
-                state = self.state[parameter]
-                if not state:
-                    state["step"] = torch.tensor(0)
-                    state["exp_avg"] = torch.zeros_like(parameter, dtype=self._state_dtype)
-                    state["exp_avg_sq"] = torch.zeros_like(parameter, dtype=self._state_dtype)
-                state["step"] += 1
-                parts = parameter.grad, parameter, state["exp_avg"], state["exp_avg_sq"]
-                tensors.append([local_shard(part) for part in parts])
-                steps.append(int(state["step"]))
-                shard = parameter.device_mesh.get_local_rank("shard") if isinstance(parameter, DTensor) else 0
-                seeds.append(derive_seed(self._seed, steps[-1], name, shard))
-            if tensors:
-                self._update(tensors, steps, seeds, group)
+            named = zip(group["param_names"], group["params"], strict=True)
+            weights = {name: weight for name, weight in named if weight.grad is not None}
+            for weight in weights.values():
+                self._state_of(weight)["step"] += 1
+            self._update(weights, group)
+
+    def _update(self, weights: dict[str, Tensor], group: dict[str, Any]) -> None:
+        tensors, steps, seeds = [], [], []
+        for name, weight in weights.items():
+            assert weight.grad is not None
+            state = self.state[weight]
+            parts = weight.grad, weight, state["exp_avg"], state["exp_avg_sq"]
+            tensors.append([local_shard(part) for part in parts])
+            steps.append(int(state["step"]))
+            seeds.append(self._shard_seed(name, weight))
+        if tensors:
+            self._kernel(tensors, steps, seeds, group)
+
+    def _shard_seed(self, name: str, weight: Tensor) -> int:
+        shard, _ = mesh_position(weight, "shard")
+        return derive_seed(self._seed, int(self.state[weight]["step"]), name, shard)
+
+
+def _zero_moments(weight: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    return {key: torch.zeros_like(weight, dtype=dtype) for key in ("exp_avg", "exp_avg_sq")}
+
+
+def store(target: Tensor, values: Tensor, generator: torch.Generator) -> None:
+    """Write back the result of updating `target.float()`, which for fp32 is `target` itself."""
+    if values is not target:
+        target.copy_(round_stochastically(values, generator) if target.dtype == torch.bfloat16 else values)
+
+
+def fp32_pieces(parts: Sequence[Tensor], seed: int) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """Each piece of a gradient, with those of the other parts in fp32. Changes to these are written back."""
+    generator = torch.Generator(parts[0].device).manual_seed(seed)
+    for grad, *stored in zip(*(part.view(-1).split(PIECE_ELEMENTS) for part in parts), strict=True):
+        exact = [piece.float() for piece in stored]
+        yield grad, exact
+        for piece, values in zip(stored, exact, strict=True):
+            store(piece, values, generator)
 
 
 def plain_adamw(
@@ -129,17 +145,11 @@ def plain_adamw(
 ) -> None:
     """Update each (gradient, weight, first moment, second moment), a piece at a time."""
     for parts, step, seed in zip(tensors, steps, seeds, strict=True):
-        generator = torch.Generator(parts[0].device).manual_seed(seed)
-        for grad, *stored in zip(*(part.view(-1).split(PIECE_ELEMENTS) for part in parts), strict=True):
-            # float() copies a bf16 piece and returns an fp32 piece itself, which is then updated in place.
-            weight, mean, square = exact = [piece.float() for piece in stored]
-            _adamw(weight, grad.float(), mean, square, step, group)
-            for piece, values in zip(stored, exact, strict=True):
-                if piece.dtype != torch.float32:
-                    piece.copy_(round_stochastically(values, generator))
+        for grad, (weight, mean, square) in fp32_pieces(parts, seed):
+            adamw_update(weight, grad.float(), mean, square, step, group)
 
 
-def _adamw(
+def adamw_update(
     weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: int, group: dict[str, Any]
 ) -> None:
     lr, (beta1, beta2) = group["lr"], group["betas"]
