@@ -211,14 +211,14 @@ class TrainConfig(Section):
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw"] = "adamw"
-    """The optimizer. The library takes any other as a factory."""
+    name: Literal["adamw", "adamw8bit", "muon"] = "adamw"
+    """The [optimizer](optimizers.md). The library takes any other as a factory."""
     lr: NonNegativeFloat | None = None
     """The peak learning rate. Default: 2e-5, or 2e-4 with an adapter."""
     betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.999]
-    """The decay rates of the two moments."""
+    """The decay rates of AdamW's two moments."""
     eps: PositiveFloat = 1e-8
-    """Added to the denominator."""
+    """Added to AdamW's denominator."""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled weight decay, never on norms or biases."""
     max_grad_norm: NonNegativeFloat = 1.0

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from math import ceil, prod
 from typing import Literal
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchft.checkpoint.snapshot import pack_buffers, pinned_size
 from torchft.config import Config
@@ -15,7 +15,7 @@ from torchft.model.args import ModelArgs
 from torchft.model.build import build_model
 from torchft.model.generation import MOST_ROWS
 from torchft.model.transformer import Llama
-from torchft.optim.registry import OPTIMIZERS
+from torchft.optim.registry import state_tensors
 from torchft.precision import DtypePolicy
 
 Recompute = Literal["none", "selective", "full"]
@@ -94,25 +94,28 @@ class Job:
 
     def optimizer_bytes(self, shards: int = 1) -> int:
         """The size of the optimizer's state on one of `shards` ranks."""
-        spec = OPTIMIZERS[self.config.optimizer.name]
-        count = elements(trainable(self.weights), shards if spec.sharded else 1)
-        return ceil(count * spec.state_bytes(self.policy))
+        return sum(stored_bytes(self._optimizer_state, shards))
 
     def checkpoint_bytes(self, shards: int = 1) -> int:
-        state = self.optimizer_bytes(shards) if self.config.checkpoint.save_optimizer else 0
-        return sum(stored_bytes(trainable(self.weights), shards)) + state
+        return sum(self._checkpoint_sizes(shards))
+
+    def _checkpoint_sizes(self, shards: int) -> list[int]:
+        state = self._optimizer_state if self.config.checkpoint.save_optimizer else []
+        return stored_bytes([*trainable(self.weights), *state], shards)
+
+    @property
+    def _optimizer_state(self) -> list[Tensor]:
+        return state_tensors(self.model, self.config.optimizer.name, self.policy)
 
     @property
     def snapshot_bytes(self) -> int:
         """The host memory in which one rank keeps its shards for a background save."""
         if not self.config.checkpoint.background:
             return 0
-        total = self.checkpoint_bytes(self.mesh.shard)
+        sizes = self._checkpoint_sizes(self.mesh.shard)
         if self.device_type != "cuda" or self.config.parallel.cpu_offload:
-            return total
-        # The buffers are pinned. Assume that the optimizer's state tensors have the weights' sizes.
-        sizes = stored_bytes(trainable(self.weights), self.mesh.shard)
-        return sum(capacity for capacity, _ in pack_buffers(sizes * ceil(total / sum(sizes))))
+            return sum(sizes)
+        return sum(capacity for capacity, _ in pack_buffers(sizes))  # they are pinned
 
     @property
     def offloaded_bytes(self) -> int:
@@ -140,12 +143,12 @@ def _meta_model(args: ModelArgs, policy: DtypePolicy, config: str) -> Llama:
     return build_model(args, Config.model_validate_json(config), policy)
 
 
-def elements(weights: Iterable[nn.Parameter], shards: int = 1) -> int:
+def elements(weights: Iterable[Tensor], shards: int = 1) -> int:
     """The element count on one of `shards` ranks. FSDP splits by rows and pads the shards to equal size."""
     return sum(ceil(weight.shape[0] / shards) * prod(weight.shape[1:]) for weight in weights)
 
 
-def stored_bytes(weights: Iterable[nn.Parameter], shards: int = 1) -> list[int]:
+def stored_bytes(weights: Iterable[Tensor], shards: int = 1) -> list[int]:
     return [elements([weight], shards) * weight.itemsize for weight in weights]
 
 

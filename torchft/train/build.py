@@ -37,7 +37,7 @@ from torchft.objectives.preference import DPOObjective
 from torchft.objectives.sft import SupervisedObjective
 from torchft.optim.adamw import rounds_stochastically
 from torchft.optim.loss_scaling import LossScale
-from torchft.optim.registry import OPTIMIZERS, OptimizerFactory
+from torchft.optim.registry import OptimizerFactory, make_optimizer
 from torchft.precision import DtypePolicy, dtype_name, resolve_policy
 from torchft.pretrained.loading import load_weights, main_dtype, open_base, warn_of_untrained_stop_token
 from torchft.pretrained.replies import read_prompts
@@ -464,8 +464,9 @@ def make_engine(
             "the weights are bf16, and an optimizer that rounds them to nearest loses most small updates. "
             'Unless yours rounds stochastically, use precision.policy = "bf16-mixed"'
         )
-    make = OPTIMIZERS[config.optimizer.name].make
-    optimizer = optimizer or (lambda groups: make(groups, config, policy, fused_adamw))
+    optimizer = optimizer or (
+        lambda groups: make_optimizer(groups, model, config.optimizer, policy, config.run.seed, fused_adamw)
+    )
     loss_scale = LossScale() if policy.loss_scaling else None
     return Engine(model, sharding, objective, optimizer, config.optimizer, world, loss_scale)
 

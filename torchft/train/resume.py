@@ -33,7 +33,7 @@ _BY_CONTENT = {
 _FIXED = {
     *("precision", "run.seed", "train.objective", "model.init", "model.quantize", "model.add_tokens"),
     *("adapter.rank", "adapter.alpha", "adapter.targets", "adapter.also_train", "data.shuffle"),
-    *("adapter.rank_pattern", "adapter.alpha_pattern", "adapter.rslora", "adapter.dora"),
+    *("adapter.rank_pattern", "adapter.alpha_pattern", "adapter.rslora", "adapter.dora", "optimizer.name"),
 }
 _OR_NEW_RUN = (
     "Restore it, or start a new run under another run.dir. "
