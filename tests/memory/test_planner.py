@@ -151,6 +151,7 @@ def test_configured_settings_are_kept(gib):
             "add --parallel.offload_activations true",
         ),
         ({"gpus": 1}, "add --precision.policy bf16-pure, or use 2 GPUs"),
+        ({"gpus": 1, "gib": 64}, "add --precision.policy bf16-pure --optimizer.name adamw8bit,"),
         ({"name": "llama8b_lora", "gpus": 1, "gib": 16}, "add --model.quantize nf4"),
         ({"args": LLAMA_70B, "gib": 1}, "use a smaller model"),
     ],

@@ -167,6 +167,8 @@ class Plan(Layout):
         if not job.policy.loss_scaling:  # bf16 weights cannot take a scaled loss
             narrower = ["bf16-mixed", "bf16-pure"] if job.policy.name == "fp32" else ["bf16-pure"]
             yield from ({"precision.policy": name} for name in narrower)
+        if config.optimizer.name == "adamw":
+            yield {"optimizer.name": "adamw8bit"}
         if config.adapter:
             yield {"model.quantize": "nf4"}
         if job.device_type == "cuda":
