@@ -17,6 +17,7 @@ from tests.support.llamas import (
     random_llama,
 )
 from tests.support.ranks import run_ranks
+from torchft import UserError
 from torchft.data.loader import build_micro_batch
 from torchft.distributed.context_parallel import _WholeHead, with_slice
 from torchft.model.head import Head
@@ -36,9 +37,10 @@ MODELS = {
 def every_output(batch, head):
     """Not a sum over targets, and through each of the head's methods."""
     labels, order = batch.target_labels, torch.arange(len(batch.target_labels)).cos()
+    gates = head.hidden[:, 2].sigmoid()  # each rank's scores read some of these only
 
     def score(logits, targets):
-        return logits.gather(1, labels[targets, None])[:, 0] * head.logits_of(targets)[:, 0] * order[targets]
+        return logits.gather(1, labels[targets, None])[:, 0] * head.logits_of(targets)[:, 0] * gates[targets]
 
     per_target = head.log_probs() + head.hidden[:, 0] + head.logits()[:, 1]
     return (
@@ -76,6 +78,8 @@ def check_slices():
         loads.append(tokens_per_expert(llama.args, llama.blocks, each))
     dist.all_reduce(loads[1])
     assert loads[0].equal(loads[1])
+    with pytest.raises(UserError, match="only a slice"):
+        llama(with_slice(batch, dist.group.WORLD), lambda _, head: head.logits_of(slice(0, 25)))
     return len(batches)
 
 

@@ -110,6 +110,14 @@ def test_memory_is_saved_in_the_order_of_its_cost():
     assert plans[-1].peak_bytes < 6 * GIB and plans[-1].host_bytes == 128256 * 4096 * 2 + 32 * 2048 * 4096 * 2
 
 
+def test_what_a_long_sequence_needs_beside_its_activations():
+    def plan(name="llama8b_qlora", **overrides):
+        return plan_for(name, gpus=1, gib=24, overrides={"data.max_seq_len": 131_072} | overrides)
+
+    assert plan(eval={"prompts": ["Hi"]}).fits and not plan(train={"deterministic": True}).fits
+    assert not plan_for("llama8b_lora", gpus=1, overrides={"parallel.recompute": "full"}).offload_embedding
+
+
 def test_attentions_output_is_kept_only_for_long_sequences_and_with_room():
     def keeps(tokens, gib):
         overrides = {"data.max_seq_len": tokens, "parallel.recompute": "full"}
@@ -153,6 +161,11 @@ def test_configured_settings_are_kept(gib):
         ({"gpus": 1}, "add --precision.policy bf16-pure, or use 2 GPUs"),
         ({"gpus": 1, "gib": 64}, "add --precision.policy bf16-pure --optimizer.name adamw8bit,"),
         ({"name": "llama8b_lora", "gpus": 1, "gib": 16}, "add --model.quantize nf4"),
+        ({"name": "llama8b_qlora", "gpus": 1, "gib": 5}, "add --parallel.cpu_offload true"),
+        (
+            {"name": "llama8b_qlora", "gpus": 1, "gib": 24, "overrides": {"data.max_seq_len": 2**18}},
+            "add --data.max_seq_len 131072",
+        ),
         ({"args": LLAMA_70B, "gib": 1}, "use a smaller model"),
     ],
 )
@@ -228,6 +241,12 @@ def test_a_plan_needs_no_config_file_and_estimates_the_time(command, tmp_path, c
     assert facts["recompute"] == "none" and facts["assumed_tflops"] == 312 / 2
     assert facts["tokens_per_s"] == pytest.approx(8 * 156e12 / flops, rel=0.01)
     assert facts["longest_sequence_with_context"] > 4 * facts["longest_sequence"] > 0
+
+
+def test_a_gpus_name_may_give_its_size(command):
+    assert (
+        json.loads(command("--gpu", "NVIDIA A100-SXM4-40GB", "--json")[1].out)["gpu_memory_bytes"] == 40 * GIB
+    )
 
 
 def test_the_printed_flags_make_it_fit(command):

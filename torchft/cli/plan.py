@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,7 +55,8 @@ def run(args: argparse.Namespace) -> int:
     gpu = find_gpu(args.gpu) if args.gpu else None
     if args.gpu and not gpu:
         raise UserError(f"--gpu {args.gpu} is not a known GPU. These are: {', '.join(GPUS)}")
-    size = f"{gpu.gib if gpu else 80}GiB"
+    named = re.search(r"(\d+) ?gi?b\b", args.gpu or "", re.IGNORECASE)  # as in A100-SXM4-40GB
+    size = f"{named[1] if named else gpu.gib if gpu else 80}GiB"
     device_bytes = parse_size(size if args.gpu_memory is None else args.gpu_memory)
     model = open_source(config.model.source, config.model.revision).args
     if config.adapter and config.adapter.init_from:
@@ -70,7 +72,9 @@ def run(args: argparse.Namespace) -> int:
     teacher = open_teacher(config.distill)[1] if config.distill.teacher else None
     job = Job(config, model, policy, args.gpus, "cuda", config.data.max_seq_len, device_bytes)
     plan = Plan.of(replace(job, shared_prefix=args.shared_prefix, teacher=teacher))
-    facts = _facts(plan) | (_time(plan, gpu.tflops) if gpu else {})
+    # The data sheets' rates are for 16 bits.
+    is_timed = plan.fits and policy.compute.itemsize == 2
+    facts = _facts(plan) | (_time(plan, gpu.tflops) if gpu and is_timed else {})
     if args.json:
         print(json.dumps(facts))
     else:

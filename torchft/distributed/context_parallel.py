@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchft.errors import UserError
 from torchft.model.batch import MicroBatch, Movable, make_batch
 from torchft.model.head import Head, Matmul
 from torchft.seeds import derive_seed
@@ -120,6 +121,9 @@ class _WholeHead(Head):
 
     def logits_of(self, targets: slice) -> Tensor:
         """No collective: the slices that `sum_over_logits` gives are this rank's own."""
+        own = self._part.own_targets or range(1)  # the target that stands in for none
+        if targets.start not in own or targets.stop is None or targets.stop > own.stop:
+            raise UserError("under parallel.context, logits_of takes only a slice that sum_over_logits gave")
         return self._head.logits_of(_shift(targets, -self._first))
 
     def _gather(self, values: Tensor) -> Tensor:
@@ -152,14 +156,14 @@ class _AllToAll(torch.autograd.Function):
 
 
 class _AllReduce(torch.autograd.Function):
-    """A sum over the ranks. All go on to compute the same loss from it, so backward needs no traffic."""
+    """A sum over the ranks, which is its own transpose too."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.ranks = group.size()
+        ctx.group = group
         dist.all_reduce(total := x.clone(memory_format=torch.contiguous_format), group=group)
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.ranks, None
+        return _AllReduce.apply(grad, ctx.group), None

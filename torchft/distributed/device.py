@@ -60,7 +60,7 @@ def find_gpu(name: str) -> Gpu | None:
 def total_memory(device: torch.device, local_ranks: int) -> int:
     """A rank's share of the total memory. Planning from free memory would not be reproducible."""
     if device.type == "cuda":
-        allowed = torch.cuda.get_per_process_memory_fraction(device)
+        allowed = min(torch.cuda.get_per_process_memory_fraction(device), 1.0)  # more, under cudaMallocAsync
         return int(allowed * torch.cuda.get_device_properties(device).total_memory)
     return host_bytes() // local_ranks
 

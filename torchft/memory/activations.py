@@ -1,6 +1,7 @@
 """The activations of one rank's largest micro-batch: what blocks keep for backward, and their temporaries."""
 
 from functools import lru_cache
+from math import ceil
 
 from torchft.checkpoint.snapshot import pinned_size
 from torchft.distributed.context_parallel import heads_per_rank
@@ -16,6 +17,7 @@ from torchft.model.recompute import tile_size
 from torchft.model.transformer import Block, Llama
 
 _FP32 = 4
+_MULTIPROCESSORS = 132  # an H100's
 _ROUTING = 32  # bytes of indices and weights for each choice of an expert
 
 
@@ -79,6 +81,9 @@ class Activations:
             3 * self.hidden + (self._tile if self._recomputed(1) else self._tokens) * self._args.dim * _FP32
         )
 
+    def in_prefill(self) -> int:
+        return (self.block + self.hidden) * self._job.prefill_tokens(self._layout) // self._tokens
+
     def logits(self) -> int:
         """One chunk. Unless the loss is compiled, 16-bit logits have an fp32 copy."""
         job, vocab_size = self._job, self._args.vocab_size
@@ -96,18 +101,21 @@ class Activations:
 
     def _attention_temporaries(self) -> int:
         job, queries, keys, widened = self._job, self._queries, self._keys, _FP32 // self._size
+        nodes = self._tokens * job.mesh.context
         if job.device_type == "cpu":
-            nodes = self._tokens * job.mesh.context
             part = queries * cpu_backward_kv_heads(nodes, self._heads, self._kv_heads) // self._kv_heads
             # Repeated keys and values, three results in fp32, and fp32 copies of five 16-bit operands.
             return (queries + 2 * keys) * widened + part * (2 + widened * (3 + 5 * (widened > 1)))
         # With shared prefixes each path gets its own copy of their keys and values.
-        paths = keys * job.path_tokens(self._layout) // (self._tokens * job.mesh.context)
+        paths = keys * job.path_tokens(self._layout) // nodes
         gathered = 2 * paths * (paths > keys)
-        # Flash sums the queries' gradient in fp32, and has the keys' and values' for each query head.
-        scratch = queries * widened + 2 * paths * self._heads // self._kv_heads * (
-            self._heads > self._kv_heads
+        # Flash sums the queries' gradient in fp32: to be deterministic, apart for each multiprocessor.
+        at_once = self._heads * max(nodes // job.longest, 1)
+        scratch = (
+            queries * widened * (ceil(_MULTIPROCESSORS / at_once) if job.config.train.deterministic else 1)
         )
+        if self._heads > self._kv_heads:  # and it has the keys' and values' for each query head
+            scratch += 2 * paths * self._heads // self._kv_heads
         summing = (paths + 2 * keys) * widened + keys if gathered else 0
         return queries + 2 * paths + max(gathered + scratch, summing)
 

@@ -159,7 +159,7 @@ class _Step:
         )  # sampling measures a softmax
         logits = job.generated_rows * job.args.vocab_size * size
         gathered = self._gathered(2) + self._buffer(max(self._root, self._block))
-        return self._usage(0, gathered, activations.block + activations.hidden, logits)
+        return self._usage(0, gathered, activations.in_prefill(), logits)
 
     def _usage(self, gradients: int, gathered: int, activations: int, logits: int = 0) -> Usage:
         usage = Usage(self._weights, gradients, self._optimizer_state, gathered, activations, logits)

@@ -145,6 +145,15 @@ class Job:
         unshared = (nodes + repeated) * self.sequences_an_example  # a pair may have nearly all in common
         return max(nodes, min(unshared, UNSHARED_BUDGETS * budget, self.most_tokens))
 
+    def prefill_tokens(self, layout: Layout) -> int:
+        """Generation reads longer prompts in parts."""
+        return min(self.tokens_held(layout), layout.micro_batch_tokens)
+
+    @property
+    def asks_for_host_embedding(self) -> bool:
+        """parallel.cpu_offload has it there already, with the other weights."""
+        return bool(self.config.parallel.offload_embedding) and not self.config.parallel.cpu_offload
+
     @property
     def embedding_must_stay(self) -> str | None:
         """Why the embedding cannot be kept on the host, if it cannot."""

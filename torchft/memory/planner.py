@@ -14,7 +14,7 @@ from torchft.distributed.mesh import divisors
 from torchft.errors import ConfigError, TrainingError
 from torchft.memory.activations import Activations
 from torchft.memory.estimate import Usage, generation_usage, peak_candidates, peak_usage
-from torchft.memory.job import SWITCHES, Job, Layout, Recompute
+from torchft.memory.job import Job, Layout, Recompute
 from torchft.model.generation import Budget
 from torchft.model.kv_cache import bytes_per_token
 from torchft.precision import resolve_policy
@@ -30,6 +30,7 @@ ROOMY = 0.8  # faster settings are chosen only while usage stays below this
 _SMALLEST_TOKENS = 256
 _EFFICIENT_TOKENS = 2048  # recomputing is better than going below this
 _LARGEST_GPU_TOKENS = 16384
+_TYPED_TOKENS = 4096  # assumed at most for one of eval.prompts
 _CPU_TOKENS = (1024, 2048, 4096)
 
 Overrides = dict[str, Any]
@@ -47,7 +48,7 @@ class Plan(Layout):
     @classmethod
     def of(cls, job: Job) -> Self:
         """The fastest layout that fits. Settings given in the config are kept."""
-        if job.config.parallel.offload_embedding and (reason := job.embedding_must_stay):
+        if job.asks_for_host_embedding and (reason := job.embedding_must_stay):
             raise ConfigError(f"parallel.offload_embedding cannot move this run's embedding: {reason}")
         return cls(**asdict(_fastest_layout(job)), job=job)
 
@@ -67,12 +68,15 @@ class Plan(Layout):
         job = self.job
         spare = ROOMY * job.device_bytes - generation_usage(job, self, self.gathers_to_generate, 0).total
         tokens = int(min(spare, job.device_bytes / 2) / bytes_per_token(job.args, job.policy.compute))
-        return Budget(job.config.eval.cache_tokens or max(tokens, 0), job.tokens_held(self))
+        return Budget(job.config.eval.cache_tokens or max(tokens, 0), job.prefill_tokens(self))
 
     @property
     def _row_tokens(self) -> int:
         job = self.job
-        return min(job.longest + max(job.config.eval.max_tokens, job.sampled_tokens), job.args.max_positions)
+        prompt = (
+            job.longest if job.config.eval.metrics or job.config.samples else min(job.longest, _TYPED_TOKENS)
+        )
+        return min(prompt + max(job.config.eval.max_tokens, job.sampled_tokens), job.args.max_positions)
 
     @property
     def _candidates(self) -> list[Usage]:
@@ -155,7 +159,7 @@ class Plan(Layout):
         yield {"parallel.reshard_after_forward": True}
         fewer_tokens = _halvings(self.micro_batch_tokens)
         yield from ({"train.micro_batch_tokens": n} for n in fewer_tokens if n >= _EFFICIENT_TOKENS)
-        if not job.embedding_must_stay and job.device_type == "cuda":
+        if job.device_type == "cuda" and not (job.embedding_must_stay or self.offload_embedding):
             yield {"parallel.offload_embedding": True}
         yield from ({"parallel.recompute": mode} for mode in ("selective", "full"))
         yield {"parallel.keep_attention": False}
@@ -184,8 +188,6 @@ class Plan(Layout):
         changed = replace(
             job, config=config, policy=policy, longest=min(job.longest, config.data.max_seq_len)
         )
-        if config.parallel.offload_embedding and changed.embedding_must_stay:
-            return False
         newly_offloaded = 0 if job.config.parallel.cpu_offload else changed.offloaded_bytes
         host_has_room = newly_offloaded <= _HOST_PER_DEVICE_BYTE * job.device_bytes
         return host_has_room and Plan.of(changed).peak_bytes <= self._limit
@@ -255,9 +257,11 @@ def _leaner_layouts(job: Job) -> Iterator[Layout]:
         tokens or min(_EFFICIENT_TOKENS, _largest_tokens(job)),
         modes[0],
         parallel.reshard_after_forward is not False,
-        **{name: bool(getattr(parallel, name)) for name in SWITCHES},
+        keep_attention=bool(parallel.keep_attention),
+        offload_activations=bool(parallel.offload_activations),
+        offload_embedding=job.asks_for_host_embedding,
     )
-    if layout.recompute == "none":
+    if layout.recompute == "none" or not job.config.model.quantize:  # one who asks for both has no room
         yield layout
     # Generation is much slower with it on the host.
     if (

@@ -29,10 +29,17 @@ class _Offloaded:
     def __init__(self, tensor: Tensor) -> None:
         self._shape, self._dtype, self._device = tensor.shape, tensor.dtype, tensor.device
         self._backend = torch.get_device_module(tensor.device)
+        self._compute_stream = self._backend.current_stream()
         self._on_device: Tensor | None = tensor.detach().contiguous()
         pieces = _pieces(self._on_device)
         self._on_host = [host_buffer(piece) for piece in pieces]
         self._start_copy(self._on_host, pieces)
+
+    def __del__(self) -> None:
+        if (
+            hasattr(self, "_copied") and self._on_device is not None
+        ):  # such as one whose block had no backward
+            self._copied.wait(self._compute_stream)
 
     def prefetch(self) -> None:
         if self._on_device is None:
@@ -42,14 +49,14 @@ class _Offloaded:
     def take(self) -> Tensor:
         """The tensor on the device. From here on it is held on the host only."""
         self.prefetch()
-        self._copied.wait()
+        self._copied.wait(self._compute_stream)
         tensor, self._on_device = self._on_device, None
         assert tensor is not None
         return tensor
 
     def _start_copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
         stream = _copy_stream(self._device)
-        stream.wait_stream(self._backend.current_stream())
+        stream.wait_stream(self._compute_stream)
         with self._backend.stream(stream):
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source, non_blocking=True)

@@ -153,6 +153,7 @@ class _RecomputedBlock(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         before, attend, after = ctx.stages
+        del ctx.stages  # or the loss would hold their tables through the next micro-batch's forward
         x, *kept = ctx.saved_tensors
         x = x.detach().requires_grad_()
         with torch.enable_grad():
