@@ -105,6 +105,6 @@ def test_the_planner_knows_the_state_and_a_resume_keeps_the_optimizer(tmp_path, 
         trainer.fit()
         job = trainer._run.plan.job
     saved = [x for (part, _), x in saved_tensors(tmp_path).items() if part == "optimizer" and x.ndim]
-    assert job.optimizer_bytes() == sum(x.nbytes for x in saved)
+    assert job.optimizer_bytes == sum(x.nbytes for x in saved)
     with pytest.raises(ConfigError, match=f'optimizer.name: was "{name}", is now "adamw"'):
         Trainer(config.replace({"optimizer.name": "adamw", "run.allow_changes": True}), train_data=ROWS)

@@ -87,11 +87,11 @@ class _Step:
         self._compute, self._reduce = job.policy.compute.itemsize, job.policy.reduce.itemsize
 
         model, self._shards = job.model, job.mesh.shard
-        self._weights = sum(stored_bytes(job.weights, self._shards)) * self._resident
+        self._weights = job.weight_bytes * self._resident
         if layout.offload_embedding:  # it is whole on the host, which on a CPU is the device
             self._weights -= stored_bytes([job.embedding], self._shards)[0]
             self._weights += job.embedding.nbytes * (job.device_type == "cpu")
-        self._optimizer_state = job.optimizer_bytes(self._shards) * self._resident
+        self._optimizer_state = job.optimizer_bytes * self._resident
 
         self._frozen = frozen_bytes(job)
 

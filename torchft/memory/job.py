@@ -165,20 +165,24 @@ class Job:
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
-    def optimizer_bytes(self, shards: int = 1) -> int:
-        """The size of the optimizer's state on one of `shards` ranks."""
-        return sum(stored_bytes(self._optimizer_state, shards))
+    @property
+    def weight_bytes(self) -> int:
+        """On one rank."""
+        return _shard_bytes(self.model, self.config.optimizer.name, self.policy, self.mesh.shard)[0]
+
+    @property
+    def optimizer_bytes(self) -> int:
+        """On one rank."""
+        return _shard_bytes(self.model, self.config.optimizer.name, self.policy, self.mesh.shard)[1]
 
     def checkpoint_bytes(self, shards: int = 1) -> int:
         return sum(self._checkpoint_sizes(shards))
 
     def _checkpoint_sizes(self, shards: int) -> list[int]:
-        state = self._optimizer_state if self.config.checkpoint.save_optimizer else []
-        return stored_bytes([*trainable(self.weights), *state], shards)
-
-    @property
-    def _optimizer_state(self) -> list[Tensor]:
-        return state_tensors(self.model, self.config.optimizer.name, self.policy)
+        state = state_tensors(self.model, self.config.optimizer.name, self.policy)
+        return stored_bytes(
+            [*trainable(self.weights), *state * self.config.checkpoint.save_optimizer], shards
+        )
 
     @property
     def snapshot_bytes(self) -> int:
@@ -197,7 +201,7 @@ class Job:
             return 0
         sizes = stored_bytes([*self.weights, *trainable(self.weights)], self.mesh.shard)
         pinned = sum(map(pinned_size, sizes) if self.device_type == "cuda" else sizes)  # pinned per tensor
-        return pinned + self.optimizer_bytes(self.mesh.shard)
+        return pinned + self.optimizer_bytes
 
     @property
     def disk_bytes(self) -> int:
@@ -214,6 +218,13 @@ class Job:
 @lru_cache(maxsize=4)  # advice tries many jobs on the same few models
 def _meta_model(args: ModelArgs, policy: DtypePolicy, config: str) -> Llama:
     return build_model(args, Config.model_validate_json(config), policy)
+
+
+@lru_cache(maxsize=16)
+def _shard_bytes(model: Llama, optimizer: str, policy: DtypePolicy, shards: int) -> list[int]:
+    return [
+        sum(stored_bytes(x, shards)) for x in (model.parameters(), state_tensors(model, optimizer, policy))
+    ]
 
 
 def elements(weights: Iterable[Tensor], shards: int = 1) -> int:
