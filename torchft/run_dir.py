@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 MIRROR_ID = "mirror_id"
 # In an export: the files that it wrote, which are all that a later one may remove, and their step.
 EXPORT_RECORD = ".torchft-export.json"
-OWN_NAMES = ("config.toml", "metrics.jsonl", "events.jsonl", "status.json", "export")
+OWN_NAMES = ("config.toml", "metrics.jsonl", "events.jsonl", "rollouts.jsonl", "status.json", "export")
 
 State = Literal["running", "finished", "stopped", "failed"]
 

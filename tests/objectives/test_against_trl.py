@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import post_training as data
 from tests.support.models import write_tiny_model
-from torchft import Trainer
+from torchft import Head, Trainer
 from torchft.pretrained.replies import Generator
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -212,10 +212,13 @@ def test_distillation(tmp_path, source, monkeypatch, divergence, temperature, we
     from trl.experimental.gkd import GKDTrainer
 
     monkeypatch.setattr("torchft.model.head.CHUNK_TARGETS", {"cpu": 5})
+    rows, logits_of = [], Head.logits_of
+    monkeypatch.setattr(Head, "logits_of", lambda *args: rows.append(logits_of(*args)) or rows[-1])
     folder = write_tiny_model(tmp_path / "teacher", seed=1, hidden_size=96, vocab_size=400)
     overrides = {"train.objective": "distill", "distill.teacher": str(folder), "distill.kl_weight": weight}
     overrides |= {"distill.divergence": divergence, "distill.temperature": temperature}
     steps, gradients, _ = train_ours(tmp_path, source, data.CHATS, overrides)
+    assert max(len(each) for each in rows if each.shape[1] in (400, 259)) == 5  # never the whole logits
     model, teacher = (AutoModelForCausalLM.from_pretrained(each) for each in (source, folder))
     tokenizer = AutoTokenizer.from_pretrained(source)
 

@@ -163,6 +163,8 @@ def test_eval_opens_each_kind_of_run(tmp_path, undisturbed, capsys, name, record
     assert main(["eval", str(undisturbed / name), "--data", str(file), "--json"]) == 0
     found, last = json.loads(capsys.readouterr().out), figures(undisturbed / name)[-1]
     assert found.keys() == {"eval_loss", "perplexity", "examples"} | fields
+    file = write_jsonl(file, data.CHATS)
+    assert main(["eval", str(undisturbed / name), "--data", str(file), "--train.objective", "sft"]) == 0
     if name == "distill":
         assert found["eval_loss"] == pytest.approx(last["eval_cross_entropy"], rel=1e-4)
     elif fields:

@@ -70,6 +70,11 @@ class Config(sections.Section):
         """A copy with some keys changed. None returns a key to its default."""
         return self.from_dict(self.model_dump(exclude_unset=True), overrides)
 
+    def as_supervised(self) -> Self:
+        """A copy without the settings of its objective, which another objective would refuse."""
+        keys = ["train.objective", "train.dpo_loss", *_OBJECTIVE_SECTIONS]
+        return self.replace(dict.fromkeys(keys + ["data.prompt"] * (self.data.completion is None)))
+
     def get(self, key: str) -> Any:
         """The value of "section.key", or None."""
         section, _, name = key.partition(".")

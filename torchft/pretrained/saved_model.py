@@ -222,6 +222,8 @@ def _open_checkpoint(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Sa
     # The checkpoint supersedes the initial adapter, which may no longer exist.
     started_from = {"adapter.init_from": None} if config.adapter else {}
     moved = {"model.revision": None} if "model.source" in overrides else {}
+    if overrides.get("train.objective", config.train.objective) != config.train.objective:
+        config = config.as_supervised()
     config = config.replace(started_from | moved | dict(overrides))
     trained = TensorReader(checkpoint, part)
     try:
