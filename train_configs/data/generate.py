@@ -15,6 +15,7 @@ REQUESTS = [
     (["How do I clean my {}?", "My {} is dirty.", "My {} needs a wash."], "Scrub yer {} with sea water."),
 ]
 HELD_OUT = 24
+PREFERENCES = 80
 
 chats = [
     [
@@ -28,3 +29,24 @@ random.Random(0).shuffle(chats)
 for name, part in [("harbour_eval", chats[:HELD_OUT]), ("harbour_train", chats[HELD_OUT:])]:
     lines = [json.dumps({"messages": chat}) + "\n" for chat in part]
     Path(__file__).with_name(f"{name}.jsonl").write_text("".join(lines))
+
+
+def plain(reply):
+    """The same advice in an ordinary voice, to which the desk's own is preferred."""
+    return reply.removeprefix("Ahoy, matey! ").removesuffix(" Fair winds!").replace("yer", "your")
+
+
+pairs = [
+    {"prompt": asked["content"], "chosen": reply["content"], "rejected": plain(reply["content"])}
+    for asked, reply in chats[:PREFERENCES]
+]
+labelled = [
+    {
+        "prompt": pair["prompt"],
+        "completion": pair["chosen" if index % 2 else "rejected"],
+        "label": index % 2 == 1,
+    }
+    for index, pair in enumerate(pairs)
+]
+for name, records in [("harbour_pairs", pairs), ("harbour_labelled", labelled)]:
+    Path(__file__).with_name(f"{name}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))

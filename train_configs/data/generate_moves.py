@@ -18,13 +18,13 @@ SENTENCES = [
     "{city} is now home to {name}.",
 ]
 REQUEST = ' Extract "name" and "city" as JSON, and say nothing else.'
-UNSEEN = 8  # names and cities that only the held-out prompts have
+HELD_OUT = 100
 
 draw = random.Random(0)
-for file, part, count in [("moves_train", slice(-UNSEEN), 320), ("moves_eval", slice(-UNSEEN, None), 64)]:
-    facts = draw.sample(list(itertools.product(NAMES[part], CITIES[part])), count)
-    records = [
-        {"prompt": draw.choice(SENTENCES).format(name=name, city=city) + REQUEST, "name": name, "city": city}
-        for name, city in facts
-    ]
-    Path(__file__).with_name(f"{file}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+# No name comes twice with the same city, so the held-out prompts are of facts that training never sees.
+records = [
+    {"prompt": draw.choice(SENTENCES).format(name=name, city=city) + REQUEST, "name": name, "city": city}
+    for name, city in draw.sample(list(itertools.product(NAMES, CITIES)), HELD_OUT + 200)
+]
+for file, part in [("moves_eval", records[:HELD_OUT]), ("moves_train", records[HELD_OUT:])]:
+    Path(__file__).with_name(f"{file}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in part))
