@@ -41,7 +41,7 @@ def test_experts_and_windows_are_measured_on_models_that_have_them(part, field, 
     assert 0 < getattr(open_source(str(tmp_path / part / "model")).args, field) < 32  # a sequence's length
 
 
-@pytest.mark.parametrize("part", ["peft", "transformers", "generate"])
+@pytest.mark.parametrize("part", ["peft", "transformers", "generate", "grpo"])
 def test_peers_and_generation_report_speed_and_memory(part, tmp_path):
     figures = figures_of(part, tmp_path)
     assert figures["rate"] > 0 and figures["peak"] > 0
