@@ -218,7 +218,7 @@ def test_distillation(tmp_path, source, monkeypatch, divergence, temperature, we
     overrides = {"train.objective": "distill", "distill.teacher": str(folder), "distill.kl_weight": weight}
     overrides |= {"distill.divergence": divergence, "distill.temperature": temperature}
     steps, gradients, _ = train_ours(tmp_path, source, data.CHATS, overrides)
-    assert max(len(each) for each in rows if each.shape[1] in (400, 259)) == 5  # never the whole logits
+    assert max(len(each) for each in rows if each.shape[1] in (259, 400)) == 5  # never the whole logits
     model, teacher = (AutoModelForCausalLM.from_pretrained(each) for each in (source, folder))
     tokenizer = AutoTokenizer.from_pretrained(source)
 

@@ -125,9 +125,8 @@ class Config(sections.Section):
             raise ValueError("model.quantize freezes the weights, so it needs an [adapter] section")
         if self.adapter and self.adapter.init_from and self.checkpoint.init_from:
             raise ValueError("set adapter.init_from or checkpoint.init_from, not both")
-        if (self.data.prompt is None) != (self.data.completion is None) and not (
-            self.samples and self.data.prompt
-        ):
+        prompt, completion = self.data.prompt, self.data.completion
+        if (completion and not prompt) or (prompt and not completion and not self.samples):
             raise ValueError("data.prompt and data.completion go together: set both")
         return self
 

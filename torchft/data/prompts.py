@@ -81,14 +81,12 @@ class PromptReader:
     def _content(self, fields: Fields) -> Content:
         """Of a pair, the chosen side."""
         unanswered = [{reply: ""} | fields for prompt, reply in _REPLY_COLUMNS.items() if prompt in fields]
+        has_prompt = fields.get("prompt") or fields.get("instruction")  # then `text` is just another column
         for record in [fields, *unanswered]:
             for reader in self._readers:
                 with suppress(BadRecordError):
                     content = reader.read(record)[0][0]
-                    # Beside a prompt, `text` is just another column.
-                    if not (
-                        isinstance(content, Document) and (fields.get("prompt") or fields.get("instruction"))
-                    ):
+                    if not (has_prompt and isinstance(content, Document)):
                         return content
         return self._readers[0].read(fields)[0][0]  # for its error
 

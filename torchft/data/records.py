@@ -77,11 +77,8 @@ class RecordReader:
     keeps_bad_replies = False
 
     def __init__(self, config: DataConfig, *, template_words: set[str] | None, form: Form) -> None:
-        self._template_words, self._pairs, self._labelled = (
-            template_words,
-            form == "pairs",
-            form == "labelled",
-        )
+        self._template_words = template_words
+        self._pairs, self._labelled = form == "pairs", form == "labelled"
         self._learns_prompts = config.train_on == "all" and form == "single"
         self._system = ColumnPattern("data.system", config.system) if config.system else None
         keys = ["prompt", "completion", "rejected"] if self._pairs else ["prompt", "completion"]

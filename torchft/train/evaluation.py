@@ -145,21 +145,16 @@ def evaluate_model(
     loader = Loader(ranks.rank, ranks.size, budget, share, config.run.seed, claim_device(), long_after)
     rewards = Rewards(config.grpo) if config.grpo.rewards else None
     scoring = Scoring(saved.spec, {"": dataset}, rewards) if config.eval.metrics or rewards else None
-    answered: Dataset | None = dataset
-    if config.samples:
-        answered = read() if _has_replies(saved, dataset) else None
-    if scoring is None and answered is None:
+    has_loss = not config.samples or _has_replies(saved, dataset)
+    if scoring is None and not has_loss:
         raise UserError("prompts alone have no loss: name a scorer, as in --eval.metrics FILE.py:FUNCTION")
+    sets = {"": loader.one_pass(read() if config.samples else dataset)} if has_loss else {}
     with torch.no_grad():
         objective = _saved_objective(saved, dataset, loader, ranks)
         loaded = saved.open()
-        results = (
-            mean_results(loaded.model, objective, {"": loader.one_pass(answered)}, loader, ranks)
-            if answered
-            else {}
-        )
+        results = mean_results(loaded.model, objective, sets, loader, ranks) if sets else {}
     loss, tokens = results.pop("loss", None), results.pop("chosen_tokens", 1)
-    if loss is not None and tokens:
+    if loss is not None and tokens:  # labelled replies may all be bad
         results["loss"] = loss / tokens
     if scoring is None:
         return results, len(dataset.ids), []

@@ -99,21 +99,13 @@ class GRPO(Method):
 
     def _sample_and_train(self, step: int, ids: np.ndarray, lr_factor: float) -> Step:
         run, config, began = self._run, self._config, time.perf_counter()
-        group = config.generations
-        with run.world.ranks.sync_errors():
-            read = [self._reader.read(*self._rows[id_]) for id_ in ids.tolist()]
-        prompts = [prompt for prompt in read for _ in range(group)]
-        # By its place in the step, and not its record, which a mix of data may draw twice.
-        seeds = [derive_seed(run.config.run.seed, "reply", step, index) for index in range(len(prompts))]
-        options = Options(config.max_tokens, config.temperature, stop=config.stop, measured=True)
-        with generating(run) as generator:
-            replies = generator.complete([prompt.ids for prompt in prompts], options, seeds)
-        texts, sampled = [generator.text(reply, options) for reply in replies], time.perf_counter()
+        prompts, replies, texts = self._sample(step, ids)
+        sampled = time.perf_counter()
         scores = score_replies(self.rewards.scorers, prompts, texts, run.world.ranks)
         scores = [self.rewards.with_total(each) for each in scores]
         seconds = {"sampling_seconds": sampled - began, "scoring_seconds": time.perf_counter() - sampled}
 
-        rewards = np.array([each["reward"] for each in scores]).reshape(-1, group)
+        rewards = np.array([each["reward"] for each in scores]).reshape(-1, config.generations)
         advantages = group_advantages(rewards, config.scale_rewards)
         lengths = np.array([len(reply.reply) for reply in replies])
         supervised = lengths * [reply.stopped or not config.mask_truncated for reply in replies]
@@ -123,20 +115,29 @@ class GRPO(Method):
         result = self._train(examples, supervised, step, lr_factor)
         self._warn_if_quiet(not examples)
 
+        kept = zip(prompts, replies, texts, scores, advantages[: config.log_groups].flat, strict=False)
+        run.reporter.write_rollouts([{"step": step} | self._rollout(*each) for each in kept])
         figures = {name: fmean(each[name] for each in scores) for name in scores[0]} | {
             "reply_tokens": float(lengths.mean()),
             "truncated_share": fmean(not reply.stopped for reply in replies),
             "no_signal_share": 1 - float(advantages.any(1).mean()),
             "entropy": sum(reply.entropy for reply in replies) / int(lengths.sum()),
         }
-        kept = zip(
-            prompts[: config.log_groups * group], replies, texts, scores, advantages.flat, strict=False
-        )
-        run.reporter.write_rollouts([{"step": step} | self._rollout(*each) for each in kept])
+        result = replace(result, extra=figures | result.extra | seconds)
         tokens = sum(len(prompt.ids) for prompt in prompts) + int(lengths.sum())
-        return Step(
-            replace(result, extra=figures | result.extra | seconds), len(ids), tokens, int(supervised.sum())
-        )
+        return Step(result, len(ids), tokens, int(supervised.sum()))
+
+    def _sample(self, step: int, ids: np.ndarray) -> tuple[list[Prompt], list[Request], list[str]]:
+        """Each reply's prompt, tokens and text, group after group. The KV cache is gone when this returns."""
+        run, config = self._run, self._config
+        read = (self._reader.read(*self._rows[id_]) for id_ in ids.tolist())
+        prompts = [prompt for prompt in read for _ in range(config.generations)]
+        # By its place in the step, and not its record, which a mix of data may draw twice.
+        seeds = [derive_seed(run.config.run.seed, "reply", step, index) for index in range(len(prompts))]
+        options = Options(config.max_tokens, config.temperature, stop=config.stop, measured=True)
+        with generating(run) as generator:
+            replies = generator.complete([prompt.ids for prompt in prompts], options, seeds)
+        return prompts, replies, [generator.text(reply, options) for reply in replies]
 
     def _train(
         self, examples: list[Example], supervised: np.ndarray, step: int, lr_factor: float
