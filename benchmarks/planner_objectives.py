@@ -40,12 +40,12 @@ def variants(folder):
     }
 
 
-def compare(folder, cases, ranks):
+def compare(folder, cases, ranks, methods=("full", "LoRA")):
     configs = {
         f"{name}, {method}, {ranks} ranks": small_config(
             folder / f"{name}-{method}-{ranks}", shape, overrides | METHODS[method]
         )
-        for (name, (shape, overrides)), method in product(cases.items(), ["full", "LoRA"])
+        for (name, (shape, overrides)), method in product(cases.items(), methods)
     }
     found = run_ranks(ranks, lambda: list(map(planned_and_measured, configs.values())))
     return [(name, *max(by_rank)) for name, *by_rank in zip(configs, *found, strict=True)]

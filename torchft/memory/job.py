@@ -86,9 +86,8 @@ class Job:
     @property
     def examples_a_step(self) -> int:
         """Each sampled reply is one."""
-        return self.config.train.global_batch_size * (
-            self.config.grpo.generations if self.config.samples else 1
-        )
+        config = self.config
+        return config.train.global_batch_size * (config.grpo.generations if config.samples else 1)
 
     @property
     def most_tokens(self) -> int:

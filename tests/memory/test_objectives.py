@@ -1,0 +1,41 @@
+"""What the planner counts for a teacher, a KL reference and sampling."""
+
+import json
+
+import pytest
+
+from benchmarks import planner_objectives
+from torchft.cli.main import main
+
+GRPO = ["--train.objective", "grpo"]
+
+
+def planned(capsys, *flags):
+    assert main(["plan", "--config", "debug.toml", "--data.eval", "none", "--json", *flags]) == 0
+    return json.loads(capsys.readouterr().out)["at_most"]
+
+
+def test_plan_counts_a_second_model_only_where_there_is_one(tiny_model, capsys):
+    penalty, distill = (
+        [*GRPO, "--grpo.beta", "0.1"],
+        ["--train.objective", "distill", "--distill.teacher", str(tiny_model)],
+    )
+    full = planned(capsys, *penalty)
+    assert full["frozen_model"] == full["weights"] / 2  # bf16 beside fp32
+    assert planned(capsys, *penalty, "--adapter.rank", "4")["frozen_model"] == 0
+    assert planned(capsys, *distill)["frozen_model"] == full["frozen_model"]
+    assert 0 < planned(capsys, *distill, "--distill.quantize", "nf4")["frozen_model"] < full["frozen_model"]
+
+
+def test_plan_counts_the_replies_that_a_step_samples(capsys):
+    short, long = (
+        planned(capsys, *GRPO, "--data.max_seq_len", "64", "--grpo.max_tokens", n) for n in ("64", "192")
+    )
+    assert long["kv_cache"] == 2 * short["kv_cache"] > 0 and long["activations"] == 2 * short["activations"]
+
+
+@pytest.mark.slow
+def test_a_distillation_is_planned_within_a_tenth(tmp_path):
+    cases = {"distill": planner_objectives.variants(tmp_path)["distill"]}
+    for name, estimated, measured in planner_objectives.compare(tmp_path, cases, 1, ["LoRA"]):
+        assert estimated == pytest.approx(measured, rel=0.1), name
