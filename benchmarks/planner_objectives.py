@@ -14,7 +14,8 @@ from tests.support.ranks import run_ranks
 from torchft import Trainer
 
 WIDE = {"vocab_size": 8192}
-GRPO = {"train.objective": "grpo", "grpo.beta": 0.1, "grpo.max_tokens": 32, "grpo.generations": 8}
+# A prompt and its reply have 32 tokens, so that micro-batches are full.
+GRPO = {"train.objective": "grpo", "grpo.beta": 0.1, "grpo.max_tokens": 30, "grpo.generations": 8}
 
 
 def planned_and_measured(config):
