@@ -70,6 +70,11 @@ class Config(sections.Section):
         """A copy with some keys changed. None returns a key to its default."""
         return self.from_dict(self.model_dump(exclude_unset=True), overrides)
 
+    def as_supervised(self) -> Self:
+        """A copy without the settings of its objective, which another objective would refuse."""
+        keys = ["train.objective", "train.dpo_loss", *_OBJECTIVE_SECTIONS]
+        return self.replace(dict.fromkeys(keys + ["data.prompt"] * (self.data.completion is None)))
+
     def get(self, key: str) -> Any:
         """The value of "section.key", or None."""
         section, _, name = key.partition(".")
@@ -120,9 +125,8 @@ class Config(sections.Section):
             raise ValueError("model.quantize freezes the weights, so it needs an [adapter] section")
         if self.adapter and self.adapter.init_from and self.checkpoint.init_from:
             raise ValueError("set adapter.init_from or checkpoint.init_from, not both")
-        if (self.data.prompt is None) != (self.data.completion is None) and not (
-            self.samples and self.data.prompt
-        ):
+        prompt, completion = self.data.prompt, self.data.completion
+        if (completion and not prompt) or (prompt and not completion and not self.samples):
             raise ValueError("data.prompt and data.completion go together: set both")
         return self
 

@@ -154,10 +154,9 @@ class _Step:
         """A block's pass over prompts, and each sequence's logits, which CUDA graphs hold again."""
         job, activations = self._job, self._activations
         copies = 3 if job.device_type == "cuda" else 1
-        size = (
-            copies * (self._compute + _FP32) + 2 * _FP32 * job.config.samples
-        )  # sampling measures a softmax
-        logits = job.generated_rows * job.args.vocab_size * size
+        logits = copies * job.generated_rows * job.args.vocab_size * (self._compute + _FP32)
+        if job.config.samples:  # the log-probabilities and probabilities, for the entropy
+            logits += 2 * job.generated_rows * job.args.vocab_size * _FP32
         gathered = self._gathered(2) + self._buffer(max(self._root, self._block))
         return self._usage(0, gathered, activations.in_prefill(), logits)
 
