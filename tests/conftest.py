@@ -70,7 +70,10 @@ def family(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm2():
     """The folder of HuggingFaceTB/SmolLM2-135M-Instruct, downloaded if need be."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+    # By name, since not every mirror of the hub lists a model's files.
+    names = ["config", "generation_config", "special_tokens_map", "tokenizer", "tokenizer_config", "vocab"]
+    for file in [*(f"{name}.json" for name in names), "model.safetensors"]:
+        path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file)
+    return Path(path).parent
