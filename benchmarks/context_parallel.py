@@ -58,7 +58,7 @@ def compare(folder, ranks, cases, steps=4):
                 overrides = LAYOUTS[layout] | {"parallel.context": context, "train.steps": steps}
                 run(folder / str(number), objective, method, overrides, stop_at)
 
-    run_ranks(ranks, on_each_rank)
+    run_ranks(ranks, on_each_rank, timeout=60 * steps)
     errors = {}
     for number, case in enumerate(cases):
         if not (alone := folder / f"{case[0]}-{case[1]}").exists():

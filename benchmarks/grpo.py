@@ -123,7 +123,7 @@ def main():
     parser.add_argument("trainer", choices=["torchft", "trl"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, help="default: the config's")
-    parser.add_argument("--trl-batch", type=int, default=16, help="replies in a micro-batch of TRL's")
+    parser.add_argument("--trl-batch", type=int, default=4, help="replies in a micro-batch of TRL's")
     args, began = parser.parse_args(), time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         overrides = {"run.dir": folder} | ({"train.steps": args.steps} if args.steps else {})

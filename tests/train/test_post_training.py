@@ -79,16 +79,19 @@ def rollouts(run):
 
 @pytest.mark.slow
 def test_three_ranks_with_small_micro_batches_give_the_same_run(tmp_path, models, undisturbed):
+    runs = [(name, 1, tmp_path / name) for name in CASES]
+    runs += [(name, 3, tmp_path / f"{name}-context") for name in ("grpo", "distill", "kto-lora")]
+
     def run_all():
-        for name in CASES:
-            run_case(name, tmp_path / name, models, {"train.micro_batch_tokens": 64})
+        for name, context, run in runs:
+            run_case(name, run, models, {"train.micro_batch_tokens": 64, "parallel.context": context})
         return dist.get_world_size()
 
     assert run_ranks(3, run_all) == [3] * 3
-    for name in CASES:
-        for found, expected in zip(figures(tmp_path / name), figures(undisturbed / name), strict=True):
-            assert found == pytest.approx(expected, rel=1e-4, abs=1e-4), name
-        assert rollouts(tmp_path / name) == rollouts(undisturbed / name)
+    for name, _, run in runs:
+        for found, expected in zip(figures(run), figures(undisturbed / name), strict=True):
+            assert found == pytest.approx(expected, rel=1e-4, abs=1e-4), run.name
+        assert rollouts(run) == rollouts(undisturbed / name)
         assert max(logged(undisturbed / name, "grad_norm")) > 0
     assert len(rollouts(undisturbed / "grpo")) == 3 * 3 * 4
     assert max(logged(tmp_path / "grpo", "log_prob_difference")) < 1e-5

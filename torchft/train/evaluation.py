@@ -152,6 +152,7 @@ def evaluate_model(
     with torch.no_grad():
         objective = _saved_objective(saved, dataset, loader, ranks)
         loaded = saved.open()
+        loaded.model.set_recompute("full")  # without a backward, this only takes long sequences in tiles
         results = mean_results(loaded.model, objective, sets, loader, ranks) if sets else {}
     loss, tokens = results.pop("loss", None), results.pop("chosen_tokens", 1)
     if loss is not None and tokens:  # labelled replies may all be bad
