@@ -75,8 +75,10 @@ def add(onto: Tensor | None, x: Tensor) -> Tensor:
 
 def scaled_mm(left: Tensor, right: Tensor) -> Tensor:
     """The matmul of two float8 matrices on the GPU's float8 tensor cores, with a bf16 output."""
-    one = torch.ones((), dtype=torch.float32, device=left.device)
-    return torch._scaled_mm(left, right, one, one, out_dtype=torch.bfloat16)
+    # With scalar scales, a CPU that has AMX takes a kernel of oneDNN's that is 400 times slower.
+    shapes = [(len(left), 1), (1, right.shape[1])] if left.is_cpu else [(), ()]
+    ones = [torch.ones(shape, dtype=torch.float32, device=left.device) for shape in shapes]
+    return torch._scaled_mm(left, right, ones[0], ones[1], out_dtype=torch.bfloat16)
 
 
 def _onednn(left: Tensor, right: Tensor, onto: Tensor | None) -> Tensor:
