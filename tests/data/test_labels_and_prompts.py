@@ -68,11 +68,24 @@ def test_prompts_with_any_columns_and_with_or_without_a_reply():
         {"prompt": [{"role": "user", "content": "Q"}], "label": False},
         {"prompt": "Q", "completion": "A"},
         {"prompt": "Q", "chosen": "A", "rejected": "B"},
+        {"prompt": "Q", "query": "SELECT 1", "response": "1"},
         chat("Q"),
-        chat("Q", "A"),
+        chat("Q", "A", prompt="A title"),
     ]
-    assert texts(records, form="prompts") == [asked("Q")] * 6
+    assert texts([{"prompt": "Sort.", "input": "2 1", "output": "1 2"}], form="prompts") == [
+        asked("Sort.\n\n2 1")
+    ]
+    assert texts(records, form="prompts") == [asked("Q")] * 7
     assert texts([{"task": "Q"}], form="prompts", prompt="{task}?") == [asked("Q?")]
+
+
+def test_prompts_that_are_blank_or_rendered_already_do_not_pass_in_silence(caplog):
+    with pytest.raises(DataError, match="the column prompt is empty in every record"):
+        tokenize([{"prompt": "", "question": "Q"}], form="prompts")
+    tokenize([{"prompt": "Q", "answer": "A"}], form="prompts")
+    assert not caplog.text
+    tokenize([{"prompt": asked("Q")}], form="prompts")
+    assert 'set data.special_tokens = "parse"' in caplog.text
 
 
 def test_a_long_prompt_is_dropped_and_never_cut():

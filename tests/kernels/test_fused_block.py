@@ -22,6 +22,7 @@ from tests.support.llamas import (
     random_llama,
     replies,
 )
+from tests.support.post_training import GRPO
 from tests.support.ranks import run_ranks
 from tests.support.runs import tiny_config, train
 from torchft import Trainer
@@ -129,15 +130,20 @@ def test_token_counts_seeds_and_recomputation_cause_no_recompile(options, monkey
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
-    [{"precision.policy": "bf16-pure"}, {"adapter.dropout": 0.1, "model.quantize": "nf4"}],
-    ids=["full", "qlora"],
+    [
+        {"precision.policy": "bf16-pure"},
+        {"adapter.dropout": 0.1, "model.quantize": "nf4"},
+        GRPO | {"adapter.rank": 4, "grpo.beta": 0.1, "train.steps": 1},
+    ],
+    ids=["full", "qlora", "grpo"],
 )
 def test_a_sharded_run_compiles_nothing_after_the_check(method, tiny_model, tmp_path):
     def run(compiled):
         compile.BACKEND = counter = CompileCounterWithBackend("aot_eager")
         layout = {"compile": compiled, "reshard_after_forward": True, "recompute": "selective"}
         overrides = {f"parallel.{key}": value for key, value in layout.items()} | {"data.eval_fraction": 0.05}
-        with Trainer(tiny_config(tmp_path / str(compiled), tiny_model, overrides | method)) as trainer:
+        config = tiny_config(tmp_path / str(compiled), tiny_model, overrides | method)
+        with Trainer(config, rewards=[lambda reply, _: len(reply)] if config.samples else None) as trainer:
             checked = counter.frame_count
             return [metrics.loss for metrics in trainer.steps()], checked, counter.frame_count
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from benchmarks import planner_objectives
+from tests.support.models import write_tiny_model
 from torchft.cli.main import main
 
 GRPO = ["--train.objective", "grpo"]
@@ -39,3 +40,19 @@ def test_a_distillation_is_planned_within_a_tenth(tmp_path):
     cases = {"distill": planner_objectives.variants(tmp_path)["distill"]}
     for name, estimated, measured in planner_objectives.compare(tmp_path, cases, 1, ["LoRA"]):
         assert estimated == pytest.approx(measured, rel=0.1), name
+
+
+@pytest.mark.slow
+def test_the_advice_has_the_teacher_and_the_replies(tmp_path, capsys):
+    def advice(*flags):
+        assert main(["plan", "--config", "debug.toml", "--data.eval", "none", "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)["overrides"]
+
+    teacher = write_tiny_model(tmp_path)
+    file = teacher / "config.json"
+    file.write_text(
+        json.dumps(json.loads(file.read_text()) | {"intermediate_size": 2**17, "num_hidden_layers": 32})
+    )
+    distill = ["--train.objective", "distill", "--distill.teacher", str(teacher)]
+    assert advice(*distill, "--gpu-memory", "1.5GiB") == {"distill.quantize": "nf4"}
+    assert advice(*GRPO, "--grpo.max_tokens", "1000000", "--gpu-memory", "0.5GiB")["grpo.max_tokens"] < 10**6

@@ -49,8 +49,9 @@ def test_resume_is_bit_identical(tmp_path, tiny_model, settings):
 
 @pytest.mark.parametrize("method", [PURE, MIXED | QLORA], ids=["full", "qlora"])
 def test_recomputation_and_offload_change_no_loss(tmp_path, tiny_model, method):
+    untiled = SMALL | {"train.micro_batch_tokens": 150}  # tiles round differently
     configs = [
-        tiny_config(tmp_path / str(number), tiny_model, SMALL | method | saving)
+        tiny_config(tmp_path / str(number), tiny_model, untiled | method | saving)
         for number, saving in enumerate([{}, SELECTIVE, FULL | RESHARD, OFFLOAD])
     ]
     run_ranks(2, lambda: [train(config) for config in configs])

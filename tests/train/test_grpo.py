@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import signal
 
 import pytest
 import torch.distributed as dist
@@ -11,8 +12,8 @@ from torch import nn
 from tests.support import post_training as data
 from tests.support.data import write_jsonl
 from tests.support.ranks import run_ranks
-from tests.support.runs import logged, saved_tensors, train
-from torchft import ConfigError, DataError, Trainer, UserError
+from tests.support.runs import assert_same_run, logged, saved_tensors, train
+from torchft import ConfigError, DataError, Trainer, TrainingError, UserError
 from torchft.checkpoint.store import find_checkpoint
 from torchft.cli.main import main
 from torchft.metrics.logger import read_json_lines
@@ -80,7 +81,8 @@ def test_it_learns_and_the_best_step_goes_by_the_reward(tmp_path, source, capsys
     rewards = logged(run, "eval_reward")
     assert rewards == logged(run, "eval_reward_a") and rewards[0] < 0.5 and rewards[-1] > 1.2
     assert find_checkpoint(run, best=True).score == -max(rewards)
-    assert str(tmp_path) not in (run / "export" / "README.md").read_text()
+    card = (run / "export" / "README.md").read_text()
+    assert str(tmp_path) not in card and f"eval_reward = {round(rewards[-1], 4)}" in card
 
     kept = read_json_lines(run / "rollouts.jsonl")
     assert len(kept) == 12 * 8 and len({each["prompt"] for each in kept[:8]}) == 1
@@ -99,7 +101,9 @@ def test_ranks_agree_on_a_scorer_that_fails_or_does_not_repeat(tmp_path, source)
         def broken(reply, record):
             return math.nan if dist.get_rank() else 0
 
-        with pytest.raises(UserError, match=r"train_data, index \d: the scorer broken gave nan"):
+        with pytest.raises(
+            UserError, match=r"train_data, index \d: the scorer broken gave nan.*\nThe reply was"
+        ):
             train(config_of(tmp_path / "broken", source), train_data=data.PROMPTS, rewards=[broken])
         noise = random.Random(dist.get_rank())
         steps = train(
@@ -109,6 +113,71 @@ def test_ranks_agree_on_a_scorer_that_fails_or_does_not_repeat(tmp_path, source)
 
     first, second = run_ranks(2, run)
     assert first == second
+
+
+@pytest.mark.slow
+def test_a_model_that_has_diverged_fails_the_run(tmp_path, source):
+    config = config_of(
+        tmp_path, source, {"precision.policy": "fp16-mixed", "optimizer.lr": 1.0, "train.steps": 8}
+    )
+    with pytest.raises(TrainingError, match="not finite"):
+        train(config, train_data=data.PROMPTS, rewards=[data.scattered])
+
+
+@pytest.mark.slow
+def test_the_samplers_rounding_is_not_clipped(tmp_path, source):
+    still = {
+        "optimizer.lr": 0.0,
+        "grpo.iterations": 2,
+        "grpo.epsilon": 1e-4,
+        "precision.policy": "bf16-mixed",
+    }
+    steps = train(config_of(tmp_path, source, still), train_data=data.PROMPTS, rewards=[data.scattered])
+    assert max(x.extra["log_prob_difference"] for x in steps) > 1e-4
+    assert [x.extra["clipped_share"] for x in steps] == [0, 0, 0]
+
+
+@pytest.mark.slow
+def test_a_signal_cuts_the_scoring_and_a_resume_takes_the_step_again(tmp_path, source):
+    def run(name, signal_at=None):
+        calls = []
+
+        def reward(reply, record):
+            calls.append(reply)
+            if len(calls) == signal_at:
+                signal.raise_signal(signal.SIGTERM)
+            return data.scattered(reply, record)
+
+        config = config_of(tmp_path / name, source, {"grpo.generations": 8})
+        with Trainer(config, train_data=data.PROMPTS, rewards=[reward], handle_signals=True) as trainer:
+            trainer.fit()
+        return trainer.state, trainer.step, len(calls)
+
+    assert run("cut", 24 + 1) == ("stopped", 1, 24 + 16)
+    assert (run("cut"), run("calm")) == (("finished", 3, 48), ("finished", 3, 72))
+    assert_same_run(tmp_path / "cut", tmp_path / "calm")
+
+
+@pytest.mark.slow
+def test_eval_scores_a_base_as_its_run_does_also_on_pairs(tmp_path, tiny_model, capsys):
+    (tmp_path / "own.py").write_text("def length(reply, record):\n    return len(reply)\n")
+    file = str(write_jsonl(tmp_path / "pairs.jsonl", data.PAIRS[:2]))
+    keys = {"train.objective": "grpo", "grpo.rewards": f"{tmp_path}/own.py:length", "grpo.max_tokens": 3}
+    overrides = keys | {"grpo.rewards": [keys["grpo.rewards"]], "data.train": file, "data.eval": file}
+    train(config_of(tmp_path / "run", tiny_model, overrides | {"train.steps": 1}))
+    capsys.readouterr()
+    flags = [f"--{key}={value}" for key, value in keys.items()]
+    assert main(["eval", str(tiny_model), "--data", file, "--json", *flags]) == 0
+    assert (
+        json.loads(capsys.readouterr().out)["eval_reward"] == logged(tmp_path / "run", "eval_reward")[0] > 0
+    )
+
+
+def test_a_reward_and_a_held_out_set_cannot_share_a_name(tmp_path):
+    file = str(write_jsonl(tmp_path / "prompts.jsonl", data.PROMPTS))
+    config = config_of(tmp_path / "run", None, {"data.train": file, "data.eval": {"length": file}})
+    with pytest.raises(ConfigError, match="eval_reward_length would be two figures"):
+        Trainer(config, rewards=[data.length])
 
 
 @pytest.mark.slow

@@ -135,9 +135,12 @@ def test_a_reference_that_has_changed_is_refused(tmp_path, models):
 
 @pytest.mark.slow
 def test_the_reference_of_a_run_that_starts_from_another_is_that_one(tmp_path, models, undisturbed):
-    start = {"checkpoint.init_from": str(undisturbed / "distill"), "grpo.iterations": 1}
-    (first,) = run_case("grpo", tmp_path, models, start, stop_at=1)
-    second, _ = run_case("grpo", tmp_path, models, start)
+    def run(start, stop_at=None):
+        overrides = {"checkpoint.init_from": str(start), "grpo.iterations": 1, "run.allow_changes": True}
+        return run_case("grpo", tmp_path / "run", models, overrides, stop_at)
+
+    (first,) = run(start := shutil.copytree(undisturbed / "distill", tmp_path / "start"), 1)
+    second, _ = run(start.rename(tmp_path / "moved"))
     assert first.extra["kl"] < 1e-9 and second.extra["kl"] > 1e-4
 
 
@@ -214,3 +217,19 @@ def test_kto_warns_of_labels_that_are_out_of_balance(tmp_path, caplog):
     config = data.small_config(tmp_path, None, {"train.objective": "kto", "kto.desirable_weight": 2.0})
     Trainer(config, train_data=data.LABELLED).close()
     assert "the good replies weigh 8 in all, and the bad ones 2. Raise kto.undesirable_weight" in caplog.text
+
+
+@pytest.mark.slow
+def test_ktos_baseline_survives_a_resume_under_another_limit(tmp_path, models):
+    """Only the mismatched sequences are longer than that."""
+    sizes = [(40, 1), (1, 40)] * 2
+    records = [
+        {"prompt": str(i) + "x" * a, "completion": "y" * b, "label": i < 2} for i, (a, b) in enumerate(sizes)
+    ]
+    calm, cut = (
+        data.small_config(tmp_path / x, models[0], {"train.objective": "kto"}) for x in ("calm", "cut")
+    )
+    train(calm, train_data=records)
+    train(cut, stop_at=1, train_data=records)
+    train(cut.replace({"data.max_seq_len": 72}), train_data=records)
+    assert_same_run(tmp_path / "calm", tmp_path / "cut")

@@ -75,6 +75,15 @@ class Config(sections.Section):
         keys = ["train.objective", "train.dpo_loss", *_OBJECTIVE_SECTIONS]
         return self.replace(dict.fromkeys(keys + ["data.prompt"] * (self.data.completion is None)))
 
+    def with_eval_defaults(self) -> Self:
+        """A copy in which [eval] has the defaults that depend on the objective."""
+        settings = {"best": self.objective_kind.best}
+        if self.samples:
+            settings |= self.grpo.model_dump(include={"max_tokens", "stop"})
+        return self.replace(
+            {f"eval.{key}": x for key, x in settings.items() if key not in self.eval.model_fields_set}
+        )
+
     def get(self, key: str) -> Any:
         """The value of "section.key", or None."""
         section, _, name = key.partition(".")

@@ -105,10 +105,9 @@ class Dataset:
             extras["label"] = self._cache.labels[[id_]].astype(bool)
         return Example(int(id_), tuple(sequences), extras)
 
-    @property
-    def good_replies(self) -> int:
-        """Of labelled ones."""
-        return int(self._cache.labels[self.ids].sum())
+    def count_good(self, ids: np.ndarray) -> int:
+        """Of labelled replies."""
+        return int(self._cache.labels[ids].sum())
 
     def rows(self) -> Iterator[tuple[str, Row]]:
         """The records that the examples come from, with their places. They are read again."""
@@ -181,7 +180,8 @@ class Dataset:
         sizes += [f"{supervised:,} supervised"] * (self.form != "prompts")
         notes = [f"{count:,} {COUNTS[key]}" for key, count in self.counts.items()]
         if self.form == "labelled":
-            notes.insert(0, f"{self.good_replies:,} good and {len(self.ids) - self.good_replies:,} bad")
+            good = self.count_good(self.ids)
+            notes.insert(0, f"{good:,} good and {len(self.ids) - good:,} bad")
         return "; ".join([", ".join(sizes), *notes])
 
     def _sequences(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -330,6 +330,6 @@ def _report_notes(counts: Counter[str], name: str) -> None:
             logger.log(level, "%s: nothing reads %s", name, ", ".join(listed + ["..."] * (len(keys) > 20)))
     if count := counts["spells_special"]:
         logger.warning(
-            f"{name}: {count:,} records spell a special token, which is learned as "
+            f"{name}: {count:,} records spell a special token, which is kept as "
             'plain text. If they are chats that are rendered already, set data.special_tokens = "parse"'
         )

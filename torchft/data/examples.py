@@ -138,6 +138,7 @@ class RecordEncoder:
         _, ids, _ = self._prompts.split(record)
         if len(ids) <= self._config.max_seq_len:
             block.add(array("I", ids), bytearray(len(ids)))
+            block.counts.update(self._prompts.notes)
             block.labels.append(zlib.crc32(json.dumps(record, default=str).encode()))
         elif self._config.overlong == "error":
             raise self._too_long(len(ids))

@@ -17,9 +17,9 @@ class Mismatched(Dataset):
     That depends on the data alone, so the reference's log-probabilities can be computed up front.
     """
 
-    def __init__(self, dataset: Dataset, max_seq_len: int) -> None:
+    def __init__(self, dataset: Dataset, most_tokens: int) -> None:
         super().__init__(dataset._cache, dataset._order, split_off=True)
-        self._max_seq_len = max_seq_len
+        self._most_tokens = most_tokens
 
     def example(self, id_: int) -> Example:
         own, position = super().example(id_), int(np.searchsorted(self.ids, id_))
@@ -31,7 +31,7 @@ class Mismatched(Dataset):
             if not np.array_equal(other, prompt):
                 break
         tokens, mask = np.append(prompt, reply), np.append(np.zeros(len(prompt), bool), supervised)
-        sequence = TokenSequence(tokens[: self._max_seq_len], mask[: self._max_seq_len])
+        sequence = TokenSequence(tokens[: self._most_tokens], mask[: self._most_tokens])
         return Example(own.id, (sequence,), own.extras)
 
     def index(self, ids: Sequence[int] | np.ndarray) -> SequenceIndex:

@@ -2,17 +2,19 @@
 
 import logging
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 from torchft.config.objectives import Form
 from torchft.config.sections import DataConfig
 from torchft.data.columns import ColumnPattern
 from torchft.data.file_formats import Row, record_of
-from torchft.data.records import Content, Document, PlainText, RecordReader, Tokenized
+from torchft.data.records import BLANK, Content, Document, PlainText, RecordReader, Tokenized
 from torchft.errors import BadRecordError
-from torchft.tokenizer.chat_masks import Chat
+from torchft.tokenizer.chat_masks import UNREAD, Chat
 from torchft.tokenizer.messages import Conversation, Fields, fields_of
 from torchft.tokenizer.tokenizer import Tokenizer
 
@@ -48,7 +50,9 @@ class PromptReader:
             config = config.model_copy(update={"completion": "{completion}"})  # which a record may lack
         forms: list[Form] = ["pairs", "single"] if form == "pairs" else ["single", "pairs"]
         self._readers = [_Reader(config, template_words=words, form=each) for each in forms]
+        self._has_free_columns = form == "prompts"  # which are for scorers, whatever their names
         self._warned_of_tools = False
+        self.notes: set[str] = set()  # on the last record's prompt
 
     def read(self, place: str, row: Row) -> Prompt:
         try:
@@ -80,15 +84,31 @@ class PromptReader:
 
     def _content(self, fields: Fields) -> Content:
         """Of a pair, the chosen side."""
+        readings = list(self._readings(fields)) or [self._readers[0].read(fields)]  # for its error
+        contents, notes = readings[0] if self._skips_prompt(readings[-1][1]) else readings[-1]
+        blank_replies = {BLANK + column for column in _REPLY_COLUMNS.values()}
+        self.notes = {note for note in notes - blank_replies if not note.startswith(UNREAD)}
+        return contents[0]
+
+    def _readings(self, fields: Fields) -> Iterator[tuple[list[Content], set[str]]]:
+        """The ways to read a record, with and then without a reply, up to the first that will do."""
         unanswered = [{reply: ""} | fields for prompt, reply in _REPLY_COLUMNS.items() if prompt in fields]
         has_prompt = fields.get("prompt") or fields.get("instruction")  # then `text` is just another column
-        for record in [fields, *unanswered]:
-            for reader in self._readers:
-                with suppress(BadRecordError):
-                    content = reader.read(record)[0][0]
-                    if not (has_prompt and isinstance(content, Document)):
-                        return content
-        return self._readers[0].read(fields)[0][0]  # for its error
+        for record, reader in product([fields, *unanswered], self._readers):
+            with suppress(BadRecordError):
+                contents, notes = reader.read(record)
+                if not (has_prompt and isinstance(contents[0], Document)):
+                    yield contents, notes
+                    if not self._skips_prompt(notes):
+                        return
+
+    def _skips_prompt(self, notes: set[str]) -> bool:
+        return self._has_free_columns and f"{UNREAD}the column prompt" in notes
+
+    def _encode(self, prompt: Conversation | str) -> list[int]:
+        ids, notes = self._chat.encode_prompt(prompt)
+        self.notes |= notes
+        return ids
 
     def _split(self, content: Content) -> tuple[list[int], str | None]:
         match content:
@@ -102,15 +122,15 @@ class PromptReader:
                         replace(content, turns=[*turns[:-1], last]), "last_turn"
                     )
                     _, reference = self._split_tokens(list(whole.ids), list(map(bool, whole.mask)))
-                return self._chat.prompt_ids(replace(content, turns=turns[:-1])), reference or None
+                return self._encode(replace(content, turns=turns[:-1])), reference or None
             case Conversation():
-                return self._chat.prompt_ids(content), None
+                return self._encode(content), None
             case PlainText([*parts, (reply, True)]) if parts:
-                return self._chat.prompt_ids("".join(text for text, _ in parts)), reply or None
+                return self._encode("".join(text for text, _ in parts)), reply or None
             case PlainText(parts):
-                return self._chat.prompt_ids("".join(text for text, _ in parts)), None
+                return self._encode("".join(text for text, _ in parts)), None
             case Document(text):
-                return self._chat.prompt_ids(text), None
+                return self._encode(text), None
             case Tokenized(ids, supervised):
                 if stray := [id_ for id_ in ids if not 0 <= id_ < self._tokenizer.vocab_size]:
                     raise BadRecordError(f"input_ids has {stray[0]}, which this model's tokenizer lacks")

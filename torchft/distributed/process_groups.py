@@ -5,7 +5,7 @@ import socket
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torchft.config import ParallelConfig
 from torchft.distributed.device import claim_device
 from torchft.distributed.mesh import Mesh
-from torchft.distributed.ranks import MIN_JOIN_TIMEOUT, Ranks, heartbeat, raise_open_file_limit
+from torchft.distributed.ranks import MIN_JOIN_TIMEOUT, Ranks, raise_open_file_limit
 from torchft.errors import ConfigError, TrainingError, UserError
 from torchft.torch_private import clear_sharding_cache
 
@@ -42,6 +42,7 @@ class World:
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
             self.ranks = Ranks(self.timeout, alone=backend == "fake")
             self._stack.callback(self.ranks.close)
+            self.slow_phase = self.ranks.slow_phase
             # Ranks that disagreed on these would wait for each other in different groups.
             self.check_same(
                 {"parallel.replicate": config.replicate, "parallel.cpu_offload": config.cpu_offload}
@@ -58,22 +59,6 @@ class World:
     def close(self) -> None:
         """Destroy the groups that were made here, and leave the caller's."""
         self._stack.close()
-
-    @contextmanager
-    def slow_phase(self) -> Iterator[None]:
-        """`ranks.sync_errors()` for slow work: the timeout applies only to a rank whose heartbeat stops.
-
-        The block must not use `self.ranks`, or contain another `slow_phase()`.
-        """
-        failure = None
-        with heartbeat(self.ranks) if self.ranks.size > 1 else nullcontext():
-            try:
-                yield
-            except Exception as error:
-                failure = error
-        with self.ranks.sync_errors():
-            if failure is not None:
-                raise failure
 
     def check_same(self, facts: Mapping[str, object]) -> None:
         """Fail on all ranks, naming the keys, unless every rank has the same facts."""

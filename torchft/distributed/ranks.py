@@ -4,7 +4,7 @@ import resource
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -95,9 +95,25 @@ class Ranks:
             dist.destroy_process_group(self.group)
         self.group = None
 
+    @contextmanager
+    def slow_phase(self) -> Iterator[None]:
+        """`sync_errors()` for slow work: the timeout applies only to a rank whose heartbeat stops.
+
+        The block must not use these ranks, or contain another `slow_phase()`.
+        """
+        failure = None
+        with _heartbeat(self) if self.size > 1 else nullcontext():
+            try:
+                yield
+            except Exception as error:
+                failure = error
+        with self.sync_errors():
+            if failure is not None:
+                raise failure
+
 
 @contextmanager
-def heartbeat(ranks: Ranks) -> Iterator[None]:
+def _heartbeat(ranks: Ranks) -> Iterator[None]:
     """Run short collectives on `ranks` from a thread, until every rank has left the block.
 
     The timeout then applies to each beat and not to the block, which tells a slow rank from a lost one.

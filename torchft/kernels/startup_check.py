@@ -33,7 +33,7 @@ from torchft.model.batch import Paths, make_batch, trace_paths
 from torchft.model.generation import Budget, Request, run_requests
 from torchft.model.head import Head
 from torchft.model.kv_cache import GROWTH
-from torchft.model.lora import cast_weights, linears, use_float8
+from torchft.model.lora import adapter_off, cast_weights, linears, use_float8
 from torchft.model.moe import Experts, MoE
 from torchft.model.rope import query_scale, rotation
 from torchft.model.sampling import Sampling
@@ -74,6 +74,7 @@ class Checks:
     dtype: torch.dtype
     tokens: int = FEW_TOKENS  # Inductor tunes a graph for the size that it first sees
     inference: bool = True  # whether the run has no-grad passes, which compile to separate graphs
+    adapter_off: bool = False  # whether some of those are without the adapter, which is one more graph
 
     def attention(self, kernel: AttentionKernel) -> str | None:
         args, random = self.args, self._random()
@@ -141,6 +142,9 @@ class Checks:
             if self.inference:
                 with torch.no_grad():
                     results["the result without gradients"] = block.eval()(leaf.detach(), context, kernel)
+            if self.adapter_off:
+                with torch.no_grad(), adapter_off(block):
+                    results["the result without the adapter"] = block.eval()(leaf.detach(), context, kernel)
             return results
 
         return self._compare(partial(run, kernel, attention), partial(run, None, plain_attention))

@@ -173,13 +173,17 @@ class Plan(Layout):
             yield from ({"precision.policy": name} for name in narrower)
         if config.optimizer.name == "adamw":
             yield {"optimizer.name": "adamw8bit"}
+        if job.teacher and not job.teacher.quantized:
+            yield {"distill.quantize": "nf4"}
         if config.adapter:
             yield {"model.quantize": "nf4"}
         if job.device_type == "cuda":
             yield {"parallel.cpu_offload": True}
         if config.adapter is None:
             yield from ({"adapter.rank": 16}, {"adapter.rank": 16, "model.quantize": "nf4"})
-        yield from ({"data.max_seq_len": length} for length in _halvings(job.longest))
+        lengths = {"data.max_seq_len": job.longest, "grpo.max_tokens": job.sampled_tokens}
+        shorter = [(length, key) for key, longest in lengths.items() for length in _halvings(longest)]
+        yield from ({key: length} for length, key in sorted(shorter, reverse=True))
 
     def _is_enough(self, remedies: list[Overrides]) -> bool:
         job, overrides = self.job, reduce(or_, remedies)
@@ -188,6 +192,8 @@ class Plan(Layout):
         changed = replace(
             job, config=config, policy=policy, longest=min(job.longest, config.data.max_seq_len)
         )
+        if job.teacher and config.distill.quantize:
+            changed = replace(changed, teacher=replace(job.teacher, quantized=True))
         newly_offloaded = 0 if job.config.parallel.cpu_offload else changed.offloaded_bytes
         host_has_room = newly_offloaded <= _HOST_PER_DEVICE_BYTE * job.device_bytes
         return host_has_room and Plan.of(changed).peak_bytes <= self._limit

@@ -46,7 +46,7 @@ class Console:
         parts += [f"{metrics.tokens_per_s:,.0f} tokens/s", f"{metrics.peak_memory_bytes / 2**30:.2f} GiB"]
         if self._live is None:
             parts.append(self._left)
-        if metrics.computed_tokens < metrics.tokens:
+        if 0 < metrics.computed_tokens < metrics.tokens:
             parts.append(f"{1 - metrics.computed_tokens / metrics.tokens:.0%} shared")
         if metrics.expert_load:
             parts.append(f"busiest expert {max(metrics.expert_load.values()):.1f}x")

@@ -88,11 +88,13 @@ class Scorer:
             result = self.function(reply, deepcopy(record))
         except (Exception, SystemExit) as error:  # as from a reply's code, which a scorer may run
             cause = f"{type(error).__name__}: {error}"
-            raise UserError(f"{place}: the scorer {self.name} failed with {cause}") from error
+            raise UserError(f"{place}: the scorer {self.name} failed with {cause}{_on(reply)}") from error
         with suppress(TypeError, ValueError, OverflowError, RuntimeError):
             if math.isfinite(result):
                 return float(result)
-        raise UserError(f"{place}: the scorer {self.name} gave {result!r:.60}, and not a finite number")
+        raise UserError(
+            f"{place}: the scorer {self.name} gave {result!r:.60}, and not a finite number{_on(reply)}"
+        )
 
 
 class Rewards:
@@ -158,6 +160,10 @@ def _run_file(file: Path) -> ModuleType:
     except (Exception, SystemExit) as error:
         raise ConfigError(f"the scorer's file {file} failed with {type(error).__name__}: {error}") from error
     return module
+
+
+def _on(reply: str) -> str:
+    return f"\nThe reply was {reply!r:.300}"
 
 
 def _answer(text: str) -> str:

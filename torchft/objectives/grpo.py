@@ -16,7 +16,7 @@ def group_advantages(rewards: np.ndarray, scale: bool) -> np.ndarray:
 
 
 class GRPOObjective:
-    """A sequence has its "advantage". A target has the "sampled" log-probability, and the "reference"."""
+    """A sequence has its "advantage". A target has log-probabilities: "sampled", "old" and "reference"."""
 
     on_policy = True  # the weights are still those that sampled the replies
 
@@ -30,19 +30,18 @@ class GRPOObjective:
         return head.log_probs(self._config.temperature)
 
     def __call__(self, batch: MicroBatch, head: Head) -> dict[str, Tensor]:
-        config, log_probs, sampled = self._config, self.log_probs(batch, head), batch.target_extras["sampled"]
+        config, log_probs, given = self._config, self.log_probs(batch, head), batch.target_extras
         advantages = batch.extras["advantage"][batch.target_sequences]
-        # On policy the ratio is 1, so that the sampler's rounding stays out of the gradient.
-        ratios = (log_probs - (log_probs.detach() if self.on_policy else sampled)).exp()
+        ratios = (log_probs - (log_probs.detach() if self.on_policy else given["old"])).exp()
         bounded = ratios.clamp(1 - config.epsilon, 1 + (config.epsilon_high or config.epsilon))
         values = {"loss": -torch.minimum(ratios * advantages, bounded * advantages)}
         if config.beta:
-            gaps = batch.target_extras["reference"] - log_probs
+            gaps = given["reference"] - log_probs
             # The ratio makes this estimate's gradient that of the divergence itself.
             values["kl"] = (gaps.expm1() - gaps) * ratios
             values["loss"] = values["loss"] + config.beta * values["kl"]
         if self.on_policy:
-            values["log_prob_difference"] = (log_probs - sampled).abs()
+            values["log_prob_difference"] = (log_probs - given["sampled"]).abs()
         else:
             values["clipped_share"] = bounded * advantages < ratios * advantages
         return {name: (each * batch.target_weights).double().sum() for name, each in values.items()}

@@ -104,6 +104,8 @@ def _facts(saved: SavedModel) -> dict[str, Any]:
     facts["revision"] = source.revision
     if checkpoint and saved.metadata:
         losses = {"loss": saved.metadata.loss, "eval_loss": saved.metadata.eval_loss}
+        if saved.metadata.config.samples:  # whose loss says nothing. A checkpoint's score is negated
+            losses = {f"eval_{saved.metadata.best_metric}": checkpoint.score and -checkpoint.score}
         facts |= {"step": checkpoint.step} | {key: loss and round(loss, 4) for key, loss in losses.items()}
     return {key: value for key, value in facts.items() if value is not None}
 

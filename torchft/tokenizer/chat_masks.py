@@ -59,14 +59,17 @@ class Chat:
         return [id_ for id_ in dict.fromkeys([*ends, self._tokenizer.eos_id]) if id_ is not None]
 
     def prompt_ids(self, prompt: Conversation | Sequence[Message] | str) -> list[int]:
-        """What the model continues: a text, or a chat up to its next reply, as text if it has no template."""
+        return self.encode_prompt(prompt)[0]
+
+    def encode_prompt(self, prompt: Conversation | Sequence[Message] | str) -> tuple[list[int], set[str]]:
+        """With its notes: a text, or a chat up to its next reply, as text if it has no template."""
         if not isinstance(prompt, Conversation | str):
             prompt = Conversation(read_turns(list(prompt)))
         if isinstance(prompt, Conversation) and not self._templates:
             prompt = "".join(turn.message["content"] for turn in prompt.turns)
         if isinstance(prompt, str):
-            ids = _encode(self._plain_encoder, self._plain_encoder.escape(prompt), []).ids
-            return [*(id_ for id_ in self._tokenizer.start_ids if id_ not in ids[:1]), *ids]
+            ids, _, notes = _encode(self._plain_encoder, self._plain_encoder.escape(prompt), [])
+            return [*(id_ for id_ in self._tokenizer.start_ids if id_ not in ids[:1]), *ids], notes
         escape, template = self._chat_encoder.escape, self._template(has_tools=bool(prompt.tools))
         messages = [self._message(turn, template, set()) for turn in prompt.turns]
         render = partial(template.render, tools=escape(prompt.tools), arguments=escape(prompt.template_args))
@@ -74,7 +77,8 @@ class Chat:
             text = render(messages, prompt=True)
         except BadRecordError:
             text = render(_with_plain_call_ids(messages), prompt=True)
-        return _encode(self._chat_encoder, text, []).ids.tolist()
+        ids, _, notes = _encode(self._chat_encoder, text, [])
+        return ids.tolist(), notes
 
     def encode_conversation(
         self, chat: Conversation, train_on: str, most_tokens: int | None = None

@@ -306,7 +306,8 @@ class Run:
             world.device,
             policy.compute,
             tokens=min(max(tokens, FEW_TOKENS), _MOST_CHECKED_TOKENS),
-            inference=self.datasets.eval is not None or self._prepares or config.grpo.beta > 0,
+            inference=self.datasets.eval is not None or self._prepares or config.samples,
+            adapter_off=config.grpo.beta > 0 and config.adapter is not None,
         )
         rounds_on_device = rounds_stochastically(policy) and not (
             custom_optimizer or config.parallel.cpu_offload

@@ -3,7 +3,8 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any, cast
@@ -15,7 +16,7 @@ from torchft.data.dataset import Dataset, open_dataset
 from torchft.data.loader import Batch, Loader
 from torchft.distributed.device import claim_device
 from torchft.distributed.ranks import Ranks
-from torchft.errors import UserError
+from torchft.errors import DataError, UserError
 from torchft.metrics.logger import EvalMetrics
 from torchft.metrics.progress_bar import show_progress
 from torchft.metrics.scorers import Rewards
@@ -135,7 +136,8 @@ def evaluate_model(
 
     "loss" is the mean cross-entropy: of preferences, that of the preferred replies. Prompts alone have none.
     """
-    config = saved.spec.config
+    config = saved.spec.config.with_eval_defaults()
+    saved = replace(saved, spec=replace(saved.spec, config=config))
     read = partial(open_dataset, paths, config.data, saved.spec.tokenizer)
     dataset = read(form=config.objective_kind.form)
     logger.info("data: %s", dataset.summary())
@@ -145,10 +147,10 @@ def evaluate_model(
     loader = Loader(ranks.rank, ranks.size, budget, share, config.run.seed, claim_device(), long_after)
     rewards = Rewards(config.grpo) if config.grpo.rewards else None
     scoring = Scoring(saved.spec, {"": dataset}, rewards) if config.eval.metrics or rewards else None
-    has_loss = not config.samples or _has_replies(saved, dataset)
-    if scoring is None and not has_loss:
+    answered = _with_replies(saved, dataset, read) if config.samples else dataset
+    if scoring is None and answered is None:
         raise UserError("prompts alone have no loss: name a scorer, as in --eval.metrics FILE.py:FUNCTION")
-    sets = {"": loader.one_pass(read() if config.samples else dataset)} if has_loss else {}
+    sets = {"": loader.one_pass(answered)} if answered else {}
     with torch.no_grad():
         objective = _saved_objective(saved, dataset, loader, ranks)
         loaded = saved.open()
@@ -165,11 +167,13 @@ def evaluate_model(
     return results | means, len(dataset.ids), lines
 
 
-def _has_replies(saved: SavedModel, prompts: Dataset) -> bool:
+def _with_replies(saved: SavedModel, prompts: Dataset, read: Callable[[], Dataset]) -> Dataset | None:
+    """The same records as supervised training reads them, if each has one reply."""
     data, reader = saved.spec.config.data, prompt_reader(saved.spec)
-    return bool(data.completion or not data.prompt) and all(
-        reader.read(*row).reference for row in prompts.rows()
-    )
+    if (data.completion or not data.prompt) and all(reader.read(*row).reference for row in prompts.rows()):
+        with suppress(DataError):  # pairs have two
+            return read()
+    return None
 
 
 def _saved_objective(saved: SavedModel, dataset: Dataset, loader: Loader, ranks: Ranks) -> Objective:

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import nn
 
 from torchft.checkpoint.reader import TensorReader
 from torchft.checkpoint.store import find_checkpoint
@@ -89,19 +91,19 @@ class GRPO(Method):
             )
         return facts
 
-    def steps(self, numbers: range) -> Iterator[Callable[[float], Step]]:
+    def steps(self, numbers: range, check_stop: CheckStop) -> Iterator[Callable[[float], Step]]:
         run = self._run
         ids = step_ids(run.datasets.train, run.progress.position, run.config.train.global_batch_size)
-        return (partial(self._sample_and_train, number, next(ids)) for number in numbers)
+        return (partial(self._sample_and_train, number, next(ids), check_stop) for number in numbers)
 
     def evaluate(self, check_stop: CheckStop) -> dict[str, float]:
         return {}  # prompts have no loss
 
-    def _sample_and_train(self, step: int, ids: np.ndarray, lr_factor: float) -> Step:
+    def _sample_and_train(self, step: int, ids: np.ndarray, check_stop: CheckStop, lr_factor: float) -> Step:
         run, config, began = self._run, self._config, time.perf_counter()
-        prompts, replies, texts = self._sample(step, ids)
+        prompts, replies, texts = self._sample(step, ids, check_stop)
         sampled = time.perf_counter()
-        scores = score_replies(self.rewards.scorers, prompts, texts, run.world.ranks)
+        scores = score_replies(self.rewards.scorers, prompts, texts, run.world.ranks, check_stop)
         scores = [self.rewards.with_total(each) for each in scores]
         seconds = {"sampling_seconds": sampled - began, "scoring_seconds": time.perf_counter() - sampled}
 
@@ -112,7 +114,10 @@ class GRPO(Method):
         # With no advantage and no penalty, a reply would add nothing to the gradient.
         trained = np.flatnonzero((supervised > 0) & ((advantages.ravel() != 0) | (config.beta > 0)))
         examples = [_example(index, replies[index], advantages.flat[index]) for index in trained.tolist()]
-        result = self._train(examples, supervised, step, lr_factor)
+        if all(np.isfinite(reply.log_probs).all() for reply in replies):
+            result = self._train(examples, supervised, step, lr_factor)
+        else:  # a model that has diverged gives equal replies, which would pass for a step without signal
+            result = replace(self._without_update(lr_factor), loss=np.nan)
         self._warn_if_quiet(not examples)
 
         kept = zip(prompts, replies, texts, scores, advantages[: config.log_groups].flat, strict=False)
@@ -127,7 +132,9 @@ class GRPO(Method):
         tokens = sum(len(prompt.ids) for prompt in prompts) + int(lengths.sum())
         return Step(result, len(ids), tokens, int(supervised.sum()))
 
-    def _sample(self, step: int, ids: np.ndarray) -> tuple[list[Prompt], list[Request], list[str]]:
+    def _sample(
+        self, step: int, ids: np.ndarray, check_stop: CheckStop
+    ) -> tuple[list[Prompt], list[Request], list[str]]:
         """Each reply's prompt, tokens and text, group after group. The KV cache is gone when this returns."""
         run, config = self._run, self._config
         read = (self._reader.read(*self._rows[id_]) for id_ in ids.tolist())
@@ -135,7 +142,7 @@ class GRPO(Method):
         # By its place in the step, and not its record, which a mix of data may draw twice.
         seeds = [derive_seed(run.config.run.seed, "reply", step, index) for index in range(len(prompts))]
         options = Options(config.max_tokens, config.temperature, stop=config.stop, measured=True)
-        with generating(run) as generator:
+        with generating(run, check_stop) as generator:
             replies = generator.complete([prompt.ids for prompt in prompts], options, seeds)
         return prompts, replies, [generator.text(reply, options) for reply in replies]
 
@@ -150,7 +157,10 @@ class GRPO(Method):
         share = int(batch.supervised_tokens.sum()) / int(supervised.sum())
         batch = replace(batch, supervised_tokens=supervised)
         if self._config.beta:
-            self._add_reference(batch)
+            with nullcontext() if self._reference else adapter_off(run.engine.model):
+                self._add_log_probs(batch, "reference", self._reference or run.engine.model)
+        if self._config.iterations > 1:  # not the sampler's, whose rounding would be clipped as a change
+            self._add_log_probs(batch, "old", run.engine.model)
         results: list[StepResult] = []
         while len(results) < self._config.iterations and not (results and results[-1].skipped):
             self.objective.on_policy = not results
@@ -180,23 +190,22 @@ class GRPO(Method):
             expert_load={},
         )
 
-    def _add_reference(self, batch: Batch) -> None:
+    def _add_log_probs(self, batch: Batch, name: str, model: nn.Module) -> None:
         """Once, for all the step's updates."""
-        engine, device = self._run.engine, self._run.world.device
-        model = self._reference or engine.model
-        with engine.inference(), nullcontext() if self._reference else adapter_off(model):
+        with self._run.engine.inference():
             for micro_batch in batch.micro_batches:
-                micro_batch.target_extras["reference"] = model(
-                    micro_batch.to(device), self.objective.log_probs
-                )
+                on_device = micro_batch.to(self._run.world.device)
+                micro_batch.target_extras[name] = model(on_device, self.objective.log_probs)
 
     def _starting_weights(self) -> Weights:
         """No checkpoint of this run holds them, so a resume reads them again."""
         run = self._run
-        if run.config.adapter or run.started_from is None:
+        if run.config.adapter or (path := run.started_from) is None:
             return ResizedWeights(open_base(run.spec), run.spec.args.vocab_size)
+        if not Path(path).exists():  # it may have moved. The fingerprint will tell
+            path = run.config.checkpoint.init_from or path
         try:
-            checkpoint = find_checkpoint(run.started_from)
+            checkpoint = find_checkpoint(path)
         except CheckpointError as error:
             raise CheckpointError(f"grpo.beta needs the weights that the run started from: {error}") from None
         verify_parts(checkpoint, ["model"])

@@ -47,8 +47,11 @@ class Method:
         """Load other models. Returns what the run depends on beyond its config, for a resume to compare."""
         return {}
 
-    def steps(self, numbers: range) -> Iterator[Callable[[float], Step]]:
-        """For each step, the function that takes it, given the schedule's factor of the learning rate."""
+    def steps(self, numbers: range, check_stop: CheckStop) -> Iterator[Callable[[float], Step]]:
+        """For each step, the function that takes it, given the schedule's factor of the learning rate.
+
+        A step may call `check_stop` until it has changed something.
+        """
         run = self._run
         source = run.datasets.train, run.progress.position, run.config.train.global_batch_size
         for batch, ids in zip(run.loader.steps(*source, numbers), step_ids(*source), strict=False):

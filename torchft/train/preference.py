@@ -36,15 +36,18 @@ class KTO(Preference):
 
     def open_data(self) -> dict[str, Dataset]:
         config, datasets = self._run.config, super().open_data()
-        count = datasets["train"].good_replies
+        count = datasets["train"].count_good(epoch := datasets["train"].order(1))
         good = count * config.kto.desirable_weight
-        bad = (len(datasets["train"].ids) - count) * config.kto.undesirable_weight
+        bad = (len(epoch) - count) * config.kto.undesirable_weight
         if max(good, bad) > _MOST_IMBALANCE * min(good, bad):
             rarer = "desirable" if good < bad else "undesirable"
             fix = f"Raise kto.{rarer}_weight" if good and bad else f"Add {rarer} replies"
             logger.warning(f"the good replies weigh {good:,g} in all, and the bad ones {bad:,g}. {fix}")
+        # Not data.max_seq_len, which may change on a resume, when the reference is already measured.
+        args = self._run.args
         self._mismatched = {
-            name: Mismatched(data, config.data.max_seq_len) for name, data in datasets.items()
+            name: Mismatched(data, args.max_positions if args else data.longest)
+            for name, data in datasets.items()
         }
         return datasets | {f"{name}_mismatched": data for name, data in self._mismatched.items()}
 

@@ -59,8 +59,4 @@ def with_objective_defaults(config: Config) -> Config:
             f"adapter.dropout is turned off for {config.train.objective.upper()}, whose "
             f"{'replies are sampled' if config.samples else 'reference is measured'} without it"
         )
-    settings = {"best": kind.best}
-    if config.samples:
-        settings |= config.grpo.model_dump(include={"max_tokens", "stop"})
-    unset = {f"eval.{key}": x for key, x in settings.items() if key not in config.eval.model_fields_set}
-    return config.replace(defaults | unset)
+    return config.replace(defaults).with_eval_defaults()

@@ -1,6 +1,7 @@
 """Task metrics: the model answers the held-out records, and scorers judge the replies."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from statistics import fmean
@@ -35,6 +36,10 @@ class Scoring:
         self._rewards = rewards
         self._options = Options(config.max_tokens, stop=config.stop)
         self._sets = [name for name in sets if name]
+        metrics = [*self._scorers, *["reward"] * bool(rewards)]
+        fields = Counter(metric_name(each, name) for each in metrics for name in ["", *self._sets])
+        if twice := [field for field, count in fields.items() if count > 1]:
+            raise ConfigError(f"eval_{twice[0]} would be two figures: rename a scorer, or a set of data.eval")
         self._prompts = [(name, reader.read(*row)) for name, data in sets.items() for row in data.rows()]
         prompts = [prompt for _, prompt in self._prompts]
         check_references(self._scorers.values(), prompts, "held-out")
@@ -102,7 +107,7 @@ def score_replies(
     mine, stride = [], _SCORED_AT_ONCE * ranks.size
     for start in range(0, len(replies), stride):
         check_stop()
-        with ranks.sync_errors():
+        with ranks.slow_phase():  # a scorer may ask a judge, or run a program
             for index in range(start + ranks.rank, min(start + stride, len(replies)), ranks.size):
                 place, record, _, reference = prompts[index]
                 scores = {

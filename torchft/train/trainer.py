@@ -128,15 +128,16 @@ class Trainer:
         with self._recording_failure():
             self._begin()
             self._timed_from = time.perf_counter()
-            for take_step in run.method.steps(range(self.step + 1, self.total_steps + 1)):
-                if self._is_out_of_patience or self._must_stop():
-                    break
-                metrics = self._train_step(take_step)
-                if self._evaluation_is_due():
-                    self._save_and_evaluate(metrics)
-                run.checkpointer.manager.poll()
-                self._save_if_due()
-                yield metrics
+            with self._stoppable("the step", lambda: self._stop.signalled) as check_stop:
+                for take_step in run.method.steps(range(self.step + 1, self.total_steps + 1), check_stop):
+                    if self._is_out_of_patience or self._must_stop():
+                        break
+                    metrics = self._train_step(take_step)
+                    if self._evaluation_is_due():
+                        self._save_and_evaluate(metrics)
+                    run.checkpointer.manager.poll()
+                    self._save_if_due()
+                    yield metrics
             self._end()
 
     def generate(
@@ -231,9 +232,9 @@ class Trainer:
         )
 
     @contextmanager
-    def _stoppable(self, phase: str) -> Iterator[CheckStop]:
+    def _stoppable(self, phase: str, cut_if: Callable[[], bool] | None = None) -> Iterator[CheckStop]:
         """For a long phase, which calls what this yields as it goes, on all ranks together."""
-        must_cut = self._stop.for_phase(self._run.checkpointer.seconds_to_save)
+        must_cut = cut_if or self._stop.for_phase(self._run.checkpointer.seconds_to_save)
 
         def check_stop() -> None:
             if self._any_rank(must_cut()):
