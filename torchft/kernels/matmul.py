@@ -1,6 +1,7 @@
 """Matmuls that use the fastest backend for their device. None of them is differentiable."""
 
 import os
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -75,10 +76,11 @@ def add(onto: Tensor | None, x: Tensor) -> Tensor:
 
 def scaled_mm(left: Tensor, right: Tensor) -> Tensor:
     """The matmul of two float8 matrices on the GPU's float8 tensor cores, with a bf16 output."""
-    # With scalar scales, a CPU that has AMX takes a kernel of oneDNN's that is 400 times slower.
-    shapes = [(len(left), 1), (1, right.shape[1])] if left.is_cpu else [(), ()]
-    ones = [torch.ones(shape, dtype=torch.float32, device=left.device) for shape in shapes]
-    return torch._scaled_mm(left, right, ones[0], ones[1], out_dtype=torch.bfloat16)
+    one = torch.ones((), dtype=torch.float32, device=left.device)
+    # A CPU with AMX would take a kernel of oneDNN's that is 400 times slower than torch's own.
+    on_cpu = left.is_cpu and not torch.compiler.is_compiling()
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None) if on_cpu else nullcontext():
+        return torch._scaled_mm(left, right, one, one, out_dtype=torch.bfloat16)
 
 
 def _onednn(left: Tensor, right: Tensor, onto: Tensor | None) -> Tensor:
