@@ -4,6 +4,7 @@ import json
 import math
 import random
 import signal
+import time
 
 import pytest
 import torch.distributed as dist
@@ -16,9 +17,14 @@ from tests.support.runs import assert_same_run, logged, saved_tensors, train
 from torchft import ConfigError, DataError, Trainer, TrainingError, UserError
 from torchft.checkpoint.store import find_checkpoint
 from torchft.cli.main import main
+from torchft.config import ParallelConfig
+from torchft.data.prompts import Prompt
+from torchft.distributed.process_groups import World
 from torchft.metrics.logger import read_json_lines
+from torchft.metrics.scorers import Scorer
 from torchft.objectives.grpo import GRPOObjective
 from torchft.objectives.sft import SupervisedObjective
+from torchft.train.scoring import score_replies
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +119,17 @@ def test_ranks_agree_on_a_scorer_that_fails_or_does_not_repeat(tmp_path, source)
 
     first, second = run_ranks(2, run)
     assert first == second
+
+
+@pytest.mark.slow
+def test_a_scorer_may_outlast_the_timeout():
+    def score():
+        dist.barrier()
+        ranks = World(ParallelConfig(timeout_seconds=1.5)).ranks
+        judge = Scorer("judge", lambda reply, _: time.sleep(2 * ranks.rank) or len(reply))
+        return score_replies({"judge": judge}, [Prompt("", {}, [], None)] * 2, ["a", "bc"], ranks)
+
+    assert run_ranks(2, score) == [[{"judge": 1}, {"judge": 2}]] * 2
 
 
 @pytest.mark.slow
