@@ -8,8 +8,7 @@ import math
 import tempfile
 from pathlib import Path
 
-from benchmarks.precision_gsm8k import PrintLoss, first_records
-from torchft import Config, Trainer
+from benchmarks.precision_gsm8k import fine_tune, read_data
 from torchft.checkpoint.reader import TensorReader
 from torchft.checkpoint.store import find_checkpoint
 from torchft.launcher.process import reuse_host_memory
@@ -30,24 +29,11 @@ def main():
     parser.add_argument("test", type=Path)
     parser.add_argument("--optimizers", nargs="+", default=["adamw", "adamw8bit"])
     args = parser.parse_args()
-    data = {
-        "train_data": first_records(args.train, STEPS * BATCH),
-        "eval_data": first_records(args.test, HELD_OUT),
-    }
+    data = read_data(args, STEPS * BATCH, HELD_OUT)
     reuse_host_memory()
     for name in args.optimizers:
         with tempfile.TemporaryDirectory() as run_dir:
-            values = {
-                "run": {"dir": run_dir},
-                "model": {"source": "HuggingFaceTB/SmolLM2-135M-Instruct"},
-                "data": {"prompt": "{question}", "completion": "{answer}"},
-                "train": {"global_batch_size": BATCH},
-                "optimizer": {"name": name},
-                "precision": {"policy": "fp32"},
-                "export": {"final": False},
-            }
-            with Trainer(Config.from_dict(values), callbacks=[PrintLoss(name)], **data) as trainer:
-                trainer.fit()
+            fine_tune(run_dir, name, {"train.global_batch_size": BATCH, "optimizer.name": name}, data)
             (parameters, _), (_, state) = saved_size(run_dir, "model"), saved_size(run_dir, "optimizer")
             print(f"{name:<10} {state / parameters:.3f} bytes of state a parameter", flush=True)
 

@@ -33,6 +33,26 @@ def first_records(file, count):
     return [json.loads(line) for line in file.read_bytes().splitlines()[:count]]
 
 
+def read_data(args, examples, held_out):
+    return {
+        "train_data": first_records(args.train, examples),
+        "eval_data": first_records(args.test, held_out),
+    }
+
+
+def fine_tune(run_dir, name, settings, data):
+    values = {
+        "run": {"dir": run_dir},
+        "model": {"source": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+        "data": {"prompt": "{question}", "completion": "{answer}"},
+        "train": {"global_batch_size": BATCH},
+        "precision": {"policy": "fp32"},
+        "export": {"final": False},
+    }
+    with Trainer(Config.from_dict(values, settings), callbacks=[PrintLoss(name)], **data) as trainer:
+        trainer.fit()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("comparison", choices=COMPARISONS)
@@ -40,23 +60,11 @@ def main():
     parser.add_argument("test", type=Path)
     args = parser.parse_args()
     steps, held_out, runs = COMPARISONS[args.comparison]
-    data = {
-        "train_data": first_records(args.train, steps * BATCH),
-        "eval_data": first_records(args.test, held_out),
-    }
+    data = read_data(args, steps * BATCH, held_out)
     reuse_host_memory()
     for name, settings in runs.items():
         with tempfile.TemporaryDirectory() as run_dir:
-            values = {
-                "run": {"dir": run_dir},
-                "model": {"source": "HuggingFaceTB/SmolLM2-135M-Instruct"},
-                "data": {"prompt": "{question}", "completion": "{answer}"},
-                "train": {"global_batch_size": BATCH},
-                "precision": {"policy": "fp32"},
-                "export": {"final": False},
-            }
-            with Trainer(Config.from_dict(values, settings), callbacks=[PrintLoss(name)], **data) as trainer:
-                trainer.fit()
+            fine_tune(run_dir, name, settings, data)
 
 
 if __name__ == "__main__":
