@@ -101,7 +101,7 @@ def test_a_base_model_trains_on_plain_prompts_and_completions(base_tokenizer):
     assert texts(records, base_tokenizer) == ["2 + 2 = 4<|im_end|>"]
     assert learned(records, base_tokenizer) == [[" 4<|im_end|>"]]
     assert learned([{"question": "Q:", "answer": "A"}], base_tokenizer, **MAPPING) == [["A<|im_end|>"]]
-    assert Chat(base_tokenizer, None).prompt_ids([ASK]) == base_tokenizer.encode("Q")
+    assert Chat(base_tokenizer, None).encode_prompt([ASK])[0] == base_tokenizer.encode("Q")
 
 
 def test_a_spelling_across_prompt_and_completion_stays_text(base_tokenizer):

@@ -116,7 +116,7 @@ def test_a_slow_phase_outlasts_the_timeout_and_shares_an_error():
     def prepare():
         dist.barrier()
         world = World(ParallelConfig(timeout_seconds=1.5))
-        with pytest.raises(DataError, match="bad record"), world.slow_phase():
+        with pytest.raises(DataError, match="bad record"), world.ranks.slow_phase():
             if world.rank == 1:
                 time.sleep(2)
                 raise DataError("bad record")
@@ -130,7 +130,7 @@ def test_a_lost_rank_ends_a_slow_phase_even_for_one_that_waits_for_a_lock(fault,
     def prepare():
         dist.barrier()
         world = World(ParallelConfig(timeout_seconds=1.5))
-        with pytest.raises(TrainingError, match="died or stopped responding"), world.slow_phase():
+        with pytest.raises(TrainingError, match="died or stopped responding"), world.ranks.slow_phase():
             if world.rank == 1:
                 os.kill(os.getpid(), fault)
             with open(tmp_path / "lock") as file:

@@ -106,4 +106,4 @@ def test_ollama_has_the_runs_system_prompt_and_stops(ollama, public_data, tmp_pa
     assert rendered == f"system: {AWKWARD}</s>user: {QUESTION}</s>assistant:"
     answer = chat(messages[1:])
     assert (answer["message"]["content"].strip(), answer["done_reason"]) == (ANSWER, "stop")
-    assert answer["prompt_eval_count"] == len(open_saved(run).spec.chat.prompt_ids(messages))
+    assert answer["prompt_eval_count"] == len(open_saved(run).spec.chat.encode_prompt(messages)[0])

@@ -176,7 +176,7 @@ def test_a_reply_stops_at_the_users_own_token(serve, request, tmp_path, caplog, 
         source = tiny_llama2(tmp_path / "source", request.getfixturevalue("public_data"))
     lora = {"adapter.rank": 8, "adapter.also_train": ["embed_tokens", "lm_head"]}
     run = run_with_own_end_of_turn(tmp_path / "work", source, lora)
-    file, prompt = to_gguf(run, tmp_path), open_saved(run).spec.chat.prompt_ids(ASKED)
+    file, prompt = to_gguf(run, tmp_path), open_saved(run).spec.chat.encode_prompt(ASKED)[0]
     advice = "".join(re.findall(r"--override-kv \S+", caplog.text)).split()
     assert bool(advice) == (kind == "sentencepiece")
     with serve(file) as llama:
@@ -215,4 +215,4 @@ def test_a_tokenizer_json_marks_spaces_as_ours(serve, public_data, questions, tm
     assert advice == ["--override-kv tokenizer.ggml.add_bos_token=bool:false"]
     with serve(tmp_path / "model.gguf", *advice[0].split()) as llama:
         prompt = llama("/apply-template", messages=ASKED)["prompt"]
-        assert ids_in(llama, [prompt]) == [open_saved(source).spec.chat.prompt_ids(ASKED)]
+        assert ids_in(llama, [prompt]) == [open_saved(source).spec.chat.encode_prompt(ASKED)[0]]

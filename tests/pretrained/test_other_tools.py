@@ -84,7 +84,7 @@ def test_exports_load_and_generate_in_transformers(request, version):
         ids = spec.tokenizer.start_ids + spec.tokenizer.encode(use_export.TEXT)
         assert (facts["ids"], facts["warnings"]) == (greedy(model, ids, 4, spec.stop_ids), []), name
         if spec.tokenizer.templates:
-            assert facts["chat"] == greedy(model, spec.chat.prompt_ids(ASKED), 8, spec.stop_ids), name
+            assert facts["chat"] == greedy(model, spec.chat.encode_prompt(ASKED)[0], 8, spec.stop_ids), name
         if name in ("adapter", "merged"):
             assert spec.tokenizer.decode(facts["chat"]).endswith(f"</s>assistant: {ANSWER}<done>")
             assert (facts["eos"], facts["padding"]) == ("<done>", "left")

@@ -255,7 +255,7 @@ def test_the_template_sees_the_configured_date():
 def test_a_prompt_is_the_start_of_what_was_trained_on():
     record = chat("a <|im_end|>", "b")
     (sequence,) = sequences(tokenize([record]))
-    prompt = Chat(open_tokenizer(), None).prompt_ids(record["messages"][:1])
+    prompt = Chat(open_tokenizer(), None).encode_prompt(record["messages"][:1])[0]
     assert prompt == sequence.tokens[: sequence.supervised.argmax()].tolist()
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -29,6 +28,7 @@ _REPLY_COLUMNS = {
     "input_text": "output_text",
     "text_input": "output",
 }
+_BLANK_REPLIES = {BLANK + column for column in _REPLY_COLUMNS.values()}  # no fault in a prompt's record
 
 
 class Prompt(NamedTuple):
@@ -84,26 +84,27 @@ class PromptReader:
 
     def _content(self, fields: Fields) -> Content:
         """Of a pair, the chosen side."""
-        readings = list(self._readings(fields)) or [self._readers[0].read(fields)]  # for its error
-        contents, notes = readings[0] if self._skips_prompt(readings[-1][1]) else readings[-1]
-        blank_replies = {BLANK + column for column in _REPLY_COLUMNS.values()}
-        self.notes = {note for note in notes - blank_replies if not note.startswith(UNREAD)}
-        return contents[0]
+        content, notes = self._best_reading(fields)
+        self.notes = {note for note in notes - _BLANK_REPLIES if not note.startswith(UNREAD)}
+        return content
 
-    def _readings(self, fields: Fields) -> Iterator[tuple[list[Content], set[str]]]:
-        """The ways to read a record, with and then without a reply, up to the first that will do."""
+    def _best_reading(self, fields: Fields) -> tuple[Content, set[str]]:
+        """The first, with and then without a reply. Among free columns, one that reads `prompt` wins."""
         unanswered = [{reply: ""} | fields for prompt, reply in _REPLY_COLUMNS.items() if prompt in fields]
         has_prompt = fields.get("prompt") or fields.get("instruction")  # then `text` is just another column
+        first = None
         for record, reader in product([fields, *unanswered], self._readers):
             with suppress(BadRecordError):
-                contents, notes = reader.read(record)
-                if not (has_prompt and isinstance(contents[0], Document)):
-                    yield contents, notes
-                    if not self._skips_prompt(notes):
-                        return
-
-    def _skips_prompt(self, notes: set[str]) -> bool:
-        return self._has_free_columns and f"{UNREAD}the column prompt" in notes
+                (content, *_), notes = reader.read(record)
+                if has_prompt and isinstance(content, Document):
+                    continue
+                if not (self._has_free_columns and f"{UNREAD}the column prompt" in notes):
+                    return content, notes
+                first = first or (content, notes)
+        if first:
+            return first
+        (content, *_), notes = self._readers[0].read(fields)  # for its error
+        return content, notes
 
     def _encode(self, prompt: Conversation | str) -> list[int]:
         ids, notes = self._chat.encode_prompt(prompt)

@@ -91,7 +91,7 @@ def with_slice(batch: MicroBatch, group: dist.ProcessGroup) -> MicroBatch:
         seed=derive_seed(batch.seed, group.rank()),
     )
     own_slice = Slice(group, part, batch.nodes, len(batch.target_nodes), targets or range(0))
-    return replace(batch, context_slice=own_slice, context_size=group.size())
+    return replace(batch, context_slice=own_slice)
 
 
 class _WholeHead(Head):

@@ -42,7 +42,6 @@ class World:
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
             self.ranks = Ranks(self.timeout, alone=backend == "fake")
             self._stack.callback(self.ranks.close)
-            self.slow_phase = self.ranks.slow_phase
             # Ranks that disagreed on these would wait for each other in different groups.
             self.check_same(
                 {"parallel.replicate": config.replicate, "parallel.cpu_offload": config.cpu_offload}
@@ -85,7 +84,7 @@ class World:
                 except OSError as error:
                     raise ConfigError(f"cannot write in {folder}: {error.strerror}. Change run.dir") from None
         try:
-            with self.slow_phase():
+            with self.ranks.slow_phase():
                 seen = _appears(probe)
             hosts = self.ranks.all_gather(None if seen else socket.gethostname())
         finally:

@@ -14,8 +14,8 @@ def step_seconds(plan: Plan, tflops: float) -> float:
     job = plan.job
     batch = plain_batch(torch.zeros(job.longest + job.sampled_tokens, dtype=torch.int64))
     flops = job.model.flops(batch)
-    for index in range(job.args.n_layers)[:: 2 if plan.recompute == "selective" else 1]:
-        if plan.recompute != "none":
+    if plan.recompute != "none":
+        for index in range(0, job.args.n_layers, 2 if plan.recompute == "selective" else 1):
             linear, attention = forward_flops(job.args, job.model.blocks[index], index, batch)
             flops += linear + attention * (not plan.keep_attention)
     sequences = job.most_tokens / batch.nodes  # on the busiest context group

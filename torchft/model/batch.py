@@ -135,6 +135,10 @@ class ContextSlice(Protocol):
     @property
     def batch(self) -> "MicroBatch": ...
 
+    @property
+    def ranks(self) -> int:
+        """How many hold the micro-batch."""
+
     def attend(
         self, kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **options: Any
     ) -> Tensor:
@@ -173,7 +177,6 @@ class MicroBatch(Movable):
     lengths: Tensor | None = None  # for each node, that of a sequence through it. LongRoPE goes by it
     multiplicities: Tensor | None = None  # for each node, how many sequences pass through it
     context_slice: ContextSlice | None = None
-    context_size: int = 1  # how many ranks hold this micro-batch
 
     @property
     def nodes(self) -> int:

@@ -1,6 +1,7 @@
 """FLOPs of a forward and backward pass. Shared tokens count once, and only computed gradients count."""
 
 from collections.abc import Sequence
+from math import prod
 
 from torch import nn
 
@@ -26,14 +27,23 @@ def _trains(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
+def _matrices(linear: nn.Linear, experts_per_token: int) -> tuple[int, int, int]:
+    """How many of a layer's matrices a token passes through, and their inputs and outputs."""
+    used, stacked = (experts_per_token, linear.experts) if isinstance(linear, ExpertLinear) else (1, 1)
+    return used, linear.in_features, linear.out_features // stacked
+
+
+def _attention(args: ModelArgs, pairs: int) -> int:
+    return 4 * pairs * args.n_heads * args.head_dim
+
+
 def _per_row(module: nn.Module, input_needs_grad: bool, experts_per_token: int = 0) -> int:
     """FLOPs per token of the linear layers inside `module`, which a user may have wrapped or replaced."""
     count = 0
     for linear in module.modules():
         if not isinstance(linear, nn.Linear):
             continue
-        used, stacked = (experts_per_token, linear.experts) if isinstance(linear, ExpertLinear) else (1, 1)
-        inputs, outputs = linear.in_features, linear.out_features // stacked
+        used, inputs, outputs = _matrices(linear, experts_per_token)
         count += used * (1 + input_needs_grad + linear.weight.requires_grad) * inputs * outputs
         if isinstance(linear, Linear) and linear.lora_B is not None:
             count += used * linear.lora_B.shape[1] * ((2 + input_needs_grad) * inputs + 3 * outputs)
@@ -42,11 +52,8 @@ def _per_row(module: nn.Module, input_needs_grad: bool, experts_per_token: int =
 
 def forward_flops(args: ModelArgs, block: nn.Module, index: int, batch: MicroBatch) -> tuple[int, int]:
     """What recomputing a block costs: its linear layers without their adapters, and its attention."""
-    weights = sum(
-        x.in_features * x.out_features // x.experts * (args.experts_per_token if x.experts > 1 else 1)
-        for x in linears(block)
-    )
-    return 2 * weights * batch.nodes, 4 * batch.paths.pairs(args.window(index)) * args.n_heads * args.head_dim
+    weights = sum(prod(_matrices(each, args.experts_per_token)) for each in linears(block))
+    return 2 * weights * batch.nodes, _attention(args, batch.paths.pairs(args.window(index)))
 
 
 def count_flops(
@@ -55,7 +62,7 @@ def count_flops(
     pairs = {window: batch.paths.pairs(window) for window in {None, args.sliding_window}}
     total, needs_grad = 0, _trains(embedding)
     for index, block in enumerate(blocks):
-        attention = 4 * pairs[args.window(index)] * args.n_heads * args.head_dim
+        attention = _attention(args, pairs[args.window(index)])
         rows, parts = batch.nodes, {name.rpartition(".")[2]: part for name, part in block.named_modules()}
         for stage in _STAGES:
             if "o_proj" in stage:

@@ -44,8 +44,8 @@ def objective_sums(model: nn.Module, batch: MicroBatch, objective: Objective) ->
         raise UserError(
             f'{type(objective).__name__} must return a dict with the key "loss", and none that starts with _'
         )
-    if batch.context_size > 1:  # each rank that holds the micro-batch answers for an equal part of its sums
-        return {name: torch.as_tensor(x).double() / batch.context_size for name, x in sums.items()}
+    if part := batch.context_slice:  # each rank that holds the micro-batch answers for a share of its sums
+        return {name: torch.as_tensor(x).double() / part.ranks for name, x in sums.items()}
     return sums
 
 

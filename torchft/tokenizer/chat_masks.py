@@ -58,11 +58,8 @@ class Chat:
         ]
         return [id_ for id_ in dict.fromkeys([*ends, self._tokenizer.eos_id]) if id_ is not None]
 
-    def prompt_ids(self, prompt: Conversation | Sequence[Message] | str) -> list[int]:
-        return self.encode_prompt(prompt)[0]
-
     def encode_prompt(self, prompt: Conversation | Sequence[Message] | str) -> tuple[list[int], set[str]]:
-        """With its notes: a text, or a chat up to its next reply, as text if it has no template."""
+        """Ids and notes of a text, or of a chat up to its next reply, as text if it has no template."""
         if not isinstance(prompt, Conversation | str):
             prompt = Conversation(read_turns(list(prompt)))
         if isinstance(prompt, Conversation) and not self._templates:

@@ -116,7 +116,7 @@ class Run:
         self.method = method = make_method(self, objective, rewards)
         objective, self._prepares, self._reread = method.objective, method.prepares, False
         self.datasets = self._open_datasets(train_data, eval_data)
-        with world.slow_phase():
+        with world.ranks.slow_phase():
             check_eval_settings(self.config, self.datasets, method.figures)
             prepared, held_out = method.open_data(), self.datasets.eval_sets
             scores = held_out and (config.eval.metrics or method.rewards)
@@ -159,7 +159,7 @@ class Run:
 
     def on_all_ranks(self, check: Check) -> list[str | None]:
         """Each rank's result of a kernel's check."""
-        with self.world.slow_phase():  # compiling takes long, and longer on some ranks
+        with self.world.ranks.slow_phase():  # compiling takes long, and longer on some ranks
             fault = check()
         return self.world.ranks.all_gather(fault)
 
@@ -190,7 +190,7 @@ class Run:
     def _open_model(self, config: Config) -> None:
         """Its small files only."""
         world, saved = self.world, self.saved
-        with world.slow_phase():
+        with world.ranks.slow_phase():
             if saved and saved.model and (adapter := config.get("adapter.init_from")):
                 # The checkpoint has taken the place of that adapter, which may be gone.
                 without = config.replace({"adapter.init_from": None})
@@ -213,7 +213,7 @@ class Run:
             eval_records=eval_data,
             resuming=saved is not None,
         )
-        with self.world.slow_phase():
+        with self.world.ranks.slow_phase():
             try:
                 datasets = read(config.data)
             except BadRecordError as error:
@@ -334,12 +334,12 @@ class Run:
         if saved and all_saved and all(saved.config.get(key) == config.get(key) for key in source):
             return saved.base
 
-        with world.slow_phase():
+        with world.ranks.slow_phase():
             base = open_base(self.spec)
             sample = sample_hash(base)
         # Each rank hashes only a part for the fingerprint, which therefore cannot tell their copies apart.
         world.check_same({"the model's weights": sample})
-        with world.slow_phase(), ThreadPoolExecutor(1) as thread:
+        with world.ranks.slow_phase(), ThreadPoolExecutor(1) as thread:
             hashing = thread.submit(hash_shard, base, world.rank, world.size)
             if config.model.init == "random":
                 hashing.result()  # random weights are drawn one at a time, and two readers would redraw them
@@ -405,7 +405,7 @@ class Run:
     def _prepare_again(self, datasets: list[Dataset]) -> None:
         """The saved results of the `prepare` pass are for other examples. It needs the starting weights."""
         if self.args:  # a user's model has them still
-            with self.world.slow_phase():
+            with self.world.ranks.slow_phase():
                 spec = open_spec(self.config, begun=True)
                 load_weights(self.engine.model, open_base(spec), spec, self.policy)
         if start := self._find_start(self.config.checkpoint.init_from):

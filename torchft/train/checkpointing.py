@@ -68,7 +68,7 @@ class Checkpointer:
         local = self.manager.latest()
         if not self._config.mirror:
             return local
-        with self._world.slow_phase():
+        with self._world.ranks.slow_phase():
             restored = self._mirror is not None and self._mirror.restore(local)
         self._restored_into_empty = restored and local is None
         return self.manager.latest() if self._world.ranks.broadcast(restored) else local
@@ -219,7 +219,7 @@ class Checkpointer:
             self.manager.save(self.progress.step, parts=parts, resumable=False, **self._results())
 
     def finish_mirroring(self, *, exported: bool) -> None:
-        with self._world.slow_phase() if self._config.mirror else nullcontext():
+        with self._world.ranks.slow_phase() if self._config.mirror else nullcontext():
             if self._mirror:
                 self._mirror.upload(self._directory.export if exported else self._directory.path)
                 self._mirror.close()

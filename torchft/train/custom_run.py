@@ -56,7 +56,7 @@ class CustomRun(Run):
             raise ConfigError("with Trainer(model=...), parallel.context is not available. Leave it at 1")
         if self.policy.float8:
             raise ConfigError('with Trainer(model=...), float8 is not available. Use "bf16-mixed"')
-        with self.world.slow_phase():
+        with self.world.ranks.slow_phase():
             place = locate(config.model.source, config.model.revision)
             self.tokenizer, self.args = open_tokenizer(config.model, place.folder), None
         self.config = config.replace(
@@ -76,7 +76,7 @@ class CustomRun(Run):
         self, objective: Objective, optimizer: OptimizerFactory | None
     ) -> tuple[BaseWeights, dict[str, str]]:
         config, policy, world = self.config, self.policy, self.world
-        with world.slow_phase(), seeded(config.run.seed, world.device):
+        with world.ranks.slow_phase(), seeded(config.run.seed, world.device):
             model = CustomModel(self._factory()).train()
             for name, weight in model.named_parameters():
                 refuse_overflow(name, weight.detach(), policy.compute, 'Set precision.policy to "bf16-mixed"')
@@ -93,7 +93,7 @@ class CustomRun(Run):
         weights = InMemoryWeights(dict(model.named_parameters()))
         frozen = InMemoryWeights({name: x for name, x in model.named_parameters() if not x.requires_grad})
         world.check_same({"the factory's weights": sample_hash(weights)})
-        with world.slow_phase():
+        with world.ranks.slow_phase():
             hashes = hash_shard(frozen, world.rank, world.size)
         fingerprint = combine_hashes(world.ranks.all_gather(hashes))
         if saved:

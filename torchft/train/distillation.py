@@ -25,7 +25,7 @@ class Distillation(Method):
 
     def __init__(self, run: "Run") -> None:
         super().__init__(run, DistillationObjective(run.config.distill))
-        with run.world.slow_phase():
+        with run.world.ranks.slow_phase():
             self._saved, self.teacher = open_teacher(run.config.distill)
             _check_vocabulary(self._saved.spec, run.tokenizer)
             check_policy(run.policy, self.teacher.args, run.world.device)

@@ -30,7 +30,7 @@ def load_frozen(run: "Run", frozen: FrozenModel, open_weights: Callable[[], Weig
     parallel = run.config.parallel.model_copy(update={"reshard_after_forward": True})
     parallelize(model, world, parallel, policy, reduce_once=False)
     model.to_empty(device="cpu" if parallel.cpu_offload else world.device)
-    with world.slow_phase():
+    with world.ranks.slow_phase():
         copy_weights(model, weights := open_weights(), policy)
         sample, hashes = sample_hash(weights), hash_shard(weights, world.rank, world.size)
     world.check_same({"the frozen model's weights": sample})

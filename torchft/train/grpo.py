@@ -59,7 +59,7 @@ class GRPO(Method):
             raise ConfigError('"grpo" is for torchft\'s own models: it cannot sample from Trainer(model=...)')
         self._config, self._quiet_steps = run.config.grpo, 0
         self._reference: Llama | None = None
-        with run.world.slow_phase():
+        with run.world.ranks.slow_phase():
             self.rewards = Rewards(self._config, functions)
         run.world.check_same({"grpo.rewards": list(self.rewards.scorers)})
         self.figures = ("reward", *self.rewards.scorers)

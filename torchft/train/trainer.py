@@ -196,7 +196,7 @@ class Trainer:
         if self._begun:
             return
         self._begun = True
-        with run.world.slow_phase():
+        with run.world.ranks.slow_phase():
             run.reporter.open(
                 self.config, run.progress, self.total_steps, run.saved is not None, run.new_eval
             )
@@ -410,7 +410,7 @@ class Trainer:
                 raise Interrupted
 
         done = False
-        with run.world.slow_phase(), suppress(Interrupted):
+        with run.world.ranks.slow_phase(), suppress(Interrupted):
             if self.rank == 0:
                 check_destination(folder := run.directory.export.resolve(), replace=True)
                 saved = open_saved(run.directory.path)
