@@ -86,7 +86,8 @@ def _print_counts(data: Datasets, config: Config) -> None:
         print(f"  entry {entry} of data.train: {size:,} examples, {drawn}")
     if data.eval is not None:
         _print_dataset("eval", data.eval)
-        for name, entry_data in zip(data.eval_names, data.eval.entries(), strict=False):
+    if data.eval_names:
+        for name, entry_data in data.eval_sets.items():
             print(f"  {name}: {entry_data.summary()}")
     batch = config.train.global_batch_size
     print(f"steps an epoch: {-(-len(data.train) // batch):,}, at train.global_batch_size = {batch}")

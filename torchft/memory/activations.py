@@ -13,7 +13,7 @@ from torchft.model import nf4
 from torchft.model.lora import linears
 from torchft.model.moe import ExpertLinear, MoE
 from torchft.model.offload import PIECE_BYTES
-from torchft.model.recompute import tile_size
+from torchft.model.recompute import recomputed_indices, tile_size
 from torchft.model.transformer import Block, Llama
 
 _FP32 = 4
@@ -58,7 +58,7 @@ class Activations:
         return self._recomputed(self._args.n_layers) * pinned
 
     def in_tiles(self, index: int) -> bool:
-        recomputed = self._recomputed(index + 1) > self._recomputed(index)
+        recomputed = index in recomputed_indices(self._layout.recompute, self._args.n_layers)
         return recomputed and (self._tile < self._tokens or self._layout.keep_attention)
 
     def in_mlp_backward(self, index: int) -> int:
@@ -93,7 +93,7 @@ class Activations:
         return rows * vocab_size * (self._size + (0 if job.compiles or self._size == _FP32 else _FP32))
 
     def _recomputed(self, blocks: int) -> int:
-        return {"none": 0, "selective": (blocks + 1) // 2, "full": blocks}[self._layout.recompute]
+        return len(recomputed_indices(self._layout.recompute, blocks))
 
     @property
     def _kept_if_recomputed(self) -> list[int]:

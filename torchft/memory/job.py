@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, lru_cache
 from math import ceil, prod
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -15,11 +15,11 @@ from torchft.distributed.mesh import Mesh
 from torchft.model.args import EMBEDDING, ModelArgs
 from torchft.model.build import FrozenModel, build_model
 from torchft.model.generation import MOST_ROWS
+from torchft.model.recompute import Recompute
 from torchft.model.transformer import Llama
 from torchft.optim.registry import state_tensors
 from torchft.precision import DtypePolicy
 
-Recompute = Literal["none", "selective", "full"]
 SWITCHES = ("keep_attention", "offload_activations", "offload_embedding")  # keys of [parallel], and of Layout
 
 

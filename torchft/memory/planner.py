@@ -14,9 +14,10 @@ from torchft.distributed.mesh import divisors
 from torchft.errors import ConfigError, TrainingError
 from torchft.memory.activations import Activations
 from torchft.memory.estimate import Usage, generation_usage, peak_candidates, peak_usage
-from torchft.memory.job import Job, Layout, Recompute
+from torchft.memory.job import Job, Layout
 from torchft.model.generation import Budget
 from torchft.model.kv_cache import bytes_per_token
+from torchft.model.recompute import Recompute
 from torchft.precision import resolve_policy
 
 _MOST_RANKS = 1024

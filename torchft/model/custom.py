@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torchft.errors import ModelError
 from torchft.model.batch import MicroBatch
 from torchft.model.head import Head
+from torchft.model.recompute import Recompute, recomputed_indices
 
 ModelFactory = Callable[[], nn.Module]
 
@@ -41,8 +42,9 @@ class CustomModel(nn.Module):
     def flops(self, batch: MicroBatch) -> int:
         return 0  # unknown
 
-    def set_recompute(self, mode: str) -> None:
-        for block in {"none": [], "selective": self.blocks[::2], "full": self.blocks}[mode]:
+    def set_recompute(self, mode: Recompute) -> None:
+        for index in recomputed_indices(mode, len(self.blocks)):
+            block = self.blocks[index]
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 

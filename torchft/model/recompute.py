@@ -7,7 +7,7 @@ have the length of the micro-batch.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,11 @@ from torchft.model.lora import Linear
 LARGEST_TILE = {"cpu": 1024, "cuda": 16384}
 
 Index = slice | Tensor
+Recompute = Literal["none", "selective", "full"]
+
+
+def recomputed_indices(mode: Recompute, blocks: int) -> range:
+    return {"none": range(0), "selective": range(0, blocks, 2), "full": range(blocks)}[mode]
 
 
 def tile_size(micro_batch_tokens: int | None, device_type: str) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,14 @@ from torchft.model.layers import activate, make_norm
 from torchft.model.lora import Linear, linears, seeded_dropout
 from torchft.model.moe import MoE, forget_routes
 from torchft.model.offload import HostOffload
-from torchft.model.recompute import Index, Recomputation, Tiled, recomputed_block
+from torchft.model.recompute import (
+    Index,
+    Recomputation,
+    Recompute,
+    Tiled,
+    recomputed_block,
+    recomputed_indices,
+)
 from torchft.model.rope import query_scale, rotate, rotation
 from torchft.torch_private import has_global_hooks
 
@@ -299,13 +306,12 @@ class Llama(nn.Module):
             for part in self.modules()
         )
 
-    def set_recompute(
-        self, mode: Literal["none", "selective", "full"], how: Recomputation | None = None
-    ) -> None:
+    def set_recompute(self, mode: Recompute, how: Recomputation | None = None) -> None:
         """Set activation checkpointing: for no block, every second block, or all blocks."""
         self.model.recompute = None if mode == "none" else how or Recomputation()
+        recomputed = recomputed_indices(mode, len(self.blocks))
         for index, block in enumerate(self.blocks):
-            block.recompute = None if mode == "selective" and index % 2 else self.model.recompute
+            block.recompute = self.model.recompute if index in recomputed else None
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
         """Allocate the weights. Unlike torch's, this leaves tied ones tied."""

@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -12,6 +12,7 @@ from torchft.errors import ConfigError, UserError
 from torchft.formats.hub import locate
 from torchft.formats.weights import InMemoryWeights, combine_hashes, hash_shard, sample_hash
 from torchft.model.custom import CustomModel, ModelFactory, seeded
+from torchft.model.recompute import Recompute
 from torchft.objectives.objective import Objective
 from torchft.optim.registry import OptimizerFactory
 from torchft.precision import dtype_name
@@ -82,7 +83,7 @@ class CustomRun(Run):
                 refuse_overflow(name, weight.detach(), policy.compute, 'Set precision.policy to "bf16-mixed"')
         base = self._identify(model)
         log_narrowing((weight.dtype, policy.storage(weight.requires_grad)) for weight in model.parameters())
-        model.set_recompute(config.parallel.recompute)
+        model.set_recompute(cast(Recompute, config.parallel.recompute))  # the layout has replaced "auto"
         sharding = parallelize(model, world, config.parallel, policy, reduce_once=False)
         self.engine = make_engine(model, sharding, config, policy, world, objective, optimizer)
         return base, {}
