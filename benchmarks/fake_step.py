@@ -30,7 +30,7 @@ from torchft.kernels.attention import flash_attention
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import GroupedMM
 from torchft.kernels.fused_loss import FusedLoss, chunk_rows
-from torchft.kernels.startup_check import Selection
+from torchft.kernels.selection import Selection
 from torchft.memory.job import Job
 from torchft.memory.planner import Plan
 from torchft.model import nf4

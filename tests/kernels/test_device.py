@@ -20,7 +20,7 @@ from tests.support.llamas import (
 from tests.support.runs import assert_same_run, tiny_config, train
 from torchft import Trainer
 from torchft.kernels.cuda_graph import record_cuda_graph
-from torchft.kernels.startup_check import select_kernels
+from torchft.kernels.selection import select_kernels
 from torchft.model.kv_cache import GROWTH
 from torchft.model.recompute import Recomputation
 from torchft.precision import POLICIES

@@ -21,7 +21,7 @@ from torchft.errors import ConfigError
 from torchft.kernels.attention import flash_attention
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import FusedExperts, GroupedMM, LoopedMM
-from torchft.kernels.startup_check import select_kernels
+from torchft.kernels.selection import select_kernels
 from torchft.model.build import check_policy
 from torchft.precision import DtypePolicy
 

@@ -14,10 +14,10 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import tiny_config, train
 from torchft import Trainer, TrainingError
 from torchft.checkpoint.store import find_checkpoint
-from torchft.kernels import compile, fused_adamw, fused_linear, fused_loss, startup_check
+from torchft.kernels import compile, fused_adamw, fused_linear, fused_loss, selection
 from torchft.kernels.attention import cpu_attention, flash_attention
 from torchft.kernels.fused_block import FusedBlock
-from torchft.kernels.startup_check import select_kernels
+from torchft.kernels.selection import select_kernels
 
 BF16 = torch.bfloat16
 ALL_FUSED = {"attention": "CPU flash", "blocks": "fused", "loss": "fused, 512 rows at a time"}
@@ -66,8 +66,8 @@ def test_a_wrong_gradient_in_a_block_is_caught(dtype, float8, factor, monkeypatc
     checks = checks_for(dtype=dtype, adapter={}, float8=float8)
     assert select_kernels(checks).names == ALL_FUSED
     plant_wrong_gradient(monkeypatch.setattr, factor)
-    selection = select_kernels(checks)
-    assert selection.model.block is None and selection.names == ALL_FUSED | {"blocks": "plain"}
+    chosen = select_kernels(checks)
+    assert chosen.model.block is None and chosen.names == ALL_FUSED | {"blocks": "plain"}
     (warning,) = warnings_in(caplog)
     assert "the gradient of" in warning
 
@@ -176,13 +176,13 @@ def test_adamw_that_rounds_to_nearest_is_caught(dtypes, monkeypatch):
 @pytest.fixture
 def flash_choice(monkeypatch, caplog):
     """Chooses among the flash versions as on a GPU of some capability, with torch's own switch."""
-    candidates = startup_check._attention_kernels
+    candidates = selection._attention_kernels
     on_gpu = checks_for("cuda", BF16)
-    monkeypatch.setattr(startup_check, "_attention_kernels", lambda _, switch: candidates(on_gpu, switch))
+    monkeypatch.setattr(selection, "_attention_kernels", lambda _, switch: candidates(on_gpu, switch))
     caplog.set_level(logging.INFO, "torchft")
 
     def choose(capability, installed=False, switch=True, **options):
-        monkeypatch.setattr(startup_check, "_capability", lambda _: capability)
+        monkeypatch.setattr(selection, "_capability", lambda _: capability)
         if installed:
             package = ModuleType("flash_attn.cute.interface")
             package._flash_attn_fwd = package._flash_attn_bwd = None
@@ -229,6 +229,6 @@ def test_a_mask_aligned_to_the_first_key_is_caught_and_the_switch_put_back(flash
 
 
 def test_a_kernel_that_cannot_run_gives_way_with_its_error(monkeypatch, caplog):
-    monkeypatch.setattr(startup_check, "cpu_attention", flash_attention)
+    monkeypatch.setattr(selection, "cpu_attention", flash_attention)
     assert select_kernels(checks_for(dtype=BF16)).names == ALL_FUSED | {"attention": "SDPA"}
     assert "NotImplementedError: Could not run 'aten::_flash_attention_forward'" in caplog.text

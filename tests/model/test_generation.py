@@ -10,7 +10,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from tests.support.llamas import FUSED, PLAIN, checks_for, random_llama, replies
 from tests.support.reference import reference_of
-from torchft.kernels import startup_check
+from torchft.kernels import selection, startup_check
 from torchft.model import kv_cache
 from torchft.model.args import RopeScaling
 from torchft.model.sampling import Sampling, sample
@@ -137,6 +137,6 @@ def test_a_graph_that_misses_its_new_inputs_is_caught_at_start_up(monkeypatch, c
         result = forward()
         return lambda: result
 
-    monkeypatch.setitem(startup_check.GRAPHS, "cpu", {"stale": stale, "trace": trace})
-    assert startup_check.select_kernels(checks_for(), generates=True).model.graph is trace
+    monkeypatch.setitem(selection.GRAPHS, "cpu", {"stale": stale, "trace": trace})
+    assert selection.select_kernels(checks_for(), generates=True).model.graph is trace
     assert "decoding: stale failed its check: the logits differ" in caplog.text

@@ -1,1 +1,1 @@
-"""Faster implementations of torchft.model. startup_check.py uses each only if it passes its check."""
+"""Faster implementations of torchft.model. selection.py uses each only if it passes its check."""

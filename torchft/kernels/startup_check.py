@@ -1,31 +1,19 @@
-"""The start-up check: picks the fastest kernels that agree with the plain model, on every rank's device."""
+"""The start-up check: compares a kernel with the plain model, on the device that will run it."""
 
 import copy
-import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchft.errors import TrainingError
-from torchft.kernels.attention import (
-    FLASH_VERSIONS,
-    activate_flash,
-    cpu_attention,
-    flash_attention,
-    flash_is_active,
-)
-from torchft.kernels.compile import FIX, is_out_of_memory, summary
-from torchft.kernels.cuda_graph import record_cuda_graph
 from torchft.kernels.fused_adamw import fused_adamw
 from torchft.kernels.fused_block import FusedBlock
-from torchft.kernels.fused_experts import FusedExperts, GroupedMM, Groups, LoopedMM
-from torchft.kernels.fused_loss import FusedLoss, chunk_rows
+from torchft.kernels.fused_experts import FusedExperts
+from torchft.kernels.fused_loss import FusedLoss
 from torchft.model import nf4
 from torchft.model.args import ModelArgs
 from torchft.model.attention import plain_attention
@@ -53,15 +41,6 @@ Results = dict[str, Tensor]
 _SLACK = 2e-3
 FEW_TOKENS = 256
 _WINDOW = 25
-GRAPHS: dict[str, dict[str, RecordGraph]] = {"cuda": {"CUDA graph": record_cuda_graph}}
-
-logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-Check = Callable[[], str | None]
-OnAllRanks = Callable[[Check], list[str | None]]  # runs a check on every rank, and gives each one's result
-
-_ABSENT = "it is not installed, or is not for this GPU"
 
 
 @dataclass(frozen=True)
@@ -286,124 +265,3 @@ def _differentiate(result: Tensor, grad: Tensor, leaves: Results) -> Results:
 
 def _errors(found: Results, expected: Results) -> dict[str, float]:
     return {name: float((found[name] - x).norm() / x.norm()) for name, x in expected.items()}
-
-
-@dataclass(frozen=True)
-class Selection:
-    model: Kernels
-    fused_adamw: bool
-    names: dict[str, str]  # for the log and for checkpoints
-
-
-def select_kernels(
-    checks: Checks,
-    *,
-    compile: bool = False,
-    fold_lora: bool = False,
-    switch_flash: bool = True,
-    generates: bool = False,
-    adamw_dtypes: tuple[torch.dtype, torch.dtype] | None = None,
-    on_all_ranks: OnAllRanks = lambda check: [check()],
-) -> Selection:
-    """A collective. `adamw_dtypes` are the weights' and the moments', if AdamW rounds stochastically.
-
-    Without `switch_flash`, the process keeps the FlashAttention that it has, which a Trainer may rely on.
-    """
-    names: dict[str, str] = {}
-
-    def first_passing(part: str, kernels: Mapping[str, T], check: Callable[[str, T], str | None]) -> T | None:
-        for name, kernel in kernels.items():
-            failures = on_all_ranks(partial(_attempt, partial(check, name, kernel)))
-            if not any(failures):
-                names[part] = name
-                return kernel
-            if set(failures) != {_ABSENT}:
-                rank, failure = next((rank, failure) for rank, failure in enumerate(failures) if failure)
-                where = f" on rank {rank}" if len(failures) > 1 else ""
-                logger.warning(
-                    f"{part}: {name} failed its check{where}: {failure}. "
-                    "A slower kernel is used, which may need more memory than was planned"
-                )
-        names[part] = "SDPA" if part == "attention" else "plain"
-        return None
-
-    device, on_gpu = checks.device, checks.device.type == "cuda"
-    attention = first_passing(
-        "attention", _attention_kernels(checks, switch_flash), partial(_check_attention, checks)
-    )
-    attention = attention or plain_attention
-
-    modes = {"compiled": True, "fused": False} if compile else {"fused": False}
-    groups: Callable[[Tensor], Groups] | None = LoopedMM
-    if checks.args.n_experts:
-        groups = first_passing("experts", _expert_kernels(checks), partial(_check_experts, checks))
-    blocks = {
-        name: FusedBlock(compiled, compiled and fold_lora, groups)
-        for name, compiled in modes.items()
-        if groups
-    }
-    block = first_passing("blocks", blocks, lambda _, kernel: checks.block(kernel, attention))
-
-    memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
-    rows = chunk_rows(device.type, memory, checks.args.vocab_size)
-    losses = {f"{name}, {rows} rows at a time": FusedLoss(rows, compiled) for name, compiled in modes.items()}
-    loss = first_passing("loss", losses, lambda _, kernel: checks.loss(kernel))
-
-    adamw = None
-    if adamw_dtypes and compile:
-        adamw = first_passing("AdamW", {"compiled": fused_adamw}, lambda *_: checks.adamw(*adamw_dtypes))
-
-    kernels = Kernels(attention, block, loss)
-    reads_counts = checks.args.n_experts and not (block and groups is GroupedMM)  # which a graph cannot do
-    if generates and device.type in GRAPHS and not reads_counts:
-        graph = first_passing(
-            "decoding", GRAPHS[device.type], lambda _, record: checks.graph(record, kernels)
-        )
-        kernels = replace(kernels, graph=graph)
-
-    logger.info("kernels: %s", "; ".join(f"{part}: {name}" for part, name in names.items()))
-    names.pop("decoding", None)  # a resume compares the others, which decide the weights
-    _, newer_gpus = FLASH_VERSIONS["FlashAttention 4"]
-    if switch_flash and names["attention"] == "FlashAttention 2" and _capability(device) in newer_gpus:
-        logger.info("attention on long sequences would be faster on this GPU with: pip install flash-attn-4")
-    return Selection(kernels, adamw is not None, names)
-
-
-def _attention_kernels(checks: Checks, switch_flash: bool) -> dict[str, AttentionKernel]:
-    """The same list on every rank, whatever its GPU."""
-    if checks.device.type == "cpu":
-        return {"CPU flash": cpu_attention}
-    has_flash = checks.device.type == "cuda" and checks.dtype != torch.float32
-    versions = [version for version in FLASH_VERSIONS if switch_flash or flash_is_active(version)]
-    return dict.fromkeys(versions, flash_attention) if has_flash else {}
-
-
-def _check_attention(checks: Checks, name: str, kernel: AttentionKernel) -> str | None:
-    if name in FLASH_VERSIONS and not activate_flash(name, _capability(checks.device)):
-        return _ABSENT
-    return checks.attention(kernel)
-
-
-def _expert_kernels(checks: Checks) -> dict[str, Callable[[Tensor], Groups]]:
-    has_grouped = checks.device.type == "cuda" and checks.dtype == torch.bfloat16
-    return {"grouped": GroupedMM, "looped": LoopedMM} if has_grouped else {"looped": LoopedMM}
-
-
-def _check_experts(checks: Checks, name: str, groups: Callable[[Tensor], Groups]) -> str | None:
-    if groups is GroupedMM and _capability(checks.device) not in (9, 10):  # torch loops on the others too
-        return _ABSENT
-    return checks.experts(FusedExperts(groups))
-
-
-def _capability(device: torch.device) -> int:
-    return torch.cuda.get_device_capability(device)[0]
-
-
-def _attempt(check: Check) -> str | None:
-    try:
-        with torch.inference_mode(False), torch.enable_grad():
-            return check()
-    except Exception as error:
-        if is_out_of_memory(error):  # which does not mean that the kernel is wrong
-            raise torch.OutOfMemoryError(f"out of memory while checking the kernels: {error}") from error
-        return str(error).removesuffix(FIX) if isinstance(error, TrainingError) else summary(error)

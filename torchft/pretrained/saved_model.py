@@ -21,7 +21,8 @@ from torchft.errors import ModelError, UserError
 from torchft.formats.hub import locate
 from torchft.formats.peft import ADAPTER_CONFIG, open_adapter
 from torchft.formats.weights import Weights, check_weights, fingerprint, overlay
-from torchft.kernels.startup_check import Checks, select_kernels
+from torchft.kernels.selection import select_kernels
+from torchft.kernels.startup_check import Checks
 from torchft.metrics.logger import as_score, evaluations
 from torchft.model.build import build_model, check_policy, trainable_shapes
 from torchft.model.lora import cast_weights

@@ -24,7 +24,8 @@ from torchft.distributed.fsdp import Sharding, parallelize
 from torchft.distributed.process_groups import World
 from torchft.errors import BadRecordError
 from torchft.formats.weights import combine_hashes, hash_shard, sample_hash
-from torchft.kernels.startup_check import FEW_TOKENS, Check, Checks, Selection, select_kernels
+from torchft.kernels.selection import Check, Selection, select_kernels
+from torchft.kernels.startup_check import FEW_TOKENS, Checks
 from torchft.memory.job import SWITCHES, Job
 from torchft.memory.planner import Plan
 from torchft.memory.preflight import preflight

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from torchft.distributed.fsdp import parallelize
 from torchft.formats.weights import Weights, combine_hashes, hash_shard, sample_hash
-from torchft.kernels.startup_check import Checks, select_kernels
+from torchft.kernels.selection import select_kernels
+from torchft.kernels.startup_check import Checks
 from torchft.model.build import FrozenModel
 from torchft.model.recompute import Recomputation, tile_size
 from torchft.model.transformer import Llama
