@@ -42,6 +42,7 @@ class FusedBlock:
     compiled: bool = False
     fold_lora: bool = False  # fold LoRA into the base matmul: see fused_linears
     groups: Callable[[Tensor], Groups] = LoopedMM  # the experts' matmuls
+    join_weights: bool = False  # keep frozen projections that share an input as one matrix
 
     def __call__(self, block: Block, x: Tensor, context: Context) -> Tensor:
         # Generation runs one token at a time, which is not worth compiling or copying a weight for.

@@ -50,6 +50,7 @@ def select_kernels(
     *,
     compile: bool = False,
     fold_lora: bool = False,
+    join_weights: bool = False,
     switch_flash: bool = True,
     generates: bool = False,
     adamw_dtypes: tuple[torch.dtype, torch.dtype] | None = None,
@@ -88,7 +89,7 @@ def select_kernels(
     if checks.args.n_experts:
         groups = first_passing("experts", _expert_kernels(checks), partial(_check_experts, checks))
     blocks = {
-        name: FusedBlock(compiled, compiled and fold_lora, groups)
+        name: FusedBlock(compiled, compiled and fold_lora, groups, join_weights)
         for name, compiled in modes.items()
         if groups
     }
