@@ -17,6 +17,7 @@ from torchft.checkpoint.store import find_checkpoint
 from torchft.kernels import compile, fused_adamw, fused_linear, fused_loss, selection
 from torchft.kernels.attention import cpu_attention, flash_attention
 from torchft.kernels.fused_block import FusedBlock
+from torchft.kernels.fused_experts import GroupedMM
 from torchft.kernels.selection import select_kernels
 
 BF16 = torch.bfloat16
@@ -182,7 +183,7 @@ def flash_choice(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "torchft")
 
     def choose(capability, installed=False, switch=True, **options):
-        monkeypatch.setattr(selection, "_capability", lambda _: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
         if installed:
             package = ModuleType("flash_attn.cute.interface")
             package._flash_attn_fwd = package._flash_attn_bwd = None
@@ -199,7 +200,7 @@ def flash_choice(monkeypatch, caplog):
 @pytest.mark.parametrize(
     "capability, installed, expected, advised",
     [
-        (7, False, ("SDPA", None), False),
+        (7, False, ("memory-efficient", None), False),
         (8, True, ("FlashAttention 2", None), False),
         (9, False, ("FlashAttention 2", None), True),
         (9, True, ("FlashAttention 4", "FA4"), False),
@@ -215,6 +216,13 @@ def test_the_fastest_attention_that_is_present_is_named(
     assert ("pip install flash-attn-4" in caplog.text) == advised
 
 
+def test_an_amd_gpu_does_not_pass_for_hopper(flash_choice, monkeypatch, caplog):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert flash_choice(9, installed=True) == ("FlashAttention 2", None)
+    assert "pip install" not in caplog.text and warnings_in(caplog) == []
+    assert selection._check_experts(checks_for("cuda", BF16), "grouped", GroupedMM) == selection._ABSENT
+
+
 def test_loading_a_model_leaves_the_switch_as_it_is(flash_choice):
     assert flash_choice(9, installed=True, switch=False) == ("FlashAttention 2", None)
     assert flash_choice(9, installed=True) == flash_choice(9, switch=False) == ("FlashAttention 4", "FA4")
@@ -225,6 +233,7 @@ def test_a_mask_aligned_to_the_first_key_is_caught_and_the_switch_put_back(flash
     assert [text.partition(" failed")[0] for text in warnings_in(caplog)] == [
         "attention: FlashAttention 4",
         "attention: FlashAttention 2",
+        "attention: memory-efficient",
     ]
 
 

@@ -1,5 +1,6 @@
-"""A reference for attention, and a stand-in for CUDA's flash operators."""
+"""A reference for attention, and a stand-in for CUDA's flash and memory-efficient operators."""
 
+import math
 from itertools import pairwise
 
 import torch
@@ -15,35 +16,84 @@ def masked_attention(q, k, v, visible):
     return torch.einsum("hqk,khd->qhd", weights, v), weights, k, v
 
 
-class FlashOnTheCpu(TorchDispatchMode):
-    """The two CUDA operators as their schemas and FlashAttention's README define them."""
+def _attend(q, k, v, visible, grad=None, out=None):
+    """The output, or with `grad` the three gradients."""
+    found, weights, keys, values = masked_attention(q.float(), k.float(), v.float(), visible)
+    if grad is None:
+        return [found.contiguous().to(q.dtype)]
+    grad = grad.float()
+    grad_weights = torch.einsum("qhd,khd->hqk", grad, values) - (grad * out).sum(-1).T[..., None]
+    grad_scores = weights * grad_weights / q.shape[2] ** 0.5
+    by_key = torch.einsum("hqk,qhd->khd", grad_scores, q.float()), torch.einsum("hqk,qhd->khd", weights, grad)
+    grad_q = torch.einsum("hqk,khd->qhd", grad_scores, keys)
+    return [x.to(q.dtype) for x in (grad_q, *(x.unflatten(1, (k.shape[1], -1)).sum(2) for x in by_key))]
 
-    def __init__(self, align_to_last_key=True):
+
+class FlashOnTheCpu(TorchDispatchMode):
+    """The CUDA operators as their schemas, their source and FlashAttention's README define them."""
+
+    def __init__(self, align_to_last_key=True, reads_seqused_k=True):
         super().__init__()
-        self.align_to_last_key = align_to_last_key
+        self.align_to_last_key, self.reads_seqused_k = align_to_last_key, reads_seqused_k
+        self.calls = []  # the arguments of each, by name
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator not in (aten._flash_attention_forward.default, aten._flash_attention_backward.default):
+        stand_in = {
+            aten._flash_attention_forward.default: self._flash,
+            aten._flash_attention_backward.default: self._flash,
+            aten._efficient_attention_forward.default: self._efficient,
+            aten._efficient_attention_backward.default: self._efficient,
+        }.get(operator)
+        if stand_in is None:
             return operator(*args, **kwargs or {})
         given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
-        q, k, v = (given[name].float() for name in ("query", "key", "value"))
-        dtype = given["query"].dtype
-        assert given["is_causal"] and given["dropout_p"] == 0
-        options = {"window_size_left": len(k), "window_size_right": 0} | (kwargs or {})
-        assert len(options) == 2 and options["window_size_right"] == 0
-        visible = []
-        spans = [[b - a for a, b in pairwise(given[f"cum_seq_{side}"].tolist())] for side in "qk"]
-        assert given["cum_seq_q"].dtype == given["cum_seq_k"].dtype == torch.int32
-        assert [max(spans[0]), max(spans[1])] == [given["max_q"], given["max_k"]] and min(spans[0]) > 0
-        for queries, keys in zip(*spans, strict=True):
-            offset = (keys - queries) * self.align_to_last_key
-            visible.append(torch.ones(queries, keys).tril(offset).triu(offset - options["window_size_left"]))
-        out, weights, keys, values = masked_attention(q, k, v, torch.block_diag(*visible).bool())
-        if "grad_out" not in given:
-            return out.contiguous().to(dtype), *(torch.empty(0) for _ in range(4))
-        grad = given["grad_out"].float()
-        grad_weights = torch.einsum("qhd,khd->hqk", grad, values) - (grad * given["out"]).sum(-1).T[..., None]
-        grad_scores = weights * grad_weights / q.shape[2] ** 0.5
-        by_key = torch.einsum("hqk,qhd->khd", grad_scores, q), torch.einsum("hqk,qhd->khd", weights, grad)
-        grad_q = torch.einsum("hqk,khd->qhd", grad_scores, keys)
-        return grad_q.to(dtype), *(x.unflatten(1, (k.shape[1], -1)).sum(2).to(dtype) for x in by_key)
+        assert given["dropout_p"] == 0
+        self.calls.append(given)
+        return stand_in(given, **kwargs or {})
+
+    def _flash(self, given, window_size_left=None, window_size_right=0, seqused_k=None):
+        assert given["is_causal"] and window_size_right == 0
+        q, k, v = (given[name] for name in ("query", "key", "value"))
+        window = None if window_size_left is None else window_size_left + 1
+        spans = [given[name] for name in ("cum_seq_q", "cum_seq_k", "max_q", "max_k")]
+        visible = self._visible(len(q), len(k), *spans, window, seqused_k)
+        if "grad_out" in given:
+            return tuple(_attend(q, k, v, visible, given["grad_out"], given["out"]))
+        outputs = []
+        for start, stop in pairwise(
+            given["cum_seq_q"].tolist()
+        ):  # apart, so that a NaN stays in its sequence
+            seen = visible[start:stop].any(0)
+            outputs += _attend(q[start:stop], k[seen], v[seen], visible[start:stop, seen])
+        return torch.cat(outputs), *(torch.empty(0) for _ in range(4))
+
+    def _efficient(self, given, window_size=None):
+        (q,), (k,), (v,) = (given[name] for name in ("query", "key", "value"))
+        assert given["custom_mask_type"] == 2 and given["bias"] is None and q.shape[1] == k.shape[1]
+        spans = [given[name] for name in ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")]
+        visible = self._visible(len(q), len(k), *spans, window_size)
+        lse_shape = len(spans[0]) - 1, q.shape[1], 32 * math.ceil(spans[2] / 32)
+        if "grad_out_" not in given:
+            assert given["compute_log_sumexp"]
+            return _attend(q, k, v, visible)[0][None], torch.empty(lse_shape), *torch.empty(2), *spans[2:]
+        assert given["logsumexp"].shape == lse_shape
+        assert window_size is None or len(q) == len(k), "kernel_backward.h aligns a window to the first key"
+        return *(x[None] for x in _attend(q, k, v, visible, given["grad_out_"][0], given["out"][0])), None
+
+    def _visible(self, queries, keys, query_offsets, key_offsets, max_q, max_k, window, used=None):
+        assert query_offsets.dtype == key_offsets.dtype == torch.int32
+        query_counts, key_counts = query_offsets.diff(), key_offsets.diff()
+        assert query_offsets[-1] == queries and key_offsets[-1] <= keys and query_counts.min() > 0
+        if used is not None:
+            assert used.dtype == torch.int32 and (used <= key_counts).all()
+        assert [query_counts.max(), (key_counts if used is None else used).max()] == [max_q, max_k]
+        if used is not None and self.reads_seqused_k:
+            key_counts = used
+        visible = torch.zeros(queries, keys, dtype=torch.bool)
+        for top, height, left, width in torch.stack(
+            [query_offsets[:-1], query_counts, key_offsets[:-1], key_counts], 1
+        ).tolist():
+            offset = width - height if self.align_to_last_key else 0
+            band = torch.ones(height, width).tril(offset).triu(offset + 1 - (window or keys))
+            visible[top : top + height, left : left + width] = band
+        return visible

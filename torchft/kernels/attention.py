@@ -63,7 +63,8 @@ def _additive_mask(queries: int, keys: int, offset: int, window: int) -> Tensor:
     return torch.where(causal_mask(queries, keys, offset, window, torch.device("cpu")), 0.0, -torch.inf)
 
 
-def _results(compute: Callable[[], Sequence[Tensor]], kept: Kept) -> Sequence[Tensor]:
+def kept_results(compute: Callable[[], Sequence[Tensor]], kept: Kept) -> Sequence[Tensor]:
+    """The results of `compute`, which is not called if `kept` has them already."""
     if kept is None:
         return compute()
     kept[:] = kept or compute()
@@ -94,7 +95,7 @@ class _SegmentAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None, kept: Kept
     ) -> Tensor:
-        out, lse = _results(partial(_attend_by_segments, q, k, v, paths, window), kept)
+        out, lse = kept_results(partial(_attend_by_segments, q, k, v, paths, window), kept)
         ctx.paths, ctx.window = paths, window
         ctx.save_for_backward(q, k, v, out, lse)
         return out
@@ -130,14 +131,15 @@ def cpu_backward_kv_heads(nodes: int, heads: int, kv_heads: int) -> int:
     return min(enough, kv_heads) if nodes > LARGEST_TILE["cpu"] else kv_heads
 
 
-def _if_it_slides(window: int | None, paths: Paths) -> int | None:
+def if_it_slides(window: int | None, paths: Paths) -> int | None:
+    """The window, or None if no path is longer than it."""
     return window if window and window < max(paths.lengths) else None
 
 
 def cpu_attention(
     q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None, kept: Kept = None
 ) -> Tensor:
-    return _SegmentAttention.apply(q, k, v, paths, _if_it_slides(window, paths), kept)
+    return _SegmentAttention.apply(q, k, v, paths, if_it_slides(window, paths), kept)
 
 
 def _flash_arguments(paths: Paths) -> tuple:
@@ -163,7 +165,7 @@ class _FlashAttention(torch.autograd.Function):
             operands = q, *paths.gather(k, v)
             return aten._flash_attention_forward(*operands, *_flash_arguments(paths), False, **ctx.window)[:4]
 
-        ctx.paths, results = paths, _results(compute, kept)
+        ctx.paths, results = paths, kept_results(compute, kept)
         ctx.save_for_backward(q, k, v, *results)
         return results[0]
 
@@ -176,16 +178,20 @@ class _FlashAttention(torch.autograd.Function):
             *operands, *_flash_arguments(paths), *random_state, **ctx.window
         )
         del operands
-        if paths.shares:
-            zeros = torch.zeros_like(k, dtype=torch.float32)
-            grads = [zeros.index_add(0, paths.nodes, part.float()).to(k.dtype) for part in grads]
-        return grad_q, *grads, None, None, None
+        return grad_q, *(sum_over_paths(part, k, paths) for part in grads), None, None, None
+
+
+def sum_over_paths(grad: Tensor, x: Tensor, paths: Paths) -> Tensor:
+    """The gradient of `x`, from that of `paths.gather(x)`. A shared node's is summed in fp32."""
+    if not paths.shares:
+        return grad
+    return torch.zeros_like(x, dtype=torch.float32).index_add_(0, paths.nodes, grad.float()).to(x.dtype)
 
 
 def flash_attention(
     q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None, kept: Kept = None
 ) -> Tensor:
-    return _FlashAttention.apply(q, k, v, paths, _if_it_slides(window, paths), kept)
+    return _FlashAttention.apply(q, k, v, paths, if_it_slides(window, paths), kept)
 
 
 def flash_is_active(version: str) -> bool:

@@ -19,6 +19,7 @@ from torchft.kernels.attention import (
 )
 from torchft.kernels.compile import FIX, is_out_of_memory, summary
 from torchft.kernels.cuda_graph import record_cuda_graph
+from torchft.kernels.efficient_attention import efficient_attention
 from torchft.kernels.fused_adamw import fused_adamw
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import FusedExperts, GroupedMM, Groups, LoopedMM
@@ -124,14 +125,18 @@ def _attention_kernels(checks: Checks, switch_flash: bool) -> dict[str, Attentio
     """The same list on every rank, whatever its GPU."""
     if checks.device.type == "cpu":
         return {"CPU flash": cpu_attention}
-    has_flash = checks.device.type == "cuda" and checks.dtype != torch.float32
-    versions = [version for version in FLASH_VERSIONS if switch_flash or flash_is_active(version)]
-    return dict.fromkeys(versions, flash_attention) if has_flash else {}
+    kernels: dict[str, AttentionKernel] = {}
+    if checks.dtype != torch.float32:
+        kernels = {name: flash_attention for name in FLASH_VERSIONS if switch_flash or flash_is_active(name)}
+    return kernels | {"memory-efficient": efficient_attention}
 
 
 def _check_attention(checks: Checks, name: str, kernel: AttentionKernel) -> str | None:
     if name in FLASH_VERSIONS and not activate_flash(name, _capability(checks.device)):
         return _ABSENT
+    if kernel is efficient_attention:
+        # ROCm's form of the operator has no window, and no mask that is aligned to the last key.
+        return _ABSENT if torch.version.hip else checks.attention(kernel, against_math=True)
     return checks.attention(kernel)
 
 
@@ -147,7 +152,12 @@ def _check_experts(checks: Checks, name: str, groups: Callable[[Tensor], Groups]
 
 
 def _capability(device: torch.device) -> int:
-    return torch.cuda.get_device_capability(device)[0]
+    """The major compute capability, in NVIDIA's numbering.
+
+    An AMD GPU reports its own architecture, such as 9.4 for an MI300. It counts as Ampere: it may run
+    torch's own FlashAttention, and nothing that is written for Hopper or Blackwell.
+    """
+    return 8 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
 
 
 def _attempt(check: Check) -> str | None:

@@ -41,6 +41,7 @@ Results = dict[str, Tensor]
 _SLACK = 2e-3
 FEW_TOKENS = 256
 _WINDOW = 25
+_MOST_MATH_TOKENS = 1024  # SDPA's math backend holds a score for each head, query and key
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,13 @@ class Checks:
     inference: bool = True  # whether the run has no-grad passes, which compile to separate graphs
     adapter_off: bool = False  # whether some of those are without the adapter, which is one more graph
 
-    def attention(self, kernel: AttentionKernel) -> str | None:
+    def attention(self, kernel: AttentionKernel, against_math: bool = False) -> str | None:
+        """`against_math` is for the memory-efficient kernel, which plain attention would call too."""
         args, random = self.args, self._random()
         tokens = self.tokens if self.device.type == "cuda" else FEW_TOKENS  # a GPU's tiles are large
-        paths = self._paths(tokens)
+        if against_math:
+            tokens = min(tokens, _MOST_MATH_TOKENS)
+        paths, unshared = self._paths(tokens), trace_paths([37, tokens - 37], [0, 0])[0].to(self.device)
         heads = {"queries": args.n_heads, "keys": args.n_kv_heads, "values": args.n_kv_heads}
         inputs = {name: random(tokens, count, args.head_dim) for name, count in heads.items()}
         grad = random(tokens, args.n_heads, args.head_dim)
@@ -68,11 +72,15 @@ class Checks:
             q, k, v = leaves.values()
             results = _differentiate(kernel(q, k, v, paths), grad, leaves)
             if args.sliding_window:  # one that slides here. It ends inside a shared prefix for some queries
-                slid = _differentiate(kernel(q, k, v, paths, _WINDOW), grad, leaves)
-                results |= {f"{name} under a window": value for name, value in slid.items()}
+                for case, tree in ("under a window", paths), ("under a window, unshared", unshared):
+                    slid = _differentiate(kernel(q, k, v, tree, _WINDOW), grad, leaves)
+                    results |= {f"{name} {case}": value for name, value in slid.items()}
             return results
 
-        return self._compare(partial(run, kernel), partial(run, plain_attention))
+        reference = (
+            _with_math(partial(run, plain_attention)) if against_math else partial(run, plain_attention)
+        )
+        return self._compare(partial(run, kernel), reference)
 
     def block(self, kernel: FusedBlock, attention: AttentionKernel) -> str | None:
         """One block of each kind: with and without experts, and with each form of adapter."""
@@ -237,6 +245,11 @@ class Checks:
             if layer.quantized:
                 values = random(layer.out_features, layer.in_features) * layer.in_features**-0.5
                 layer.weight.data.copy_(nf4.pack(values))
+
+
+def _with_math(plain: Callable[[torch.dtype], Results]) -> Callable[[torch.dtype], Results]:
+    """The same function, in which SDPA is matmuls and a softmax, and no fused kernel."""
+    return sdpa_kernel(SDPBackend.MATH)(plain)
 
 
 def _shrink(args: ModelArgs) -> ModelArgs:

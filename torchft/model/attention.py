@@ -3,6 +3,8 @@
 Queries are [nodes, heads, head_dim], and keys and values [nodes, kv_heads, head_dim].
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from torchft.model.batch import Paths
 
 WINDOW_TILE = 256  # how many queries attend at a time under a window, so that the masks stay small
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # from queries, keys and values
 
 # Where a kernel may leave its results. Given them back, it computes nothing and is ready for backward.
 Kept = list[Tensor] | None
@@ -44,8 +48,23 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     is_causal, grouped = mask is None and q.shape[2] == k.shape[2], q.shape[1] != k.shape[1]
-    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=grouped)
-    return out[0].transpose(0, 1)
+    return sdpa_without_cudnn(q, k, v, mask, is_causal, grouped)[0].transpose(0, 1)
+
+
+def sdpa_without_cudnn(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool = False, grouped: bool = False
+) -> Tensor:
+    """SDPA on [batch, heads, tokens, head_dim], with any backend that the caller allows but cuDNN.
+
+    torch prefers cuDNN on Hopper and Blackwell. It takes a fraction of a second to plan for each new shape,
+    and here nearly every call has one.
+    """
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=grouped)
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def plain_attention(

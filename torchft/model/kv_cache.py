@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchft.model.args import ModelArgs
-from torchft.model.attention import attend_to_history
-from torchft.model.transformer import Attend
+from torchft.model.attention import Attend, attend_to_history, sdpa_without_cudnn
 
 GROWTH = 128  # positions that a row gains at a time
 
@@ -81,7 +80,7 @@ class KVCache:
         # The heads that share a key head stand in for a sequence of queries, so that keys are read once.
         grouped = q.unflatten(1, (keys.shape[1], -1))
         if not (q.is_cpu and q.dtype == torch.float32):
-            return F.scaled_dot_product_attention(grouped, keys, values, seen).flatten(1, 2)
+            return sdpa_without_cudnn(grouped, keys, values, seen).flatten(1, 2)
         scores = (grouped * q.shape[-1] ** -0.5) @ keys.mT
         return _weighted_sums(scores.masked_fill_(~seen, -torch.inf).softmax(-1), layer[1]).flatten(1, 2)
 

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchft.errors import UserError
 from torchft.model.args import ModelArgs
-from torchft.model.attention import Kept, plain_attention
+from torchft.model.attention import Attend, Kept, plain_attention
 from torchft.model.batch import MicroBatch, Paths, plain_batch
 from torchft.model.flops import count_flops
 from torchft.model.head import Head, LossKernel
@@ -36,7 +36,6 @@ from torchft.model.recompute import (
 from torchft.model.rope import query_scale, rotate, rotation
 from torchft.torch_private import has_global_hooks
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # from queries, keys and values
 RecordGraph = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]  # from a forward pass to its replay
 
 
