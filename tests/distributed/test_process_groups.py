@@ -14,7 +14,7 @@ from tests.support.runs import tiny_config, train
 from torchft.config import ParallelConfig
 from torchft.distributed import process_groups
 from torchft.distributed.mesh import Mesh
-from torchft.distributed.process_groups import World
+from torchft.distributed.process_groups import World, launched_ranks
 from torchft.distributed.ranks import raise_open_file_limit
 from torchft.errors import ConfigError, DataError, TrainingError, UserError
 
@@ -65,6 +65,38 @@ def test_worlds_follow_one_another_and_leave_the_callers_group(size, replicate, 
         return sums, dist.is_initialized()
 
     assert run_ranks(size, twice, join=join) == [([32, 32], join)] * size
+
+
+@pytest.mark.parametrize(
+    ("size", "replicate", "context", "count"),
+    [(1, 1, 1, 0), (2, 1, 1, 1), (2, 2, 1, 1), (2, 1, 2, 2), (4, 2, 1, 3), (4, 2, 4, 3)],
+)
+def test_a_world_connects_each_group_of_several_ranks_at_once(size, replicate, context, count):
+    def connect():
+        connected, all_reduce = [], dist.all_reduce
+
+        def recording(tensor, op=dist.ReduceOp.SUM, group=None):
+            connected.append(group)
+            all_reduce(tensor, op, group)
+
+        dist.all_reduce = recording
+        world = World(ParallelConfig(replicate=replicate, context=context))
+        fsdp = world.device_mesh.get_all_groups()
+        used = {
+            group for group in (dist.group.WORLD, *fsdp, world.context_group) if group and group.size() > 1
+        }
+        assert used == set(connected) and world.context_group not in fsdp
+        return len(connected), world.mesh.communicators
+
+    assert run_ranks(size, connect, join=False) == [(count, count)] * size
+
+
+def test_a_command_that_does_not_train_has_only_gloo():
+    def join():
+        with launched_ranks(ParallelConfig(context=2)) as ranks:
+            return dist.get_backend(), dist.get_pg_count(), ranks.all_gather(ranks.rank)
+
+    assert run_ranks(2, join, join=False) == [("gloo", 2, [0, 1])] * 2
 
 
 def test_a_refused_layout_leaves_no_group_behind():

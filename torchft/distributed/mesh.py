@@ -37,6 +37,17 @@ class Mesh:
         """How many ways a step's examples are split."""
         return self.size // self.context
 
+    @property
+    def communicators(self) -> int:
+        """How many NCCL communicators a rank has. Each takes GPU memory outside torch's allocator.
+
+        A group of one rank needs none, and the first group of all ranks shares the default group's.
+        """
+        if self.size == 1:
+            return 0
+        sizes = [size for size in (self.replicate, self.shard, self.context) if size > 1]
+        return len(sizes) if self.size in sizes else len(sizes) + 1
+
     def groups(self) -> dict[str, list[list[int]]]:
         """The ranks of each of FSDP's process groups, by dimension.
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -23,16 +24,24 @@ from torchft.torch_private import clear_sharding_cache
 _SHARED_FILE_SECONDS = 5
 
 _users = 0  # open Worlds that use the default group, if this module created it
+_default_timeout: timedelta | None = None  # that group's
 
 
 class World:
-    """Joins the caller's process group, or makes one. Making a World is a collective, as are its checks."""
+    """Joins the caller's process group, or makes one. Making a World is a collective, as are its checks.
+
+    All its NCCL communicators are made at once, while the GPU is empty: NCCL allocates outside torch's cache,
+    and cannot make torch release it. `Mesh.communicators` counts them.
+    """
 
     def __init__(self, config: ParallelConfig) -> None:
         self.timeout = timedelta(seconds=config.timeout_seconds)
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         self.device = claim_device()
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+        if self.device.type == "cuda":
+            # Otherwise NCCL allocates an algorithm's buffers only when a collective first picks it.
+            os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
         with ExitStack() as self._stack:
             self._stack.enter_context(default_group(backend, self.timeout))
             if dist.get_backend() == "fake":
@@ -48,9 +57,14 @@ class World:
                 | {"parallel.context": config.context, "device type": self.device.type}
             )
             self.mesh = Mesh.of(config, self.size)
+            # A caller's default group may have another backend or timeout than the mesh needs.
+            self._default_is_spare = _users > 0 and _default_timeout == self.timeout
+            self._connect(dist.group.WORLD)
             self.device_mesh = self._build_device_mesh(backend)
             sharing = self.mesh.neighbours(self.mesh.context)
             self.context_group = self._new_group(sharing, backend) if self.mesh.context > 1 else None
+            if self.context_group:
+                self.connect_pairs(self.context_group)
             # Otherwise DTensor's cache would hand the destroyed groups to a later, equal mesh.
             self._stack.callback(clear_sharding_cache)
             self._stack = self._stack.pop_all()
@@ -96,9 +110,30 @@ class World:
                 "Put run.dir on a file system that all nodes share"
             )
 
+    def connect_pairs(self, group: dist.ProcessGroup) -> None:
+        """Make NCCL allocate now the buffers between each two ranks of `group`, which an all-to-all needs."""
+        if group.size() > 1:
+            sent = torch.zeros(group.size(), device=self.device)
+            dist.all_to_all_single(torch.empty_like(sent), sent, group=group)
+
+    def _connect(self, group: dist.ProcessGroup | None) -> None:
+        """Make the group's communicator, as its first collective does. FSDP makes none on a single rank."""
+        if dist.get_world_size(group) > 1:
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+
     def _new_group(self, members: list[list[int]], backend: str) -> dist.ProcessGroup:
+        """This rank's group among `members`, connected.
+
+        The default group is idle during forward and backward, so it can serve as one group of all ranks. It
+        never serves as two: context parallelism's exchanges would queue behind FSDP's prefetches.
+        """
+        if self._default_is_spare and len(members) == 1 and self.size > 1:
+            self._default_is_spare = False
+            assert dist.group.WORLD is not None
+            return dist.group.WORLD
         group, _ = dist.new_subgroups_by_enumeration(members, self.timeout, backend)
         self._stack.callback(dist.destroy_process_group, group)
+        self._connect(group)
         return group
 
     def _build_device_mesh(self, backend: str) -> DeviceMesh:
@@ -113,12 +148,17 @@ class World:
 
 @contextmanager
 def launched_ranks(config: ParallelConfig) -> Iterator[Ranks]:
-    """For commands that do not train: all ranks under torchrun, and otherwise this process alone."""
+    """For commands that do not train: all ranks under torchrun, and otherwise this process alone.
+
+    Each rank has the whole model, and they exchange only results, so they use gloo and make no communicator.
+    """
     if "WORLD_SIZE" not in os.environ:
         yield Ranks(alone=True)
         return
-    with closing(World(ParallelConfig(timeout_seconds=config.timeout_seconds))) as world:
-        yield world.ranks
+    claim_device()
+    timeout = timedelta(seconds=config.timeout_seconds)
+    with default_group("gloo", timeout), closing(Ranks(timeout)) as ranks:
+        yield ranks
 
 
 def _appears(file: Path) -> bool:
@@ -131,12 +171,13 @@ def _appears(file: Path) -> bool:
 @contextmanager
 def default_group(backend: str, timeout: timedelta) -> Iterator[None]:
     """The caller's group, or one that lasts until the last of the open Trainers is closed."""
-    global _users
+    global _users, _default_timeout
     if dist.is_initialized() and not _users:
         yield
         return
     if not dist.is_initialized():
         _start(backend, timeout)
+        _default_timeout = timeout
     _users += 1
     try:
         yield
