@@ -21,6 +21,38 @@ def narrows(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 @dataclass(frozen=True)
+class DtypeSupport:
+    """The narrow dtypes that a device can compute in. A CPU emulates them all."""
+
+    device_name: str
+    is_gpu: bool
+    bf16: bool
+    float8: bool
+
+    @staticmethod
+    def of(device: torch.device | str) -> "DtypeSupport":
+        if torch.device(device).type != "cuda":
+            return DtypeSupport("CPU", is_gpu=False, bf16=True, float8=True)
+        name = torch.cuda.get_device_name(device)
+        if torch.version.hip:
+            # An MI250 reports capability 9.0, as an H100 does, and an MI300's float8 is another format.
+            bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+            return DtypeSupport(f"{name} under ROCm", is_gpu=True, bf16=bf16, float8=False)
+        return DtypeSupport.of_nvidia(name, torch.cuda.get_device_capability(device))
+
+    @staticmethod
+    def of_nvidia(name: str, capability: tuple[int, int]) -> "DtypeSupport":
+        return DtypeSupport(name, is_gpu=True, bf16=capability >= (8, 0), float8=capability >= (8, 9))
+
+    @property
+    def default_policy(self) -> str:
+        """The name of the policy that "auto" stands for, unless the model rules it out."""
+        if not self.is_gpu:
+            return "fp32"
+        return "bf16-mixed" if self.bf16 else "fp16-mixed"
+
+
+@dataclass(frozen=True)
 class DtypePolicy:
     """The dtypes of a run. RoPE angles, norm statistics and the loss are fp32 in every policy."""
 
@@ -58,11 +90,7 @@ class DtypePolicy:
     def named(name: str, device: torch.device | str = "cpu") -> "DtypePolicy":
         """The policy with this name. "auto" picks the one that suits `device`."""
         if name == "auto":
-            device = torch.device(device)
-            if device.type != "cuda":
-                return POLICIES["fp32"]
-            has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
-            return POLICIES["bf16-mixed" if has_bf16 else "fp16-mixed"]
+            return POLICIES[DtypeSupport.of(device).default_policy]
         if name not in POLICIES:
             raise ConfigError(f"unknown dtype policy {name!r}: choose auto, {', '.join(POLICIES)}")
         return POLICIES[name]

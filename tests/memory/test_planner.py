@@ -243,10 +243,18 @@ def test_a_plan_needs_no_config_file_and_estimates_the_time(command, tmp_path, c
     assert facts["longest_sequence_with_context"] > 4 * facts["longest_sequence"] > 0
 
 
-def test_a_gpus_name_may_give_its_size(command):
-    assert (
-        json.loads(command("--gpu", "NVIDIA A100-SXM4-40GB", "--json")[1].out)["gpu_memory_bytes"] == 40 * GIB
-    )
+@pytest.mark.parametrize(
+    ("words", "size", "policy"),
+    [
+        ([], 81_090 * 2**20, "bf16-mixed"),
+        (["--gpu", "NVIDIA A100-SXM4-40GB"], 40_442 * 2**20, "bf16-mixed"),
+        (["--gpu", "T4"], 15_095 * 2**20, "fp16-mixed"),
+        (["--gpu", "T4", "--gpu-memory", "16GiB"], 16 * GIB, "fp16-mixed"),
+    ],
+)
+def test_a_plan_is_for_the_cards_real_size_and_its_policy(command, words, size, policy):
+    facts = json.loads(command(*words, "--gpus", "64", "--data.max_seq_len", "1024", "--json")[1].out)
+    assert (facts["gpu_memory_bytes"], facts["policy"]) == (size, policy)
 
 
 def test_the_printed_flags_make_it_fit(command):
@@ -263,6 +271,8 @@ def test_the_printed_flags_make_it_fit(command):
         (["--gpu-memory", "0GiB"], "positive"),
         (["--gpus", "0"], "--gpus"),
         (["--gpu", "Z80"], "These are: H100"),
+        (["--gpu", "RTX 4090 48GB"], "Give the size of yours with --gpu-memory"),
+        (["--gpu", "T4", "--precision.policy", "bf16-mixed"], "which the T4 does not have"),
         (["--shared-prefix", "8192"], "below data.max_seq_len"),
         (["--gpus", "8", "--parallel.context", "3"], "These would: 1, 2, 4, 8"),
         (["--gpus", "8", "--parallel.replicate", "3"], "does not divide"),

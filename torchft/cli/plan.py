@@ -13,14 +13,21 @@ from torchft.errors import UserError
 from torchft.launcher import exit_codes
 
 if TYPE_CHECKING:
+    from torchft.distributed.device import Gpu
     from torchft.memory.planner import Plan
+
+_DEFAULT_GPU = "H100"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_argument(parser)
     parser.add_argument("--gpus", metavar="N", type=int, default=1, help="over all nodes. Default: 1")
-    parser.add_argument("--gpu", metavar="NAME", help="such as H100 or A100, for an estimate of the time")
-    parser.add_argument("--gpu-memory", metavar="SIZE", help="of each. Default: that of --gpu, or 80GiB")
+    parser.add_argument(
+        "--gpu",
+        metavar="NAME",
+        help=f"such as A100 or T4, which adds an estimate of the time. Default: {_DEFAULT_GPU}",
+    )
+    parser.add_argument("--gpu-memory", metavar="SIZE", help="of each. Default: what CUDA reports for --gpu")
     parser.add_argument(
         "--shared-prefix",
         metavar="TOKENS",
@@ -42,22 +49,16 @@ def run(args: argparse.Namespace) -> int:
     Mesh.of(config.parallel, args.gpus)
 
     from torchft.checkpoint.store import find_checkpoint
-    from torchft.distributed.device import GPUS, find_gpu
     from torchft.formats.peft import open_adapter
     from torchft.formats.source import open_source
     from torchft.memory.job import Job
     from torchft.memory.planner import Plan
-    from torchft.memory.preflight import parse_size
-    from torchft.precision import resolve_policy
+    from torchft.model.policy import refuse_unfit_policy, settle_precision
+    from torchft.precision import DtypeSupport, resolve_policy
     from torchft.train.distillation import open_teacher
     from torchft.train.resume import take_adapter_settings
 
-    gpu = find_gpu(args.gpu) if args.gpu else None
-    if args.gpu and not gpu:
-        raise UserError(f"--gpu {args.gpu} is not a known GPU. These are: {', '.join(GPUS)}")
-    named = re.search(r"(\d+) ?gi?b\b", args.gpu or "", re.IGNORECASE)  # as in A100-SXM4-40GB
-    size = f"{named[1] if named else gpu.gib if gpu else 80}GiB"
-    device_bytes = parse_size(size if args.gpu_memory is None else args.gpu_memory)
+    gpu, device_bytes = _choose_gpu(args.gpu or _DEFAULT_GPU, args.gpu_memory)
     model = open_source(config.model.source, config.model.revision).args
     if config.adapter and config.adapter.init_from:
         given = config.adapter.model_dump(exclude_unset=True)
@@ -66,20 +67,41 @@ def run(args: argparse.Namespace) -> int:
         )
     if config.adapter and config.checkpoint.init_from and Path(config.checkpoint.init_from).exists():
         config = take_adapter_settings(config, find_checkpoint(config.checkpoint.init_from))
-    if config.precision.policy == "auto":  # as on any GPU since Ampere
-        config = config.replace({"precision.policy": "bf16-mixed"})
+    support = DtypeSupport.of_nvidia(args.gpu or _DEFAULT_GPU, gpu.capability)
+    config = settle_precision(config, model, support)
     policy = resolve_policy(config.precision, "cuda")
+    refuse_unfit_policy(policy, model, support)
     teacher = open_teacher(config.distill)[1] if config.distill.teacher else None
     job = Job(config, model, policy, args.gpus, "cuda", config.data.max_seq_len, device_bytes)
     plan = Plan.of(replace(job, shared_prefix=args.shared_prefix, teacher=teacher))
     # The data sheets' rates are for 16 bits.
     is_timed = plan.fits and policy.compute.itemsize == 2
-    facts = _facts(plan) | (_time(plan, gpu.tflops) if gpu and is_timed else {})
+    facts = _facts(plan) | (_time(plan, gpu.tflops) if args.gpu and is_timed else {})
     if args.json:
         print(json.dumps(facts))
     else:
         _show(plan, facts)
     return exit_codes.FINISHED
+
+
+def _choose_gpu(name: str, size: str | None) -> tuple["Gpu", int]:
+    """The card of this name, and the bytes to plan for: `size` exactly, or else the card's real memory."""
+    from torchft.distributed.device import GPUS, find_gpu
+    from torchft.memory.preflight import format_size, parse_size
+
+    gpu = find_gpu(name)
+    if gpu is None:
+        raise UserError(f"--gpu {name} is not a known GPU. These are: {', '.join(GPUS)}")
+    if size is not None:
+        return gpu, parse_size(size)
+    named = re.search(r"(\d+) ?gi?b\b", name, re.IGNORECASE)  # as in A100-SXM4-40GB
+    # A card has up to a tenth less than its name says.
+    if named and not 0.9 * int(named[1]) <= gpu.total_memory / 2**30 <= int(named[1]) + 1:
+        raise UserError(
+            f"--gpu {name}: the known card of that kind has {format_size(gpu.total_memory)}. "
+            "Give the size of yours with --gpu-memory"
+        )
+    return gpu, gpu.total_memory
 
 
 def _facts(plan: "Plan") -> dict[str, Any]:

@@ -10,38 +10,62 @@ from typing import NamedTuple
 
 import torch
 
+from torchft.distributed.driver import check_kernels_exist, refuse_unusable_gpus
 from torchft.errors import UserError
 
 
 class Gpu(NamedTuple):
+    """A kind of NVIDIA card."""
+
     tflops: int  # dense, in 16 bits with fp32 sums
-    gib: int
+    mib: int  # what CUDA reports as its total memory, which is less than its name says
+    capability: tuple[int, int]
+
+    @property
+    def total_memory(self) -> int:
+        return self.mib * 2**20
 
 
-# From the data sheets. The first key found in a device's name is used.
+# The rates are from the data sheets, and the sizes from public logs of torch: they vary by about 1% with the
+# driver. A device is the first card whose words are all in its name.
 GPUS = {
-    "H100 PCIe": Gpu(756, 80),
-    "H100 NVL": Gpu(835, 94),
-    "H100": Gpu(989, 80),
-    "H200 NVL": Gpu(835, 140),
-    "H200": Gpu(989, 140),
-    "GH200": Gpu(989, 96),
-    "A100": Gpu(312, 80),
-    "L40S": Gpu(362, 45),
-    "RTX 4090": Gpu(165, 24),
-    "RTX 3090": Gpu(71, 24),
+    "H100 PCIe": Gpu(756, 81_000, (9, 0)),
+    "H100 NVL": Gpu(835, 95_320, (9, 0)),
+    "H100": Gpu(989, 81_090, (9, 0)),
+    "H200 NVL": Gpu(835, 143_155, (9, 0)),
+    "H200": Gpu(989, 143_155, (9, 0)),
+    "GH200": Gpu(989, 96_768, (9, 0)),
+    "B200": Gpu(2250, 182_630, (10, 0)),
+    "A100 40GB": Gpu(312, 40_442, (8, 0)),
+    "A100": Gpu(312, 81_050, (8, 0)),
+    "A40": Gpu(150, 45_400, (8, 6)),
+    "A10G": Gpu(70, 22_587, (8, 6)),
+    "A10": Gpu(125, 22_587, (8, 6)),
+    "L40S": Gpu(362, 45_455, (8, 9)),
+    "L4": Gpu(121, 22_560, (8, 9)),
+    "T4": Gpu(65, 15_095, (7, 5)),
+    "V100 32GB": Gpu(125, 32_490, (7, 0)),
+    "RTX A6000": Gpu(155, 48_540, (8, 6)),
+    "RTX 5090": Gpu(209, 32_110, (12, 0)),
+    "RTX 4090": Gpu(165, 24_090, (8, 9)),
+    "RTX 3090": Gpu(71, 24_125, (8, 6)),
 }
 
 
 def claim_device() -> torch.device:
-    """Set this rank's GPU as the current device and return it. Without a GPU, return the CPU."""
+    """Set this rank's GPU as the current device and return it. Without a GPU, return the CPU.
+
+    A GPU that this build of torch cannot use is an error.
+    """
     if not torch.cuda.is_available():
+        refuse_unusable_gpus()
         return torch.device("cpu")
     # Asking for the current device first would start CUDA on GPU 0 in every rank.
     index = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
     if index >= torch.cuda.device_count():
         raise UserError(f"this node has more ranks than its {torch.cuda.device_count()} GPUs. Lower NPROC")
     torch.cuda.set_device(index)
+    check_kernels_exist(index)
     return torch.device("cuda", index)
 
 
@@ -53,8 +77,10 @@ def peak_flops(device: torch.device, compute: torch.dtype) -> float | None:
 
 
 def find_gpu(name: str) -> Gpu | None:
+    """The card of this name, as CUDA spells it ("NVIDIA A100-SXM4-40GB") or as a user might ("rtx4090")."""
     name = re.sub(r"[-_]|(?<=rtx)(?=\d)", " ", name.lower())
-    return next((gpu for card, gpu in GPUS.items() if re.search(rf"\b{card.lower()}\b", name)), None)
+    words = set(re.findall(r"\w+", re.sub(r"(?<=\d) ?gi?b\b", "gb", name)))
+    return next((gpu for card, gpu in GPUS.items() if words.issuperset(card.lower().split())), None)
 
 
 def total_memory(device: torch.device, local_ranks: int) -> int:

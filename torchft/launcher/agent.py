@@ -22,6 +22,7 @@ from torch.distributed import DistError
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousTimeoutError
 
 from torchft.config import Config
+from torchft.distributed.driver import refuse_unusable_gpus
 from torchft.distributed.mesh import Mesh
 from torchft.errors import TorchftError, TrainingError, UserError
 from torchft.launcher.environment import LaunchSettings
@@ -55,6 +56,7 @@ class Agent:
         self._processes: list[Popen] = []
         self._first_saved_step = self._saved_step()
 
+        refuse_unusable_gpus()
         gpus, replicate = torch.cuda.device_count(), config.parallel.replicate
         self._ranks = job.ranks_here or gpus or 1
         if 0 < gpus < self._ranks:

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from torchft.config import AdapterConfig, Config
-from torchft.errors import ConfigError
-from torchft.model import float8
 from torchft.model.args import ModelArgs
 from torchft.model.lora import add_adapter, cast_weights, use_float8, use_nf4
+from torchft.model.policy import refuse_unfit_policy
 from torchft.model.transformer import Llama
-from torchft.precision import DtypePolicy
+from torchft.precision import DtypePolicy, DtypeSupport
 from torchft.seeds import derive_seed
 
 _VALUES_PER_GENERATOR = 2**22  # a generator runs on one thread
@@ -65,19 +64,8 @@ def trainable_shapes(args: ModelArgs, adapter: AdapterConfig | None) -> dict[str
 
 
 def check_policy(policy: DtypePolicy, args: ModelArgs, device: torch.device) -> None:
-    """Refuse float8 where the device or the model's shape rules it out."""
-    if not policy.float8:
-        return
-    if args.n_experts:
-        needed = "a model without experts"
-    elif device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
-        name = torch.cuda.get_device_name(device)
-        needed = f"a GPU with float8 (Ada, Hopper or newer), and the {name} has none"
-    elif unaligned := [width for width in args.widths if width % float8.ALIGNMENT]:
-        needed = f"layers whose widths divide by {float8.ALIGNMENT}, and this model has one of {unaligned[0]}"
-    else:
-        return
-    raise ConfigError(f'precision.policy = "{policy.name}" needs {needed}. Use "bf16-mixed"')
+    """Refuse a policy that the device or the model rules out."""
+    refuse_unfit_policy(policy, args, DtypeSupport.of(device))
 
 
 def _meta_model(args: ModelArgs, adapter: AdapterConfig | None) -> Llama:

@@ -26,8 +26,9 @@ from torchft.kernels.startup_check import Checks
 from torchft.metrics.logger import as_score, evaluations
 from torchft.model.build import build_model, check_policy, trainable_shapes
 from torchft.model.lora import cast_weights
+from torchft.model.policy import automatic_policy, policy_fault, refuse_unfit_policy, settle_precision
 from torchft.model.transformer import Llama
-from torchft.precision import DTYPES, DtypePolicy, resolve_policy
+from torchft.precision import DTYPES, DtypePolicy, DtypeSupport, resolve_policy
 from torchft.pretrained.loading import copy_weights, open_adapter_weights, open_base, starting_weights
 from torchft.pretrained.spec import ModelSpec, has_tokenizer, open_spec
 from torchft.pretrained.transforms import ResizedWeights
@@ -56,6 +57,7 @@ class SavedModel:
     spec: ModelSpec
     checkpoint: Checkpoint | None
     trained: Weights | None  # the whole model or an adapter; None for a plain pretrained model
+    inherits_precision: bool = False  # from the run, because the caller asked for none
 
     @cached_property
     def metadata(self) -> RunMetadata | None:
@@ -91,6 +93,16 @@ class SavedModel:
         base, names = self.metadata.base, trainable_shapes(self.spec.args, None)
         return {name: DTYPES[base.other_dtypes.get(name, base.dtype)] for name in names}
 
+    def policy(self, device: torch.device) -> DtypePolicy:
+        """The policy that was asked for. Otherwise the run's own if it works on `device`, or else "auto"."""
+        args, support = self.spec.args, DtypeSupport.of(device)
+        policy = resolve_policy(settle_precision(self.spec.config, args, support).precision, device)
+        if self.inherits_precision and (fault := policy_fault(policy, args, support)):
+            policy = automatic_policy(args, support)
+            logger.warning(f"the run's precision {fault}, so {policy.name} is used")
+        refuse_unfit_policy(policy, args, support)
+        return policy
+
     def load(self, policy: DtypePolicy, device: torch.device, weights: Weights | None = None) -> Llama:
         args = self.spec.args
         check_policy(policy, args, device)
@@ -110,6 +122,7 @@ class SavedModel:
         if self.metadata is None:
             raise UserError(f"{self.spec.source.name} is not a run")
         config, device = self.spec.config, claim_device()
+        policy = self.policy(device)
         if start := self.metadata.started_from or config.checkpoint.init_from:
             checkpoint, part = find_checkpoint(start), "adapter" if config.adapter else "model"
             verify_parts(checkpoint, [part])
@@ -122,15 +135,14 @@ class SavedModel:
                 else self.spec
             )
             weights = starting_weights(self.base, spec)
-        return self.load(resolve_policy(config.precision, device), device, weights)
+        return self.load(policy, device, weights)
 
     def open(self) -> "LoadedModel":
         """Like `load_model`, for the CLI: it includes the tokenizer and uses the run's own dtype policy."""
         if self.checkpoint:
             logger.info(f"using {self.checkpoint.path}")
         device = claim_device()
-        policy = resolve_policy(self.spec.config.precision, device)
-        return LoadedModel(self.load(policy, device), self.spec, device)
+        return LoadedModel(self.load(self.policy(device), device), self.spec, device)
 
 
 @dataclass(frozen=True)
@@ -161,7 +173,12 @@ def load_model(
     `device` is by default this rank's GPU, if there is one.
     """
     device = torch.device(device or claim_device())
-    policy = DtypePolicy.named(policy, device) if isinstance(policy, str) else policy
+    support = DtypeSupport.of(device)
+    if policy == "auto":
+        saved = open_saved(path)
+        return saved.load(automatic_policy(saved.spec.args, support), device)
+    policy = DtypePolicy.named(policy) if isinstance(policy, str) else policy
+    refuse_unfit_policy(policy, None, support)  # before even the model's small files are downloaded
     return open_saved(path).load(policy, device)
 
 
@@ -240,7 +257,8 @@ def _open_checkpoint(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Sa
         raise _not_as_trained("the tokenizer or its chat template is", checkpoint, "model.tokenizer")
     expected = trainable_shapes(spec.args, config.adapter)
     check_weights(trained, expected, f"{checkpoint.path} does not hold what its config describes")
-    return SavedModel(spec, checkpoint, trained)
+    asks_precision = any(key.startswith("precision") for key in overrides)
+    return SavedModel(spec, checkpoint, trained, inherits_precision=not asks_precision)
 
 
 def _open_peft(name: str, values: dict[str, Any], overrides: Mapping[str, Any]) -> SavedModel:

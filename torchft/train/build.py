@@ -22,7 +22,7 @@ from torchft.distributed.context_parallel import with_slice
 from torchft.distributed.device import total_memory
 from torchft.distributed.fsdp import Sharding, parallelize
 from torchft.distributed.process_groups import World
-from torchft.errors import BadRecordError
+from torchft.errors import BadRecordError, ConfigError
 from torchft.formats.weights import combine_hashes, hash_shard, sample_hash
 from torchft.kernels.selection import Check, Selection, select_kernels
 from torchft.kernels.startup_check import FEW_TOKENS, Checks
@@ -32,18 +32,19 @@ from torchft.memory.preflight import preflight
 from torchft.metrics.logger import check_dashboards
 from torchft.metrics.scorers import RewardFunctions
 from torchft.model.args import ModelArgs
-from torchft.model.build import build_model, check_policy
+from torchft.model.build import build_model
 from torchft.model.custom import CustomModel
+from torchft.model.policy import policy_fault, refuse_unfit_policy, settle_precision
 from torchft.model.recompute import Recomputation, tile_size
 from torchft.model.transformer import Llama
 from torchft.objectives.objective import Objective
 from torchft.optim.adamw import rounds_stochastically
 from torchft.optim.loss_scaling import LossScale
 from torchft.optim.registry import OptimizerFactory, make_optimizer
-from torchft.precision import DtypePolicy, dtype_name, resolve_policy
+from torchft.precision import DtypePolicy, DtypeSupport, dtype_name, resolve_policy
 from torchft.pretrained.loading import load_weights, main_dtype, open_base, warn_of_untrained_stop_token
 from torchft.pretrained.replies import read_prompts
-from torchft.pretrained.spec import open_spec
+from torchft.pretrained.spec import ModelSpec, open_spec
 from torchft.run_dir import RunDirectory
 from torchft.run_metadata import DATA_VERSION, REPLACEABLE, BaseWeights, RunMetadata, SavedLayout
 from torchft.tokenizer.tokenizer import Tokenizer
@@ -72,6 +73,7 @@ class Run:
     """Making one is a collective, and leaves an existing run as it is. What needs closing goes on `stack`."""
 
     config: Config  # with every automatic choice made
+    spec: ModelSpec  # absent in a CustomRun
     tokenizer: Tokenizer
     args: ModelArgs | None  # None in a CustomRun
     engine: Engine
@@ -96,6 +98,8 @@ class Run:
         config = config if rewards is None else config.replace({"grpo.rewards": None})
         check_dashboards(config.log)
         self.world = world = stack.enter_context(closing(World(config.parallel)))
+        if config.optimizer.name == "muon" and optimizer is None:
+            world.connect_pairs(world.device_mesh.get_group("shard"))
         self.directory = _lock_directory(config.run.dir, world, stack)
         self.reporter = stack.enter_context(closing(Reporter(self.directory, world.ranks)))
         self.checkpointer = Checkpointer(config, world, stack, on_commit)
@@ -111,6 +115,7 @@ class Run:
         self.started_from = saved.started_from if saved else str(self._start.path) if self._start else None
         self._asked_revision = saved.base.asked_revision if saved else config.model.revision
         self._open_model(self._with_defaults(config))
+        self._choose_policy()
         if saved:
             resume.check_model(saved, self.args, self.config)
             resume.check_changes(saved, self.config)
@@ -175,18 +180,43 @@ class Run:
     def _with_defaults(self, config: Config) -> Config:
         """The config with its defaults filled in, and agreed by all ranks."""
         world, saved = self.world, self.saved
+        if saved and config.precision.policy == "auto" and config.precision.frozen is None:
+            config = config.replace({"precision.frozen": saved.config.precision.frozen})  # auto may set it
         config = resume.inherit(config, saved) if saved else config
         config = resume.take_adapter_settings(config, self._start) if self._start else config
         config = with_objective_defaults(config)
-        self.policy = resolve_policy(config.precision, world.device)
+        self._check_device(config)
         defaults = {
             "parallel.compile": self._can_compile and config.compiles_on(world.device.type),
             "data.template_date": world.ranks.broadcast(datetime.date.today().isoformat()),
         }
         unset = {key: value for key, value in defaults.items() if config.get(key) is None}
-        config = config.replace(unset | {"precision.policy": self.policy.name})
+        config = config.replace(unset)
         world.check_same({k: v for k, v in flatten(config.to_dict()).items() if k not in _LOCAL_PATHS})
         return config
+
+    def _check_device(self, config: Config) -> None:
+        """Refuse a policy that some rank's device cannot compute in. That needs none of the model's files."""
+        world = self.world
+        with world.ranks.sync_errors():
+            policy, support = resolve_policy(config.precision, world.device), DtypeSupport.of(world.device)
+            if self.saved and (fault := policy_fault(policy, None, support)):
+                raise ConfigError(
+                    f"the run in {config.run.dir} keeps its precision, which {fault}. Resume it on another "
+                    "GPU, or start a new run from its weights, with checkpoint.init_from and another run.dir"
+                )
+            refuse_unfit_policy(policy, None, support)
+
+    def _choose_policy(self) -> None:
+        """Replace "auto" by the policy that suits the model on this device."""
+        world, support = self.world, DtypeSupport.of(self.world.device)
+        self.config = settle_precision(self.config, self.args, support)
+        world.check_same({f"precision.{key}": value for key, value in self.config.precision})
+        self.policy = resolve_policy(self.config.precision, world.device)
+        if not self.saved:  # a run that has begun cannot change its policy
+            refuse_unfit_policy(self.policy, self.args, support)
+        if self.args:
+            self.spec = replace(self.spec, config=self.config)
 
     def _open_model(self, config: Config) -> None:
         """Its small files only."""
@@ -199,7 +229,6 @@ class Run:
                 spec = replace(spec, config=spec.config.replace({"adapter.init_from": adapter}))
             else:
                 spec = open_spec(config, begun=saved is not None)
-            check_policy(self.policy, spec.args, world.device)
         self.spec, self.config, self.tokenizer, self.args = spec, spec.config, spec.tokenizer, spec.args
 
     def _open_datasets(self, train_data: Records | None, eval_data: Records | None) -> Datasets:

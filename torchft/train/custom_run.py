@@ -15,7 +15,7 @@ from torchft.model.custom import CustomModel, ModelFactory, seeded
 from torchft.model.recompute import Recompute
 from torchft.objectives.objective import Objective
 from torchft.optim.registry import OptimizerFactory
-from torchft.precision import dtype_name
+from torchft.precision import dtype_name, resolve_policy
 from torchft.pretrained.loading import log_narrowing, main_dtype
 from torchft.pretrained.spec import open_tokenizer
 from torchft.pretrained.transforms import refuse_overflow
@@ -55,7 +55,7 @@ class CustomRun(Run):
                 raise ConfigError(f"{key} is for torchft's own models. With Trainer(model=...), {fix}")
         if config.parallel.context > 1:
             raise ConfigError("with Trainer(model=...), parallel.context is not available. Leave it at 1")
-        if self.policy.float8:
+        if resolve_policy(config.precision, self.world.device).float8:
             raise ConfigError('with Trainer(model=...), float8 is not available. Use "bf16-mixed"')
         with self.world.ranks.slow_phase():
             place = locate(config.model.source, config.model.revision)
@@ -80,7 +80,9 @@ class CustomRun(Run):
         with world.ranks.slow_phase(), seeded(config.run.seed, world.device):
             model = CustomModel(self._factory()).train()
             for name, weight in model.named_parameters():
-                refuse_overflow(name, weight.detach(), policy.compute, 'Set precision.policy to "bf16-mixed"')
+                refuse_overflow(
+                    name, weight.detach(), policy.compute, 'Set precision.policy to "bf16-mixed" or "fp32"'
+                )
         base = self._identify(model)
         log_narrowing((weight.dtype, policy.storage(weight.requires_grad)) for weight in model.parameters())
         model.set_recompute(cast(Recompute, config.parallel.recompute))  # the layout has replaced "auto"
