@@ -50,7 +50,7 @@ KINDS = {
     ),
     "muon": (1, SMALL | {"optimizer.name": "muon"}),
     "adamw8bit": (1, SMALL | {"optimizer.name": "adamw8bit"}),
-    "best": (1, SMALL | {"data.eval": "held_out.jsonl", "eval.every_steps": 1, "optimizer.lr": }),
+    "best": (1, SMALL | {"data.eval": "held_out.jsonl", "eval.every_steps": 1, "optimizer.lr": 1.5}),
     "mirror": (1, SMALL | {"checkpoint.mirror": "mirror", "run.dir": "mirrored"}),
 }
 
