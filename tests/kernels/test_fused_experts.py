@@ -4,6 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.llamas import (
     EXPERTS,
@@ -20,12 +23,14 @@ from tests.support.llamas import (
 from torchft.errors import ConfigError
 from torchft.kernels.attention import flash_attention
 from torchft.kernels.fused_block import FusedBlock
-from torchft.kernels.fused_experts import FusedExperts, GroupedMM, LoopedMM
+from torchft.kernels.fused_experts import BatchedMM, FusedExperts, GroupedMM, LoopedMM, batch_shape
 from torchft.kernels.selection import select_kernels
 from torchft.model.build import check_policy
+from torchft.model.moe import Experts
 from torchft.precision import DtypePolicy
 
 GROUPED = replace(FUSED, block=FusedBlock(groups=GroupedMM))
+BATCHED = replace(FUSED, block=FusedBlock(groups=BatchedMM))
 METHODS = {
     "full": {},
     "attention": {"adapter": {"targets": ["v_proj"]}},
@@ -33,7 +38,7 @@ METHODS = {
 }
 
 
-@pytest.mark.parametrize("kernels", [FUSED, GROUPED], ids=["looped", "grouped"])
+@pytest.mark.parametrize("kernels", [FUSED, GROUPED, BATCHED], ids=["looped", "grouped", "batched"])
 @pytest.mark.parametrize("options", METHODS.values(), ids=METHODS)
 def test_kernels_equal_the_modules_also_where_experts_get_no_token(options, kernels):
     fast, plain = (random_llama(kernels=k, **EXPERTS | options | {"n_experts": 24}) for k in (kernels, PLAIN))
@@ -49,6 +54,56 @@ def test_grouped_experts_read_no_value_in_a_training_pass(options):
     llama.kernels = replace(GROUPED, attention=flash_attention)
     llama(random_batch().to("meta"), loss_sum).backward()
     assert all(weight.grad.shape == weight.shape for weight in llama.parameters() if weight.requires_grad)
+
+
+@pytest.mark.parametrize("options", METHODS.values(), ids=METHODS)
+@pytest.mark.parametrize(("tokens", "skew"), [(2, 0), (200, 0), (200, 2), (200, 100)])
+def test_batched_experts_equal_the_module_however_skewed_the_routing(options, tokens, skew):
+    experts = random_llama(**EXPERTS | options | {"n_experts": 25}).blocks[0].mlp.experts
+    torch.manual_seed(0)
+    x, grad = torch.randn(2, tokens, experts.args.dim)
+    weights, chosen = (torch.randn(tokens, 25) + skew * torch.randn(25)).topk(2)
+    leaves = [x.requires_grad_(), weights.requires_grad_()]
+    leaves += [weight for weight in experts.parameters() if weight.requires_grad]
+
+    def results(kernel):
+        y = kernel(experts, x, chosen, weights)
+        return y, *torch.autograd.grad(y, leaves, grad)
+
+    for found, expected in zip(results(FusedExperts(BatchedMM)), results(Experts.forward), strict=True):
+        assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
+class BatchedCalls(TorchDispatchMode):
+    """Records the tiles and the height of each batched matmul."""
+
+    def __init__(self):
+        super().__init__()
+        self.shapes = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert operator.overloadpacket is not torch.ops.aten.mm
+        if operator.overloadpacket is torch.ops.aten.bmm:
+            self.shapes.append(args[0].shape[:2])
+        return operator(*args, **kwargs or {})
+
+
+@given(st.lists(st.integers(0, 3) | st.integers(0, 3000), min_size=1, max_size=128))
+@example([0] * 127 + [16384])
+@example([193] * 84 + [0] * 44)
+def test_any_routing_takes_at_most_six_batched_matmuls_with_bounded_padding(counts):
+    rows, experts = sum(counts), len(counts)
+    ends = torch.tensor(counts).cumsum(0)
+    x, other = torch.randn(2, rows, 3, dtype=torch.float64)
+    matrices = torch.randn(experts, 3, 2, dtype=torch.float64)
+    with BatchedCalls() as calls:
+        found = BatchedMM(ends).matmul(x, matrices)
+    torch.testing.assert_close(found, LoopedMM(ends).matmul(x, matrices))
+    torch.testing.assert_close(BatchedMM(ends).outer(x, other), LoopedMM(ends).outer(x, other))
+    most, height = batch_shape(rows, experts)
+    assert len(calls.shapes) <= 6
+    assert all(shape[0] <= most and shape[1] == height for shape in calls.shapes)
+    assert sum(shape.numel() for shape in calls.shapes) <= 2 * rows + 65 * experts
 
 
 def test_no_unpacked_expert_is_kept():
@@ -69,6 +124,7 @@ def test_the_start_up_check_passes_right_kernels_and_catches_stale_gradients(dty
     names = select_kernels(checks).names
     assert (names["experts"], names["blocks"]) == ("looped", "fused")
     assert checks.experts(FusedExperts(GroupedMM)) is None
+    assert checks.experts(FusedExperts(BatchedMM)) is None
     assert "the gradient of" in checks.experts(FusedExperts(Stale))
 
 

@@ -7,6 +7,8 @@ and unpacks NF4 weights again.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
+from math import ceil
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -22,6 +24,8 @@ _ALIGNMENT = 8  # a grouped matmul needs rows that are multiples of 16 bytes
 # Each expert has its own number of rows, and oneDNN builds a kernel for each shape. That pays only from this
 # many multiplications on.
 _LARGE = 2**28
+FEW_EXPERTS = 8  # up to this many, LoopedMM makes about as few calls as BatchedMM, and pads nothing
+_BATCHES = 3  # BatchedMM takes the experts' first tiles in this many calls, and their others in no more
 
 
 class Groups(Protocol):
@@ -74,6 +78,103 @@ def _matmul_into(out: Tensor, left: Tensor, right: Tensor) -> None:
         out.copy_(matmul(left, right))
     else:
         torch.mm(left, right, out=out)
+
+
+def batch_shape(rows: int, experts: int) -> tuple[int, int]:
+    """The most tiles that one call of BatchedMM takes, and the rows of each.
+
+    A tile is a little higher than the average expert's share, so that most experts need only one.
+    """
+    average = ceil(rows / experts)
+    return ceil(experts / _BATCHES), average + min(max(average // 2, 8), 64)
+
+
+class _Tiles(NamedTuple):
+    """The tiles of one batched matmul. Each holds rows of one expert, padded to the common height."""
+
+    experts: slice | Tensor  # whose each tile is: neighbouring experts, or any of them as indices [tiles]
+    sources: Tensor  # [tiles, height]: each row's index. Padding repeats the last row of all
+    targets: Tensor  # the same, but padding has the index after the last row
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[rows, width] -> [tiles, height, width]"""
+        return x.index_select(0, self.sources.flatten()).unflatten(0, self.sources.shape)
+
+    def matrices(self, matrices: Tensor) -> Tensor:
+        """Each tile's matrix: a view for neighbouring experts, and otherwise a copy in the same layout."""
+        if isinstance(self.experts, slice):
+            return matrices[self.experts]
+        if matrices.mT.is_contiguous():
+            return matrices.mT.index_select(0, self.experts).mT
+        return matrices.index_select(0, self.experts)
+
+
+class BatchedMM:
+    """A few batched matmuls for all experts, on any device and in any dtype. The host waits for their sizes.
+
+    Each expert's rows are cut into tiles of one height. The experts' first tiles meet the matrices where they
+    lie, and a busy expert's further tiles each get a copy of its matrix. However the tokens are routed, there
+    are no more further tiles than experts. So `matmul` makes at most six calls, multiplies at most
+    `rows + experts * height` rows, and holds one call's inputs, outputs and copied matrices at a time.
+    """
+
+    def __init__(self, ends: Tensor):
+        self._spans = list(pairwise([0, *ends.tolist()]))  # where each expert's rows start and stop
+        self._batches: list[_Tiles] = []
+
+    def matmul(self, x: Tensor, matrices: Tensor) -> Tensor:
+        result = x.new_empty(len(x) + 1, matrices.shape[2])  # the last row takes the padding
+        for tiles in self._batches_for(x):
+            products = torch.bmm(tiles.gather(x), tiles.matrices(matrices))
+            result.index_copy_(0, tiles.targets.flatten(), products.flatten(0, 1))
+            del products  # before the next ones are made
+        return result[:-1]
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        result = left.new_zeros(len(self._spans), left.shape[1], right.shape[1])
+        for tiles in self._batches_for(left):
+            is_padding = (tiles.targets == len(left))[..., None]
+            factors = tiles.gather(left).masked_fill_(is_padding, 0).mT, tiles.gather(right)
+            if isinstance(tiles.experts, slice):
+                torch.bmm(*factors, out=result[tiles.experts])
+            else:
+                # A matmul sums each expert's tiles in fp32 and in a fixed order, which `index_add` does not.
+                owns = torch.arange(len(result), device=left.device)[:, None] == tiles.experts
+                result.flatten(1).addmm_(owns.to(left.dtype), torch.bmm(*factors).flatten(1))
+            del factors
+        return result
+
+    def _batches_for(self, x: Tensor) -> list[_Tiles]:
+        """The tiles of the rows of `x`, which are the same in every call."""
+        if not self._batches and len(x):
+            self._batches = _cut_into_tiles(self._spans, len(x), x.device)
+        return self._batches
+
+
+def _cut_into_tiles(spans: list[tuple[int, int]], rows: int, device: torch.device) -> list[_Tiles]:
+    """Cut each expert's span of the rows into tiles, and group those into batches, the first tiles first."""
+    most, height = batch_shape(rows, len(spans))
+    # A few rows, as in decoding, leave most experts idle. It is then cheaper to copy the busy ones' matrices.
+    first = [(expert, *span) for expert, span in enumerate(spans)] if rows > most else []
+    further = [
+        (expert, tile_start, stop)
+        for expert, (start, stop) in enumerate(spans)
+        for tile_start in range(start + height if first else start, stop, height)
+    ]
+    table = torch.tensor(first + further, dtype=torch.int64).view(-1, 3).to(device, non_blocking=True)
+    experts, starts, stops = table.unbind(1)
+    indices = starts[:, None] + torch.arange(height, device=device)
+    targets = indices.masked_fill_(indices >= stops[:, None], rows)
+    sources = targets.clamp(max=rows - 1)
+
+    batches = []
+    for start in range(0, len(first), most):
+        part = slice(start, min(start + most, len(first)))
+        batches.append(_Tiles(part, sources[part], targets[part]))
+    for start in range(len(first), len(table), most):
+        part = slice(start, start + most)
+        batches.append(_Tiles(experts[part], sources[part], targets[part]))
+    return batches
 
 
 @dataclass(frozen=True)
