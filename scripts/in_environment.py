@@ -1,16 +1,20 @@
 """Becomes `python ARGUMENTS...` in an environment that can run this clone of torchft.
 
 That is this interpreter's if it has the dependencies, and otherwise .venv, which is made if need be.
+A .venv that was made here is also given the build of torch and the FlashAttention that suit the node's GPUs.
 Only the standard library may be used here, and a Python that is too old must get as far as saying so.
 """
 
 import fcntl
+import json
 import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -18,7 +22,11 @@ VENV = ROOT / ".venv"
 VENV_PYTHON = VENV / "bin" / "python"
 LOCK = VENV / ".lock"
 UNFINISHED = VENV / ".unfinished"
+MADE_HERE = VENV / ".made-by-run-train"  # without it, .venv is the user's own
+TRIED_ATTENTION = VENV / ".tried-flash-attention"
 OLDEST_PYTHON = (3, 11)
+PIP_INSTALL = [VENV_PYTHON, "-m", "pip", "--disable-pip-version-check", "--quiet", "install"]
+CONSTRAINTS = ["--constraint", ROOT / "constraints.txt"]
 
 
 def main() -> None:
@@ -33,6 +41,8 @@ def main() -> None:
             say(f"{sys.executable} lacks {', '.join(lacking()) or 'a finished install'}: using {VENV}")
         if not venv_is_ready():
             make_venv()
+    if python == str(VENV_PYTHON) or Path(sys.prefix) == VENV:
+        fit_to_gpus()
     # This clone's code, and nothing from the working directory that has a module's name.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     os.environ["PYTHONSAFEPATH"] = "1"
@@ -74,11 +84,10 @@ def make_venv() -> None:
         leave(2, f"error: {sys.executable} is too old. Set PYTHON to a Python of version 3.11 or newer")
     try:
         VENV.mkdir(exist_ok=True)
-        with LOCK.open("a") as lock:
-            say(f"setting up {VENV}, which takes some minutes the first time")
-            fcntl.flock(lock, fcntl.LOCK_EX)  # nodes that share the clone take turns
+        say(f"setting up {VENV}, which takes some minutes the first time")
+        with locked() as lock:
             if not venv_is_ready():
-                install(lock.fileno())
+                install(lock)
     except OSError as error:
         leave(2, f"error: cannot make {VENV}: {error}. Set PYTHON to an environment that has torchft's needs")
     except subprocess.CalledProcessError:
@@ -86,20 +95,80 @@ def make_venv() -> None:
 
 
 def install(lock: int) -> None:
-    def run(*command: object) -> None:
-        # The lock goes along, in case pip outlives this process.
-        subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr, pass_fds=[lock])
-
     # An interrupted install is not to be trusted. A .venv of the user's own is only added to.
+    torch = []
     if UNFINISHED.exists() or not VENV_PYTHON.exists():
         UNFINISHED.touch()
         base = os.path.realpath(sys.executable)
         for folder in ("bin", "lib"):
             shutil.rmtree(VENV / folder, ignore_errors=True)
-        run(base, "-m", "venv", VENV)
-    pip = [VENV_PYTHON, "-m", "pip", "--disable-pip-version-check", "--quiet"]
-    run(*pip, "install", "--constraint", ROOT / "constraints.txt", "--editable", ROOT)
+        TRIED_ATTENTION.unlink(missing_ok=True)
+        run(lock, base, "-m", "venv", VENV)
+        MADE_HERE.touch()
+        torch = gpu_needs()["torch"]
+    run(lock, *PIP_INSTALL, *torch, *CONSTRAINTS, "--editable", ROOT)
     UNFINISHED.unlink(missing_ok=True)
+
+
+def fit_to_gpus() -> None:
+    """No failure here is fatal: the launcher refuses a torch that cannot run, and names what to install."""
+    if not (MADE_HERE.exists() and os.access(VENV, os.W_OK) and os.access(LOCK, os.W_OK)):
+        return
+    needs = gpu_needs()
+    if not (needs["torch"] or (needs["attention"] and not TRIED_ATTENTION.exists())):
+        return
+    with locked() as lock:
+        # Asked anew each time, since another node may have gone first, and attention depends on torch.
+        if torch := gpu_needs()["torch"]:
+            replace_torch(lock, torch)
+        if (versions := gpu_needs()["attention"]) and not TRIED_ATTENTION.exists():
+            install_attention(lock, versions)
+
+
+def replace_torch(lock: int, torch: "list[str]") -> None:
+    say(f"the torch in {VENV} cannot use this node's GPUs: installing {torch[0]}")
+    UNFINISHED.touch()
+    try:
+        # NVIDIA's libraries for CUDA 12 and 13 overwrite each other's files, so all are installed again.
+        run(lock, *PIP_INSTALL, "--force-reinstall", *torch, *CONSTRAINTS)
+        TRIED_ATTENTION.unlink(missing_ok=True)
+    except subprocess.CalledProcessError:
+        say(f"could not install {torch[0]}, for the reason above")
+    UNFINISHED.unlink()
+
+
+def install_attention(lock: int, versions: "dict[str, list[str]]") -> None:
+    for name, arguments in versions.items():
+        say(f"installing {name}, which is faster on this node's GPUs")
+        try:
+            run(lock, *PIP_INSTALL, "--only-binary", ":all:", *arguments, *CONSTRAINTS)
+            break
+        except subprocess.CalledProcessError:
+            say(f"could not install {name}, for the reason above")
+    else:
+        say(f"going on with torch's own FlashAttention. To try again, delete {TRIED_ATTENTION}")
+    TRIED_ATTENTION.touch()
+
+
+def gpu_needs() -> dict:
+    """What .venv lacks for this node's GPUs: see gpu_packages.py."""
+    if not shutil.which("nvidia-smi"):
+        return {"torch": [], "attention": {}}
+    command = [str(VENV_PYTHON), str(ROOT / "scripts" / "gpu_packages.py")]
+    return json.loads(subprocess.check_output(command, env={**os.environ, "PYTHONPATH": str(ROOT)}))
+
+
+@contextmanager
+def locked() -> "Iterator[int]":
+    """Nodes that share the clone take turns. It gives the lock's file descriptor."""
+    with LOCK.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield lock.fileno()
+
+
+def run(lock: int, *command: object) -> None:
+    # The lock goes along, in case pip outlives this process.
+    subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr, pass_fds=[lock])
 
 
 def say(message: str) -> None:

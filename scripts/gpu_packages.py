@@ -1,0 +1,77 @@
+"""Prints, as JSON, what this environment lacks for the node's NVIDIA GPUs, in arguments for `pip install`.
+
+in_environment.py runs it in .venv, which may still be empty, and does the installing.
+"""
+
+import json
+from importlib import metadata
+
+from torchft.distributed.cuda_builds import (
+    BUILDS,
+    PYPI_BUILD,
+    TORCH_VERSION,
+    Build,
+    Driver,
+    best_build,
+    find_driver,
+    gpus_are_hidden,
+)
+
+# torch 2.13 unpacks two results from FlashAttention 4's forward, and since 4.0.0b19 it returns more. This
+# release in turn uses names that CuTe DSL 4.6 has dropped.
+FLASH_4_PINS = ["nvidia-cutlass-dsl==4.5.2", "quack-kernels==0.5.0", "apache-tvm-ffi==0.1.11"]
+FLASH_4_VERSION = "4.0.0b15"
+
+
+def main() -> None:
+    driver = None if gpus_are_hidden() else find_driver()
+    try:
+        installed = metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        installed = None
+    needs = {
+        "torch": torch_to_install(driver, installed) if driver else [],
+        "attention": attention_to_install(driver, installed) if driver and installed else {},
+    }
+    print(json.dumps(needs))
+
+
+def build_of(version: str) -> Build | None:
+    """The build that a version of torch such as 2.13.0+cu126 names. PyPI's names none."""
+    tag = version.partition("+")[2] or PYPI_BUILD.tag
+    return next((build for build in BUILDS if build.tag == tag), None)
+
+
+def torch_to_install(driver: Driver, installed: str | None) -> list[str]:
+    """Nothing if the installed torch runs here, if PyPI's will, or if no build does."""
+    wanted = best_build(driver)
+    if wanted is None:
+        return []
+    present = build_of(installed) if installed else PYPI_BUILD
+    gpus = [gpu for gpu in driver.capabilities if wanted.runs_on(driver, gpu)]
+    if present and all(present.runs_on(driver, gpu) for gpu in gpus or [None]):
+        return []
+    if installed and present is None and not installed.endswith("+cpu"):
+        return []  # an unknown build, which someone has chosen by hand
+    return [f"torch=={TORCH_VERSION}+{wanted.tag}", "--extra-index-url", wanted.index]
+
+
+def attention_to_install(driver: Driver, installed: str) -> dict[str, list[str]]:
+    """For Hopper and Blackwell, the versions of FlashAttention to try in turn until one installs."""
+    build, generations = build_of(installed), {major for major, _ in driver.capabilities}
+    if build is None or not any(build.runs_on(driver, gpu) for gpu in driver.capabilities):
+        return {}
+    versions = {}
+    if 9 in generations:
+        # It needs only torch. It is not on PyPI, where anyone could take its name.
+        options = ["--no-deps", "--force-reinstall", "--index-url", build.index]
+        versions["FlashAttention 3"] = ["flash-attn-3==3.0.0", *options]
+    if generations & {9, 10}:
+        name = "flash-attn-4[cu13]" if build.cuda.startswith("13.") else "flash-attn-4"
+        # Naming the installed torch makes pip fail rather than replace it.
+        versions["FlashAttention 4"] = [f"{name}=={FLASH_4_VERSION}", *FLASH_4_PINS, f"torch=={installed}"]
+    return versions
+
+
+if __name__ == "__main__":
+    main()
