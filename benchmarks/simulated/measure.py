@@ -1,0 +1,154 @@
+"""Runs one part inside the simulation, through the public Trainer, and writes what it counted as JSON.
+
+python -m benchmarks.simulated.measure PART_AS_JSON RESULT_FILE
+"""
+
+import hashlib
+import json
+import logging
+import os
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from benchmarks.simulated import inputs
+from benchmarks.simulated.parts import Part
+from simulated_gpu import cudnn, library, report
+from simulated_gpu.traffic import listing_kernels
+from torchft import Config, Trainer
+
+_DEVICE_OPERATIONS = ("kernel", "copy", "memset")
+
+
+class _Log(logging.Handler):
+    """Keeps what torchft says."""
+
+    def __init__(self):
+        super().__init__()
+        self.lines = []
+
+    def emit(self, record):
+        self.lines.append(f"{record.levelname} {record.getMessage()}")
+
+
+class _SkimmingSha256:
+    """SHA-256 of only the length of a large buffer. A run hashes its weights, which here are GBs of zeros."""
+
+    def __init__(self, data=b"", *, sha256=hashlib.sha256, **options):
+        self._digest = sha256(data, **options)
+
+    def update(self, data):
+        is_weights = isinstance(data, memoryview) and data.nbytes > 2**16
+        self._digest.update(str(data.nbytes).encode() if is_weights else data)
+
+    def __getattr__(self, name):
+        return getattr(self._digest, name)
+
+
+def make_config(part, folder):
+    """The part's config, with a model of its shape in `folder`. One step is left over, to spare the save."""
+    settings = {"run.dir": str(folder / "run"), "train.steps": part.steps + 2} | part.overrides
+    config = Config.from_toml(part.config, settings)
+    if config.model.source not in inputs.SHAPES:
+        return config
+    # Before Ampere a run computes in fp16, and would read all of a bf16 file to see that it fits.
+    dtype = "BF16" if torch.cuda.get_device_capability() >= (8, 0) else "F16"
+    model = inputs.write_model(folder / "model", inputs.SHAPES[config.model.source], dtype)
+    return config.replace({"model.source": str(model)})
+
+
+def token_records(part, config):
+    count = config.train.global_batch_size * config.train.steps
+    return list(inputs.token_records(count, config.data.max_seq_len, part.varied))
+
+
+@contextmanager
+def counting(into):
+    """Appends to `into` what the block asked of the device."""
+    before, graphs = library.counts(), report.compiled_graphs()
+    calls, shapes = cudnn.calls_by_shape.total(), len(cudnn.calls_by_shape)
+    found = {}
+    with library.tracing() as events:
+        yield found
+    kinds = [event.split()[0] for event in events]
+    before_matmul = kinds[: kinds.index("matmul")] if "matmul" in kinds else kinds
+    found |= library.counts().since(before)._asdict() | {
+        "operations_before_matmul": sum(kind in _DEVICE_OPERATIONS for kind in before_matmul),
+        "new_graphs": report.compiled_graphs() - graphs,
+        "cudnn_calls": cudnn.calls_by_shape.total() - calls,
+        "new_cudnn_shapes": len(cudnn.calls_by_shape) - shapes,
+        "events": events,
+    }
+    into.append(found)
+
+
+def take_steps(trainer, part):
+    steps, rounds, forwards = trainer.steps(), [], []
+    trainer.model.register_forward_pre_hook(lambda *_: forwards.append(torch.is_grad_enabled()))
+    for _ in range(part.steps):
+        forwards.clear()
+        with counting(rounds) as found:
+            found |= {"tokens": next(steps).tokens, "micro_batches": sum(forwards)}
+    result = {"rounds": rounds, "totals": report.totals()}
+    if part.lists_kernels:
+        with listing_kernels() as kernels:
+            next(steps)
+        result["kernel_list"] = [kernel._asdict() for kernel in kernels]
+    return result, steps
+
+
+def steps(part, config):
+    trainer = Trainer(config, train_data=token_records(part, config))
+    return trainer, lambda: take_steps(trainer, part)
+
+
+def grpo(part, config):
+    def varying_reward(completions, **_):
+        """The replies are all alike here, and a group whose rewards are too would not be trained on."""
+        return [float(number % 2) for number in range(len(completions))]
+
+    texts = inputs.prompts(config.train.global_batch_size * config.train.steps, seed=0)
+    records = [{"prompt": [{"role": "user", "content": text}]} for text in texts]
+    trainer = Trainer(config, train_data=records, rewards=[varying_reward])
+    return trainer, lambda: take_steps(trainer, part)
+
+
+def generation(part, config):
+    """As an evaluation does: 256 prompts, greedily at first and then sampled."""
+    trainer = Trainer(config, train_data=token_records(part, config))
+
+    def generate():
+        rounds = []
+        for number in range(part.steps):
+            with counting(rounds):
+                trainer.generate(inputs.prompts(256, number), max_tokens=64, temperature=min(number, 1.0))
+        return {"rounds": rounds, "totals": report.totals()}, None
+
+    return trainer, generate
+
+
+def main():
+    part, result_file = Part(**json.loads(sys.argv[1])), Path(sys.argv[2])
+    hashlib.sha256 = _SkimmingSha256
+    logging.getLogger("torchft").addHandler(log := _Log())
+    logging.getLogger("torchft").setLevel(logging.INFO)
+
+    start = {"steps": steps, "grpo": grpo, "generation": generation}[part.measure]
+    trainer, run = start(part, make_config(part, result_file.parent))
+    communicators_at_start = library.counts().communicators
+    result, _unfinished_steps = run()
+    result |= {
+        "log": log.lines,
+        "planned_bytes": trainer._run.plan.peak_bytes,
+        "card_bytes": torch.cuda.get_device_properties().total_memory,
+        "blocks": trainer.model.args.n_layers,
+        "communicators_at_start": communicators_at_start,
+    }
+    result_file.write_text(json.dumps(result))
+    os._exit(0)  # closing the Trainer would save a checkpoint of full size
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""What the benchmark can run: every shipped GPU config on the hardware that it names, and a few jobs more."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+CONFIGS = Path(__file__).parents[2] / "train_configs"
+
+_HARDWARE = re.compile(r"Planned for (\d+) GPUs? of (\d+) GB")
+_CARD_BY_GB = {80: "H100", 40: "A100-40", 24: "4090", 16: "T4"}
+
+
+@dataclass(frozen=True)
+class Part:
+    config: str
+    card: str = "H100"
+    ranks: int = 1
+    overrides: dict = field(default_factory=dict)
+    measure: str = "steps"  # the function of measure.py that runs it
+    steps: int = 3
+    varied: bool = False  # whether records have chat-like lengths, and not all the longest
+    lists_kernels: bool = False  # whether one more step is taken, to count each kernel's bytes
+    on_paper: bool = False  # whether it is the LoRA step that paper.py has rates for
+
+
+def config_part(file):
+    """A config on the card and the number of ranks that its header names, or None if it names none."""
+    match = _HARDWARE.search(Path(file).read_text())
+    return match and Part(str(file), _CARD_BY_GB[int(match[2])], int(match[1]))
+
+
+_LORA = str(CONFIGS / "llama8b_lora.toml")
+_FOUR_RECORDS = {"train.global_batch_size": 4}
+_GRPO = {
+    "train.objective": "grpo",
+    "train.global_batch_size": 32,
+    "grpo.generations": 8,
+    "grpo.max_tokens": 64,
+    "data.max_seq_len": 512,
+}
+
+PARTS = {file.name: part for file in sorted(CONFIGS.glob("*.toml")) if (part := config_part(file))} | {
+    "lora": Part(_LORA, overrides=_FOUR_RECORDS, lists_kernels=True, on_paper=True),
+    "fp8": Part(
+        _LORA, overrides=_FOUR_RECORDS | {"precision.policy": "fp8-mixed"}, lists_kernels=True, on_paper=True
+    ),
+    "generation": Part(_LORA, overrides={"eval.prompts": ["Hi"]}, measure="generation"),
+    "grpo": Part(_LORA, overrides=_GRPO, measure="grpo"),
+}
