@@ -55,3 +55,7 @@ class TrainingError(TorchftError):
 
 class BadRecordError(DataError):
     """One record cannot be used. The message gives the cause, and the caller adds the record's location."""
+
+
+class UnreadColumnError(DataError):
+    """A column may change what is to be learned, and nothing reads it. Skipping records is no cure."""

@@ -19,7 +19,7 @@ REPLACEABLE = {"objective": "train.objective", "optimizer": "optimizer.name"}
 _OLD_CLASS_NAMES = {"SupervisedObjective", "PreferenceObjective", "AdamW", "StochasticAdamW"}
 
 # Raise it when a correction makes the same records give other tokens, and say how in train/resume.py.
-DATA_VERSION = 2
+DATA_VERSION = 3
 
 
 class _Stored(BaseModel):

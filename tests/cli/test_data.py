@@ -26,7 +26,8 @@ def run(tmp_path, capsys):
 
 def test_the_report(run):
     records = [chat("Q", "[bold]\x1b[2J"), chat("Q", "A" * 50), chat("Q" * 50, "A"), chat("Q", "A")]
-    code, output, _ = run(records, "--data.max_seq_len=40", "--train.global_batch_size=2", "--show=1")
+    cut = ["--data.max_seq_len=40", "--data.overlong=truncate"]
+    code, output, _ = run(records, *cut, "--train.global_batch_size=2", "--show=1")
     assert code == 0
     assert "3 examples, 95 tokens, 33 supervised; 1 truncated to data.max_seq_len; 1 dropped" in output
     assert "min 23, median 32, p90 40, p99 40, max 40" in output

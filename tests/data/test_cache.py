@@ -40,7 +40,7 @@ def test_the_key_is_content_tokenizer_template_and_options(tmp_path, folders):
         write_jsonl(tmp_path / "copy.jsonl", RECORDS[:2]), seed=5, shuffle=False, template_date="2021-01-01"
     )
     assert len(folders()) == 1
-    tokenize(file, max_seq_len=24)
+    tokenize(file, max_seq_len=99)
     tokenize(file, system="Be brief.")
     tokenize(file, open_tokenizer(add_tokens=["Q1"]))
     tokenize(file, open_tokenizer(template=stock_template("smollm2")))

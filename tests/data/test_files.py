@@ -292,7 +292,7 @@ def test_parquets_binary_columns_are_text(tmp_path):
     import pyarrow
     from pyarrow import parquet
 
-    table = {"prompt": ["Naïve?".encode(), b"\xff"], "completion": [b"Yes"] * 2, "image": [b"\x89PNG"] * 2}
+    table = {"prompt": ["Naïve?".encode(), b"\xff"], "completion": [b"Yes"] * 2, "icon": [b"\x89PNG"] * 2}
     parquet.write_table(pyarrow.table(table), tmp_path / "a.parquet")
     assert texts(tmp_path / "a.parquet", bad_records="skip") == texts([chat("Naïve?", "Yes")])
 

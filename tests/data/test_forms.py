@@ -259,16 +259,11 @@ def test_each_token_mask(key):
     assert sequence.supervised.tolist() == [False, False, True, False]
 
 
-def test_a_class_label_is_no_verdict(caplog):
-    assert len(tokenize([{"text": "a", "label": False}, {"prompt": "a", "completion": "b", "label": 0}])) == 2
-    assert "the column label (2 of 2 records)" in caplog.text
-
-
 def test_unread_keys_are_named_once_with_their_counts_also_from_the_cache(caplog):
     reply = turn("assistant", [{"type": "text", "text": "Noon.", "tone": "dry"}], mood="calm")
     records = [
-        {"messages": [ASK, reply, ASK, reply], "id": 1, "context": "Oban", "empty": ""},
-        chat("a", "b", context="c"),
+        {"messages": [ASK, reply, ASK, reply], "id": 1, "port": "Oban", "empty": ""},
+        chat("a", "b", port="c"),
     ]
     for _ in range(2):
         caplog.clear()
@@ -276,7 +271,7 @@ def test_unread_keys_are_named_once_with_their_counts_also_from_the_cache(caplog
         (warning,) = caplog.messages
         named = set(warning.removeprefix("train_data: nothing reads ").split(", "))
         assert named == {
-            "the column context (2 of 2 records)",
+            "the column port (2 of 2 records)",
             "the key mood of a turn (1 of 2 records)",
             "the key tone of a part (1 of 2 records)",
         }

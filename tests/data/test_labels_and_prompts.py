@@ -39,7 +39,8 @@ def test_a_label_is_of_the_last_reply_and_part_of_the_fingerprint():
 
 def test_labels_stay_with_their_records_where_some_are_dropped():
     records = [chat("Q" * 50, "A", label=True), chat("Q", "A", label=3), chat("Q", "B", label=False)]
-    assert labels(tokenize(records, form="labelled", max_seq_len=30, bad_records="skip")) == [False]
+    dataset = tokenize(records, form="labelled", max_seq_len=30, overlong="drop", bad_records="skip")
+    assert labels(dataset) == [False]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +91,7 @@ def test_prompts_that_are_blank_or_rendered_already_do_not_pass_in_silence(caplo
 
 def test_a_long_prompt_is_dropped_and_never_cut():
     records = [chat("Q" * 50), chat("Q")]
-    dataset = tokenize(records, form="prompts", max_seq_len=30)
+    dataset = tokenize(records, form="prompts", max_seq_len=30, overlong="truncate")
     assert dataset.summary() == "1 prompt, 20 tokens; 1 dropped as longer than data.max_seq_len"
     assert [place for place, _ in dataset.rows()] == ["train_data, index 1"]
     with pytest.raises(DataError, match="it has 69 tokens"):

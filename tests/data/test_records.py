@@ -175,7 +175,7 @@ def test_a_bad_record_is_an_error_or_is_counted(record, cause, caplog):
 
 def test_overlong_chats_are_truncated_dropped_or_refused():
     records = [chat("Q", "A"), chat("Q", "A" * 50), chat("Q" * 50, "A"), chat("no reply")]
-    truncated = tokenize(records, max_seq_len=30)
+    truncated = tokenize(records, max_seq_len=30, overlong="truncate")
     assert truncated.lengths.tolist() == [23, 30]
     assert truncated.counts == {"truncated": 1, "cut_off": 1, "unsupervised": 1}
     assert tokenize(records, max_seq_len=30, overlong="drop").counts == {"overlong": 2, "unsupervised": 1}
@@ -242,7 +242,7 @@ def test_a_pairs_prompt_can_come_from_any_column():
 
 def test_a_pair_is_kept_or_dropped_whole():
     records = [{"prompt": "Q", "chosen": "A", "rejected": reply} for reply in ("B" * 50, "B")]
-    assert tokenize(records, pairs=True, max_seq_len=30).lengths.tolist() == [23, 30, 23, 23]
-    assert tokenize(records, pairs=True, max_seq_len=30, overlong="drop").lengths.tolist() == [23, 23]
+    for overlong, lengths in ("truncate", [23, 30, 23, 23]), ("turns", [23, 23]), ("drop", [23, 23]):
+        assert tokenize(records, pairs=True, max_seq_len=30, overlong=overlong).lengths.tolist() == lengths
     with pytest.raises(DataError, match="DPO needs the columns chosen and rejected"):
         tokenize([chat("Q", "A")], pairs=True)

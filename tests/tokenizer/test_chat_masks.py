@@ -160,7 +160,7 @@ def test_what_a_template_leaves_out_of_a_reply_is_counted_or_refused():
     assert tokenize([chat("a", reasoned), chat("a", reasoned, "c", "d")], qwen3).counts == {"abridged": 1}
     with pytest.raises(DataError, match=r"index 1: .* drop the text beside the tool calls of turn 2"):
         tokenize([tool_chat({}), tool_chat({}, content="One moment.")], llama)
-    assert tokenize([chat("a", ""), chat("a", reasoned)]).counts == {"empty_reply": 1}
+    assert tokenize([chat("a", ""), chat("a", reasoned)]).counts == {"blank_reply": 1}
 
 
 def test_a_header_ends_at_a_whole_tag(with_template):
@@ -331,11 +331,13 @@ def test_of_a_huge_row_only_the_start_is_tokenized(monkeypatch):
         TextEncoder, "_encode_word", lambda self, word: longest.append(len(word)) or encode(self, word)
     )
     huge = "ab" * 200_000
-    dataset = tokenize([chat("q", huge), chat(huge, "r")], max_seq_len=100)
+    dataset = tokenize([chat("q", huge), chat(huge, "r")], max_seq_len=100, overlong="truncate")
     assert dataset.counts == {"truncated": 1, "cut_off": 1} and max(longest) < 5000
     assert (
         sequences(dataset)[0].tokens.tolist()
-        == sequences(tokenize([chat("q", huge[:200])], max_seq_len=100))[0].tokens.tolist()
+        == sequences(tokenize([chat("q", huge[:200])], max_seq_len=100, overlong="truncate"))[
+            0
+        ].tokens.tolist()
     )
     monkeypatch.setattr("torchft.tokenizer.text_encoder._LONGEST_WORD", 30_000)
     assert "".join(span for piece in learned([{"text": huge}]) for span in piece) == huge[1:] + "<|im_end|>"

@@ -28,6 +28,9 @@ Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_pr
 LayerKind = Literal[Projection, "qkv_proj", "gate_up_proj", "gate"]  # the last is a router
 Rank = Annotated[int, Field(gt=0, le=2**14)]
 
+# Where data.max_seq_len is unset: the pieces of plain text, and the length to assume without data or a model.
+USUAL_SEQ_LEN = 2048
+
 
 def _check_pattern(pattern: str) -> str:
     try:
@@ -169,14 +172,16 @@ class DataConfig(Section):
     """For DPO: builds the rejected reply, where data.completion builds the chosen one."""
     system: Text | None = None
     """Builds the system turn, for chats that have none."""
+    ignore_columns: list[Text] = []
+    """Columns to read the records without, such as a `context` or a `label` that is no part of the task."""
     max_seq_len: Annotated[int, Field(ge=2)] = 2048
     """The most tokens in a sequence; for GRPO, in a prompt."""
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
     """The tokens of a chat that the loss covers."""
     special_tokens: Literal["text", "parse"] = "text"
     """Whether a special token's spelling in the data stays text, or is that token."""
-    overlong: Literal["truncate", "drop", "error"] = "truncate"
-    """What to do with a chat longer than data.max_seq_len."""
+    overlong: Literal["turns", "truncate", "drop", "error"] | None = None
+    """What to do with a record over data.max_seq_len. Default: "turns", and an error if a tenth is lost."""
     bad_records: Literal["error", "skip"] = "error"
     """Stop at a record that cannot be used, or count it and go on."""
     shuffle: bool = True

@@ -20,6 +20,7 @@ import numpy as np
 
 from torchft.data.examples import COUNTS, FAULTS_KEPT, RecordEncoder, TokenizedChunk, TokenSequence
 from torchft.data.files import Chunk, Source
+from torchft.data.labels import ASK_ABOUT_LABEL, labels_may_be_classes
 from torchft.data.prefixes import TOKEN, sort_sequences
 from torchft.data.records import BLANK, FILLED
 from torchft.data.workers import Workers, worker_count
@@ -28,7 +29,7 @@ from torchft.file_lock import file_lock
 from torchft.metrics.progress_bar import show_progress
 
 logger = logging.getLogger(__name__)
-_VERSION = 4  # raise it whenever the same records and options would give other files
+_VERSION = 5  # raise it whenever the same records and options would give other files
 
 _INDEX = np.dtype("<u4")
 _DTYPES = {
@@ -40,6 +41,7 @@ _DTYPES = {
     "rank": _INDEX,
     "shared": _INDEX,
     "checksums": _INDEX,  # of each sequence's tokens and mask
+    "hashes": np.dtype("<u8"),  # of each sequence's tokens, by which copies are found
     "rows": _INDEX,  # the row that each sequence is from, counted through all the sources
     "labels": _INDEX,  # see TokenizedChunk. Most forms of record have none
 }
@@ -56,6 +58,7 @@ class TokenCache:
 
     def __init__(self, entries: list[list[Source]], encoder: RecordEncoder, cache_dir: str | None) -> None:
         self.entries, self._encoder, self.form = entries, encoder, encoder.form
+        self.limit = encoder.limit
         facts = [_VERSION, encoder.facts(), [[source.digest for source in entry] for entry in entries]]
         key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
         self._folder = cache_root(cache_dir) / "tokens" / key
@@ -107,12 +110,12 @@ class TokenCache:
         self.digest: str = facts["digest"]
         self.counts: Counter[str] = Counter(facts["counts"])
         self.faults: list[str] = facts["faults"]
-        self.blank_columns: list[str] = facts["blank_columns"]  # a message for each
+        self.refusals: list[str] = facts["refusals"]  # faults that only a whole entry shows
         self.entry_sizes: list[int] = facts["entry_sizes"]  # the sequences of each entry of data.train
         self.starts, self.lengths, self.supervised = index["starts"], index["lengths"], index["supervised"]
         self.rank, self._checksums, self.rows = index["rank"], index["checksums"], index["rows"]
         self.shared = index["shared"]  # by rank: the common prefix with the sequence before
-        self.labels = index.get("labels", np.zeros(0, _INDEX))
+        self.labels, self.hashes = index["labels"], index["hashes"]
         return True
 
     def _open_or_build(self, opens: Callable[[], bool]) -> None:
@@ -189,6 +192,10 @@ def _checksum(tokens: bytes | memoryview, mask: bytes | memoryview) -> int:
     return zlib.crc32(mask, zlib.crc32(tokens))
 
 
+def _hash(tokens: memoryview) -> bytes:
+    return hashlib.blake2b(tokens, digest_size=8).digest()
+
+
 class CacheWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -196,7 +203,7 @@ class CacheWriter:
         self._entry_sizes: list[int] = []
         self.counts: Counter[str] = Counter()
         self.faults: list[str] = []
-        self.blank_columns: list[str] = []
+        self.refusals: list[str] = []
 
     def add_entry(self, blocks: Iterable[TokenizedChunk]) -> int:
         """Append the blocks of one entry of data.train. Returns how many sequences they held."""
@@ -205,8 +212,9 @@ class CacheWriter:
             for name in ("tokens", "mask", "lengths", "supervised", "labels"):
                 self._append(name, np.asarray(getattr(block, name)))
             tokens, mask = np.asarray(block.tokens).astype(TOKEN).data, memoryview(block.mask)
-            spans = itertools.pairwise(itertools.accumulate(block.lengths, initial=0))
+            spans = list(itertools.pairwise(itertools.accumulate(block.lengths, initial=0)))
             self._append("checksums", np.array([_checksum(tokens[a:b], mask[a:b]) for a, b in spans]))
+            self._append("hashes", np.frombuffer(b"".join(_hash(tokens[a:b]) for a, b in spans), "<u8"))
             self._append("rows", np.asarray(block.rows) + self.counts["records"])
             size += len(block.lengths)
             self.counts += block.counts
@@ -226,7 +234,7 @@ class CacheWriter:
             "counts": self.counts,
             "faults": self.faults,
             "entry_sizes": self._entry_sizes,
-            "blank_columns": self.blank_columns,
+            "refusals": self.refusals,
             "sources": sources,
             "sizes": {name: (self._folder / name).stat().st_size for name in _DTYPES},
             "checksums": {
@@ -267,7 +275,7 @@ def _write(writer: CacheWriter, entries: list[list[Source]], encoder: RecordEnco
             counts_before, faults_before = writer.counts.copy(), len(writer.faults)
             if not writer.add_entry(workers.encode(chunks(entry, report))):
                 raise _nothing_to_learn(entry, writer.counts - counts_before, writer.faults[faults_before:])
-            writer.blank_columns += _blank_columns(entry, writer.counts - counts_before)
+            writer.refusals += _refusals(entry, writer.counts - counts_before)
         writer.finish([source.name for entry in entries for source in entry])
 
 
@@ -275,11 +283,20 @@ def _name(entry: list[Source]) -> str:
     return entry[0].name + (f" (and {len(entry) - 1} more)" if len(entry) > 1 else "")
 
 
-def _blank_columns(entry: list[Source], counts: Counter[str]) -> list[str]:
+def _refusals(entry: list[Source], counts: Counter[str]) -> list[str]:
     blank = [key.removeprefix(BLANK) for key in counts if key.startswith(BLANK)]
-    return [
-        f"the column {c} is empty in every record of {_name(entry)}" for c in blank if not counts[FILLED + c]
+    refusals = [
+        f"the column {column} is empty in every record of {_name(entry)}. Name the columns that you mean in "
+        "data.prompt, data.completion, data.rejected and data.system. Text with no prompt goes in a column "
+        "named text"
+        for column in blank
+        if not counts[FILLED + column]
     ]
+    if labels_may_be_classes(counts):
+        refusals.append(
+            f"the labels of {_name(entry)} may be classes, not marks of bad replies. {ASK_ABOUT_LABEL}"
+        )
+    return refusals
 
 
 def _nothing_to_learn(entry: list[Source], counts: Counter[str], faults: list[str]) -> DataError:
@@ -292,4 +309,4 @@ def _nothing_to_learn(entry: list[Source], counts: Counter[str], faults: list[st
         lines.append("Raise data.max_seq_len.")
     if counts["unsupervised"]:
         lines.append("A chat needs an assistant's turn, and a text must not be blank.")
-    return DataError("\n".join(lines + faults[:1]))
+    return DataError("\n".join(lines + _refusals(entry, counts) + faults[:1]))

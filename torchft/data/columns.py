@@ -2,11 +2,13 @@
 
 import json
 import re
+import reprlib
 import string
+from contextlib import suppress
 from typing import Any
 
 from torchft.errors import BadRecordError, ConfigError
-from torchft.tokenizer.messages import Fields, are_turns
+from torchft.tokenizer.messages import Fields, are_turns, parsed
 
 _BRACES = "Write a column as {name}, and a brace of its own as {{ or }}"
 _PROMPT_NAMES = {
@@ -22,7 +24,7 @@ _METADATA = re.compile(r"(.*[ _])?(u?u?id|idx|index|category|topic|score|split|u
 
 
 class ColumnPattern:
-    """What stands in braces is a column's whole name: never an attribute, an index or a format."""
+    """A text with columns' names in braces. A name is never a Python attribute, an index or a format."""
 
     def __init__(self, key: str, pattern: str) -> None:
         self._key = key
@@ -46,9 +48,11 @@ class ColumnPattern:
 
     def _cell(self, fields: Fields, name: str) -> str:
         if name not in fields:
+            outer = name.partition(".")[0]
+            inside = f", and {outer} is {reprlib.repr(fields[outer])}" if outer in fields else ""
             raise BadRecordError(
                 f"{self._key} names the column {{{name}}}, which is missing or null here. "
-                f"The columns are: {list_columns(fields)}"
+                f"The columns are: {list_columns(fields)}{inside}"
             )
         value = fields[name]
         return (
@@ -56,6 +60,25 @@ class ColumnPattern:
             if isinstance(value, list | dict | bool)
             else str(value)
         )
+
+
+def nested_value(fields: Fields, name: str) -> Any:
+    """What a dotted name leads to, through objects by key and lists by number. None if there is nothing."""
+    value: Any = fields
+    for step in name.split("."):
+        with suppress(BadRecordError):
+            value = parsed(value, name)  # a table's cell holds it as text
+        if isinstance(value, dict):
+            value = next((item for key, item in value.items() if key.strip().lower() == step), None)
+        elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+            value = value[int(step)]
+        else:
+            return None
+    return value
+
+
+def how_to_ignore(column: str) -> str:
+    return f'set data.ignore_columns = ["{column}"]'
 
 
 def list_columns(fields: Fields) -> str:

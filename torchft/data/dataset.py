@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from torchft.config.objectives import Form
-from torchft.config.sections import DataConfig
+from torchft.config.sections import USUAL_SEQ_LEN, DataConfig
 from torchft.data.cache import TokenCache
-from torchft.data.examples import COUNTS, Example, RecordEncoder, SequenceIndex
+from torchft.data.examples import COUNTS, LOST_THOUSANDTHS, Example, RecordEncoder, SequenceIndex
 from torchft.data.file_formats import Row
 from torchft.data.files import FileSource, MemorySource, Source, find_files, numbered_rows
 from torchft.data.prefixes import shared_with_previous
@@ -29,6 +29,7 @@ from torchft.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_MOST_LOST = 0.1  # of the records, to the limit on their length, unless data.overlong is set
 # Keys that name a record, or its format, and say nothing of what to learn.
 _ID_KEY = re.compile(
     r"[ _](u?u?id|idx|index|schemaversion|signature|cache_control)( of a \w+)?$|unnamed: \d+$"
@@ -214,6 +215,7 @@ def open_datasets(
     form: Form = "single",
     train_records: Iterable[Any] | None = None,
     eval_records: Iterable[Any] | None = None,
+    context: int = USUAL_SEQ_LEN,
     resuming: bool = False,
 ) -> Datasets:
     """Records that are given stand in for data.train and data.eval. `resuming` allows a blank column."""
@@ -225,7 +227,7 @@ def open_datasets(
         )
     if eval_records is not None and config.eval_fraction:
         raise ConfigError("give eval_data or set data.eval_fraction, not both")
-    encoder = _encoder(config, tokenizer, form)
+    encoder = _encoder(config, tokenizer, form, context)
     train_sources = _sources(config.train, "train_data", train_records)
     if isinstance(config.eval, dict) and eval_records is None:
         names, eval_sources = (
@@ -253,14 +255,15 @@ def open_dataset(
     tokenizer: Tokenizer,
     *,
     form: Form = "single",
+    context: int = USUAL_SEQ_LEN,
 ) -> Dataset:
     """All the examples of `paths`, in file order."""
-    return _in_file_order(_sources(paths), _encoder(config, tokenizer, form), config)
+    return _in_file_order(_sources(paths), _encoder(config, tokenizer, form, context), config)
 
 
-def _encoder(config: DataConfig, tokenizer: Tokenizer, form: Form) -> RecordEncoder:
+def _encoder(config: DataConfig, tokenizer: Tokenizer, form: Form, context: int) -> RecordEncoder:
     date = config.template_date or datetime.date.today().isoformat()  # once, whenever a worker starts
-    return RecordEncoder(config.model_copy(update={"template_date": date}), tokenizer, form)
+    return RecordEncoder(config.model_copy(update={"template_date": date}), tokenizer, form, context)
 
 
 def _sources(paths: Any, name: str = "", records: Iterable[Any] | None = None) -> list[list[Source]]:
@@ -275,16 +278,33 @@ def _open(
 ) -> tuple[TokenCache, list[np.ndarray]]:
     """The cache, and the example ids of each entry."""
     cache = TokenCache(entries, encoder, config.cache_dir)
-    if cache.blank_columns and not resuming:
-        raise DataError(
-            f"{cache.blank_columns[0]}. Name the columns that you mean in data.prompt, data.completion, "
-            "data.rejected and data.system. Text with no prompt goes in a column named text"
-        )
+    if not resuming:
+        _refuse_unfit(cache, config)
     for fault in cache.faults:
         logger.warning("skipped %s", fault)
-    _report_notes(cache.counts, entries[0][0].name + " and others" * (sum(map(len, entries)) > 1))
+    _report_notes(cache.counts, _name(cache))
     ends = np.cumsum(cache.entry_sizes) // _width(cache)
     return cache, np.split(np.arange(ends[-1]), ends[:-1])
+
+
+def _refuse_unfit(cache: TokenCache, config: DataConfig) -> None:
+    """Raise an error for a fault that no single record shows."""
+    if cache.refusals:
+        raise DataError(cache.refusals[0])
+    counts = cache.counts
+    lost = counts[LOST_THOUSANDTHS] / 1000 / counts["records"]
+    if lost > _MOST_LOST and config.overlong is None:
+        raise DataError(
+            f"{lost:.0%} of {_name(cache)} would be lost to the limit of {cache.limit:,} tokens: of its "
+            f"{counts['records']:,} records, {counts['overlong']:,} are dropped and {counts['shortened']:,} "
+            "shortened. Raise data.max_seq_len, whose default is the model's context. To accept the loss, "
+            'set data.overlong = "turns"'
+        )
+
+
+def _name(cache: TokenCache) -> str:
+    first, *others = chain(*cache.entries)
+    return f"{first.name} and others" if others else first.name
 
 
 def _in_file_order(

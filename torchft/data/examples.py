@@ -3,44 +3,51 @@
 import json
 import zlib
 from array import array
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
 from torchft.config.objectives import Form
-from torchft.config.sections import DataConfig
+from torchft.config.sections import USUAL_SEQ_LEN, DataConfig
 from torchft.data.file_formats import record_of
 from torchft.data.files import Chunk
+from torchft.data.labels import read_label, take_label, take_weight
 from torchft.data.prompts import PromptReader
-from torchft.data.records import Content, Document, PlainText, RecordReader, Tokenized, read_label
+from torchft.data.records import UNREAD_COLUMN, Content, Document, PlainText, RecordReader, Tokenized
+from torchft.data.task_columns import check_task_columns
 from torchft.errors import BadRecordError, DataError
 from torchft.tokenizer.chat_masks import UNREAD, Chat, Encoded
 from torchft.tokenizer.chat_template import reads_clock
-from torchft.tokenizer.messages import Conversation, fields_of
+from torchft.tokenizer.messages import Conversation, Turn
 from torchft.tokenizer.tokenizer import Tokenizer
 
 # Each count's name, and how a report words it.
 COUNTS = {
+    "shortened": "shortened to the whole turns that fit in data.max_seq_len",
     "truncated": "truncated to data.max_seq_len",
     "overlong": "dropped as longer than data.max_seq_len",
     "cut_off": "dropped because truncation left no supervised token",
     "unsupervised": "dropped for having no supervised token",
-    "labelled_bad": "dropped because the reply is labelled false",
+    "labelled_bad": "dropped because their label or weight says not to learn them",
+    "blank_reply": "dropped for having a blank reply",
     "skipped": "skipped as bad records",
     "empty_reply": "with an empty reply",
     "abridged": "with reasoning in an earlier reply that the template leaves out",
     "rebuilt": "with the last reply put after the generation prompt, where the template writes it otherwise",
     "spells_special": "with a special token's spelling, kept as text",
 }
+# Counts what the limit on length takes of each record: 1,000 if all, or else by the share of its replies.
+LOST_THOUSANDTHS = "lost"
 FAULTS_KEPT = 5
 _MOST_NOTES = 200  # kinds of note in a chunk, since every record could have keys of its own
 _TRAIN_ON = {"pairs": "assistant", "labelled": "last_turn"}  # in place of data.train_on
 _OPTIONS = {
     *("prompt", "completion", "rejected", "system", "special_tokens"),
-    *("max_seq_len", "train_on", "overlong", "bad_records"),
+    *("ignore_columns", "train_on", "overlong", "bad_records"),
 }
 
 
@@ -93,15 +100,21 @@ class TokenizedChunk:
 
 
 class RecordEncoder:
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer, form: Form) -> None:
-        self._config, self._tokenizer, self.form = config, tokenizer, form
+    """Turns rows into sequences. `context` is the most tokens that the model attends to."""
+
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer, form: Form, context: int) -> None:
+        self._config, self._tokenizer, self.form, self._context = config, tokenizer, form, context
+        # A prompt must leave room for a reply.
+        self.limit = config.max_seq_len or (context - 1 if form == "prompts" else context)
+        self._piece_size = config.max_seq_len or min(context, USUAL_SEQ_LEN)
+        self._train_on = _TRAIN_ON.get(form, config.train_on)
         self._chat = Chat(tokenizer, config.template_date, parse=config.special_tokens == "parse")
         words = self._chat.template_words if tokenizer.templates else None
         self._reader = RecordReader(config, template_words=words, form=form)
         self._prompts = PromptReader(config, tokenizer, self._chat, form=form)
 
     def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
-        return type(self), (self._config, self._tokenizer, self.form)
+        return type(self), (self._config, self._tokenizer, self.form, self._context)
 
     def facts(self) -> dict[str, Any]:
         """Everything besides the rows that decides the result."""
@@ -109,9 +122,8 @@ class RecordEncoder:
             self._config.template_date if any(map(reads_clock, self._tokenizer.templates.values())) else None
         )
         options = self._config.model_dump(include=_OPTIONS)
-        # Released caches know the first two forms by this flag.
-        form = {"pairs": self.form == "pairs"} if self.form in ("single", "pairs") else {"form": self.form}
-        return options | form | {"tokenizer": self._tokenizer.digest, "date": date}
+        sizes = {"limit": self.limit, "piece_size": self._piece_size}
+        return options | sizes | {"form": self.form, "tokenizer": self._tokenizer.digest, "date": date}
 
     def encode(self, chunk: Chunk) -> TokenizedChunk:
         block, add = TokenizedChunk(), self._add_prompt if self.form == "prompts" else self._add
@@ -129,51 +141,65 @@ class RecordEncoder:
                 block.counts["skipped"] += 1
                 block.faults = [*block.faults, fault][:FAULTS_KEPT]
             except DataError as error:
-                raise DataError(f"{chunk.place} {row.number}: {error}") from None
+                raise type(error)(f"{chunk.place} {row.number}: {error}") from None
         block.counts["records"] = len(chunk.rows)
         return block
 
     def _add_prompt(self, record: Any, block: TokenizedChunk) -> None:
         """One that is too long is never truncated, which would take away its end."""
         _, ids, _ = self._prompts.split(record)
-        if len(ids) <= self._config.max_seq_len:
+        if len(ids) <= self.limit:
             block.add(array("I", ids), bytearray(len(ids)))
             block.counts.update(self._prompts.notes)
             block.labels.append(zlib.crc32(json.dumps(record, default=str).encode()))
         elif self._config.overlong == "error":
             raise self._too_long(len(ids))
         else:
-            block.counts["overlong"] += 1
+            block.counts.update({"overlong": 1, LOST_THOUSANDTHS: 1000})
 
     def _add(self, record: Any, block: TokenizedChunk) -> None:
-        labels = [read_label(fields_of(record, "a record"))] if self.form == "labelled" else []
+        labels = [read_label(self._reader.columns_of(record))] if self.form == "labelled" else []
         contents, notes = self._reader.read(record)
-        if not contents:
-            block.counts["labelled_bad"] += 1
-            return
-        sequences = [self._encode(content) for content in contents]
-        notes.update(sequences[0].notes, sequences[-1].notes)
-        if isinstance(contents[0], Document):
-            if not contents[0].text.strip():
-                block.counts["unsupervised"] += 1
-                return
-            sequences = list(self._cut(sequences[0]))
-        elif not self._fit(sequences, block.counts):
-            return
-        for note in notes:
+        sequences = []
+        if not self._is_to_be_learned(contents, notes):
+            notes.add("labelled_bad")
+        elif labels != [False] and _has_blank_reply(contents[0], self._train_on):
+            notes.add("blank_reply")  # one that is rejected, or bad, may well be blank
+        elif isinstance(contents[0], Document):
+            sequences = self._pieces(contents[0], notes)
+        else:
+            sequences = self._fit(contents, block.counts)
+        for note in notes.union(*(sequence.notes for sequence in sequences)):
             if len(block.counts) < _MOST_NOTES or note in block.counts or not note.startswith(UNREAD):
                 block.counts[note] += 1
         for ids, mask, _ in sequences:
             mask[0] = 0  # nothing predicts the first token
             block.add(ids, mask)
-        block.labels.extend(labels)
+            block.labels.extend(labels)
+
+    def _is_to_be_learned(self, contents: list[Content], notes: set[str]) -> bool:
+        """Judge the record that was just read by the columns that are left over, and correct its notes."""
+        if not self._reader.unread:
+            return True
+        unread, first = dict(self._reader.unread), contents[0]
+        texts = _texts(first)
+        is_document = isinstance(first, Document)
+        is_good = take_weight(unread)
+        if self.form == "labelled":
+            unread = {key: value for key, value in unread.items() if key not in ("label", "kto_tag")}
+        elif self.form == "single":
+            exchange = ("".join(texts[:-1]), texts[-1]) if len(texts) > 1 else None
+            is_good = take_label(unread, exchange, notes) and is_good
+        if is_good and not isinstance(first, Tokenized):  # ids were made of the other columns
+            check_task_columns(unread, "".join(texts), is_document=is_document, has_scorers=False)
+        notes -= {UNREAD_COLUMN + key for key in self._reader.unread.keys() - unread.keys()}
+        return is_good
 
     def _encode(self, content: Content) -> Encoded:
-        train_on = _TRAIN_ON.get(self.form, self._config.train_on)
-        limit = None if self._config.overlong == "error" else self._config.max_seq_len
+        limit = None if self._config.overlong == "error" else self.limit
         match content:
             case Conversation():
-                return self._chat.encode_conversation(content, train_on, limit)
+                return self._chat.encode_conversation(content, self._train_on, limit)
             case PlainText(parts):
                 return self._chat.encode_plain(parts, limit)
             case Document(text):
@@ -187,35 +213,95 @@ class RecordEncoder:
                     )
                 return Encoded(array("I", ids), bytearray(supervised), set())
 
-    def _cut(self, document: Encoded) -> Iterator[Encoded]:
+    def _pieces(self, document: Document, notes: set[str]) -> list[Encoded]:
         """A piece starts with the last token of the one before, so that each token is predicted once."""
-        size = self._config.max_seq_len
-        for start in range(0, len(document.ids) - 1, size - 1):
-            piece = slice(start, start + size)
-            yield Encoded(document.ids[piece], document.mask[piece], document.notes)
+        if self.form == "labelled":
+            raise BadRecordError("KTO needs a prompt and a reply, and this is one text")
+        if not document.text.strip():
+            notes.add("unsupervised")
+            return []
+        whole, size = self._encode(document), self._piece_size
+        pieces = (slice(start, start + size) for start in range(0, len(whole.ids) - 1, size - 1))
+        return [Encoded(whole.ids[piece], whole.mask[piece], whole.notes) for piece in pieces]
 
-    def _fit(self, sequences: list[Encoded], counts: Counter[str]) -> bool:
-        """Apply data.overlong to an example's sequences, in place. False if the example is dropped."""
-        limit, longest = self._config.max_seq_len, max(len(sequence.ids) for sequence in sequences)
-        if any(sequence.mask.find(1, 1) < 0 for sequence in sequences):
-            outcome = "unsupervised"
-        elif longest <= limit:
-            return True
-        elif self._config.overlong == "error":
+    def _fit(self, contents: list[Content], counts: Counter[str]) -> list[Encoded]:
+        """An example's sequences, with data.overlong applied. There are none if it is dropped."""
+        sequences, overlong = [self._encode(content) for content in contents], self._config.overlong
+        longest = max(len(sequence.ids) for sequence in sequences)
+        if not all(map(_is_supervised, sequences)):
+            counts["unsupervised"] += 1
+            return []
+        if longest <= self.limit:
+            return sequences
+        if overlong == "error":
             raise self._too_long(longest)
-        elif self._config.overlong == "drop":
-            outcome = "overlong"
-        else:
+        if overlong == "truncate":
             for ids, mask, _ in sequences:
-                del ids[limit:], mask[limit:]
-            outcome = (
-                "cut_off" if any(sequence.mask.find(1, 1) < 0 for sequence in sequences) else "truncated"
-            )
-        counts[outcome] += 1
-        return outcome == "truncated"
+                del ids[self.limit :], mask[self.limit :]
+            is_kept = all(map(_is_supervised, sequences))
+            counts["truncated" if is_kept else "cut_off"] += 1
+            return sequences if is_kept else []
+        # Where the last reply is what counts, as in a pair, an earlier one cannot stand in for it.
+        may_shorten = overlong != "drop" and self.form == "single" and self._train_on != "last_turn"
+        chat = contents[0]
+        if may_shorten and isinstance(chat, Conversation) and (start := self._whole_turns(chat, counts)):
+            return [start]
+        counts.update({"overlong": 1, LOST_THOUSANDTHS: 1000})
+        return []
+
+    def _whole_turns(self, chat: Conversation, counts: Counter[str]) -> Encoded | None:
+        """The longest start of a chat that fits and ends with a reply to learn.
+
+        Each start is rendered afresh, since a template may write the last reply unlike the others.
+        """
+
+        def up_to(end: int) -> Encoded:
+            return self._encode(replace(chat, turns=chat.turns[:end]))
+
+        ends = [end for end, turn in enumerate(chat.turns, 1) if _is_learned_reply(turn)]
+        kept = bisect_left(ends, True, key=lambda end: len(up_to(end).ids) > self.limit)
+        if not kept:
+            return None
+        counts.update({"shortened": 1, LOST_THOUSANDTHS: 1000 * (len(ends) - kept) // len(ends)})
+        return up_to(ends[kept - 1])
 
     def _too_long(self, tokens: int) -> DataError:
         return DataError(
-            f"it has {tokens} tokens, and data.max_seq_len is {self._config.max_seq_len}: raise that, "
-            'or set data.overlong to "truncate" or "drop"'
+            f"it has {tokens} tokens, and data.max_seq_len is {self.limit}: raise that, "
+            'or set data.overlong to "turns" or "drop"'
         )
+
+
+def _is_supervised(sequence: Encoded) -> bool:
+    return sequence.mask.find(1, 1) >= 0
+
+
+def _is_learned_reply(turn: Turn) -> bool:
+    return turn.is_reply and (any(learned for _, learned in turn.parts) if turn.parts else turn.learned)
+
+
+def _has_blank_reply(content: Content, train_on: str) -> bool:
+    """Whether it would teach the model to end its turn at once."""
+    match content:
+        case Conversation(turns):
+            replies = [turn.message for turn in turns if _is_learned_reply(turn)]
+            return any(
+                not (x["content"].strip() or x.get("reasoning_content", "").strip() or "tool_calls" in x)
+                for x in (replies[-1:] if train_on == "last_turn" else replies)
+            )
+        case PlainText(parts):
+            learned = [text for text, is_learned in parts[1:] if is_learned]
+            return bool(learned) and not "".join(learned).strip()
+    return False
+
+
+def _texts(content: Content) -> list[str]:
+    """The text of each turn or part."""
+    match content:
+        case Conversation(turns):
+            return [turn.message["content"] for turn in turns]
+        case PlainText(parts):
+            return [text for text, _ in parts]
+        case Document(text):
+            return [text]
+    return []

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torchft.config.objectives import Form
 from torchft.config.sections import DataConfig
-from torchft.data.columns import ColumnPattern, list_columns, suggest_mapping
+from torchft.data.columns import ColumnPattern, list_columns, nested_value, suggest_mapping
 from torchft.errors import BadRecordError
 from torchft.tokenizer.chat_masks import UNREAD
 from torchft.tokenizer.messages import (
@@ -30,6 +30,7 @@ from torchft.tokenizer.text_encoder import common_start
 
 IGNORED_LABEL = -100
 FILLED, BLANK = "filled:", "blank:"  # notes on whether a needed column has a value start with these
+UNREAD_COLUMN = f"{UNREAD}the column "  # and a note on a column that nothing read, with this
 
 _TURNS_KEYS = ("messages", "conversations", "conversation", "contents")
 # The columns of a prompt and its reply. `input` and `history` join any of them.
@@ -48,8 +49,6 @@ _PAIR_KEYS = [
     ("messages", "rejected_messages"),  # ms-swift, as the next
     ("response", "rejected_response"),
 ]
-_LABELS = dict.fromkeys(["true", "1", "yes", "good", "desirable"], True)
-_LABELS |= dict.fromkeys(["false", "0", "-1", "no", "bad", "undesirable"], False)
 _TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "loss_scale")
 
 
@@ -74,34 +73,36 @@ Content = Conversation | PlainText | Document | Tokenized
 class RecordReader:
     """`template_words` are the names that the chat template can read, or None without one."""
 
-    keeps_bad_replies = False
-
     def __init__(self, config: DataConfig, *, template_words: set[str] | None, form: Form) -> None:
         self._template_words = template_words
-        self._pairs, self._labelled = form == "pairs", form == "labelled"
+        self._pairs = form == "pairs"
+        self._ignored = {name.strip().lower() for name in config.ignore_columns}
         self._learns_prompts = config.train_on == "all" and form == "single"
         self._system = ColumnPattern("data.system", config.system) if config.system else None
         keys = ["prompt", "completion", "rejected"] if self._pairs else ["prompt", "completion"]
         self._mapping = [ColumnPattern(f"data.{key}", text) for key in keys if (text := getattr(config, key))]
         self._mapped_columns = {name for pattern in self._mapping for name in pattern.columns}
+        named = self._mapped_columns | (self._system.columns if self._system else set())
+        self._nested_columns = {name for name in named if "." in name}
+        self.unread: Fields = {}  # the last record's columns that have a value, and that nothing read
 
     def read(self, record: Any) -> tuple[list[Content], set[str]]:
-        """One content, a pair's two, or none for a reply that is labelled bad; and notes."""
-        self._record = fields_of(record, "a record")
+        """One content, or a pair's two; and notes."""
+        self._record = self.columns_of(record)
         fields, self._notes = dict(self._record), set[str]()
+        for name in self._nested_columns - fields.keys():
+            if (value := nested_value(fields, name)) is not None:
+                self._record[name] = value
         contents = self._read_pair(fields) if self._pairs else [self._read_single(fields)]
-        may_be_labelled = not self._pairs and isinstance(contents[0], Conversation | PlainText)
-        if self._labelled:
-            if isinstance(contents[0], Document):
-                raise BadRecordError("KTO needs a prompt and a reply, and this is one text")
-            fields = {key: value for key, value in fields.items() if key not in ("label", "kto_tag")}
-        elif may_be_labelled and _is_labelled_bad(fields) and not self.keeps_bad_replies:
-            return [], self._notes
-        if fields:
-            self._notes.update(
-                f"{UNREAD}the column {key}" for key, x in fields.items() if x not in ("", [], {})
-            )
-        return contents, self._notes
+        self.unread = {key: value for key, value in fields.items() if not _is_empty(value)}
+        return contents, self._notes | {UNREAD_COLUMN + key for key in self.unread}
+
+    def columns_of(self, record: Any) -> Fields:
+        """The record's columns, without those of data.ignore_columns."""
+        fields = fields_of(record, "a record")
+        for name in self._ignored:
+            fields.pop(name, None)
+        return fields
 
     def _read_single(self, fields: Fields) -> Content:
         if mapped := self._mapped(fields):
@@ -114,7 +115,7 @@ class RecordReader:
             # Some preference files also have the chosen conversation as "messages", which is fit to learn.
             if any(turn.is_reply for turn in turns) or not (is_pair or "completion" in fields):
                 del fields[key]
-                return self._conversations(fields, [turns])[0]
+                return _chat_or_document(self._conversations(fields, [turns])[0])
             if not is_pair:
                 return self._exchanges(fields, parsed(fields.pop(key), key), [fields.pop("completion")])[0]
         known = _EXCHANGES if fields.get("text") or is_pair else _EXCHANGES + _RARER_EXCHANGES
@@ -195,7 +196,7 @@ class RecordReader:
     def _fill(self, pattern: ColumnPattern, fields: Fields) -> Any:
         value = pattern.fill(self._record)
         for name in pattern.columns:
-            fields.pop(name, None)
+            fields.pop(name if name in fields else name.partition(".")[0], None)
             self._note_column(name, self._record[name])
         return value
 
@@ -327,30 +328,17 @@ def _as_context(turns: list[Turn]) -> list[Turn]:
     return turns
 
 
-def read_label(fields: Fields) -> bool:
-    """Whether a record of KTO's has a good reply."""
-    key = "kto_tag" if "kto_tag" in fields else "label"
-    if key not in fields:
-        raise BadRecordError(
-            "KTO needs the column label, true for a good reply and false for a bad one. "
-            f"The columns are: {list_columns(fields)}"
-        )
-    if (label := _LABELS.get(_spelling(fields[key]))) is None:
-        raise BadRecordError(f"{key} must be true or false, or 1 or 0, not {reprlib.repr(fields[key])}")
-    return label
+def _chat_or_document(content: Content) -> Content:
+    """An assistant's turn with nothing before it is ms-swift's way to write a text for pretraining."""
+    match content:
+        case Conversation([Turn({"role": "assistant", "content": text, **rest}, True, [])], None) if not rest:
+            return Document(text)
+    return content
 
 
-def _is_labelled_bad(fields: Fields) -> bool:
-    """Outside KTO. A number in `label` is more often a class, so it is left unread."""
-    for key, bad, good in [("label", ["false"], ["true"]), ("kto_tag", ["false", "0"], ["true", "1"])]:
-        if (value := _spelling(fields.get(key))) in bad + good:
-            del fields[key]
-            return value in bad
-    return False
-
-
-def _spelling(label: Any) -> str:
-    return str(label).strip().lower().removesuffix(".0")  # a data frame makes floats of a column with gaps
+def _is_empty(value: Any) -> bool:
+    """A table writes an empty list or object as text."""
+    return value.strip() in ("", "[]", "{}") if isinstance(value, str) else value in ([], {})
 
 
 def _read_segments(segments: Any) -> PlainText:

@@ -42,6 +42,16 @@ _OR_NEW_RUN = (
     "Restore it, or start a new run under another run.dir. "
     "checkpoint.init_from starts one from this run's weights."
 )
+# By DATA_VERSION: how it reads records, where the version before it read them otherwise.
+_NEW_READINGS = {
+    2: "Replies now follow the generation prompt, with the system text and reasoning that a template would "
+    "lose; labels, masks and chat_template_kwargs are honoured; `input` joins every prompt; turns in a "
+    "table's cells are turns; and a JSON table is read by rows.",
+    3: "Records with a blank reply, a weight of 0 or a label that marks them as bad are dropped; a column "
+    "that carries the task must be read or ignored; an assistant's turn alone is plain text; a glob is read "
+    "as a folder is, with compressed files, spreadsheets and README chapters; and text that is rendered "
+    "already, or starts the reply, is used as it is.",
+}
 
 Changes = dict[str, tuple[Any, Any]]
 
@@ -51,8 +61,8 @@ def inherit(config: Config, saved: RunMetadata) -> Config:
     before, pins = saved.config, []
     if config.precision.policy == "auto":
         pins.append("precision.policy")
-    if config.data.template_date is None:
-        pins.append("data.template_date")
+    data_keys = ("data.template_date", "data.max_seq_len", "data.overlong")
+    pins += [key for key in data_keys if config.get(key) is None]
     if config.adapter and before.adapter and (config.adapter.init_from or config.checkpoint.init_from):
         pins += [f"adapter.{key}" for key, _ in before.adapter if key not in config.adapter.model_fields_set]
     # A branch may have moved on since.
@@ -223,15 +233,13 @@ def same_request(saved: SavedLayout, asked: dict[str, Any]) -> bool:
     return all(before.get(key) == value for key, value in asked.items())
 
 
-def check_new_reading(found: str, config: Config) -> None:
+def check_new_reading(found: str, config: Config, data_version: int = 1) -> None:
     """The run began under older rules for reading records, and its data now gives other tokens or fails."""
+    corrections = " ".join(text for version, text in _NEW_READINGS.items() if version > data_version)
     difference = (
         f"the run in {config.run.dir} began with an earlier torchft, and its data now reads "
         f"differently: {found}\n"
-        "Unless the files have changed, that is a correction. Replies now follow the generation prompt, with "
-        "the system text and reasoning that a template would lose; labels, masks and chat_template_kwargs "
-        "are honoured; `input` joins every prompt; turns in a table's cells are turns; and a JSON table is "
-        "read by rows."
+        f"Unless the files have changed, that is a correction. {corrections}"
     )
     if not config.run.allow_changes:
         raise ConfigError(

@@ -1,0 +1,104 @@
+"""The columns that say whether a record is to be learned: its label and its weight."""
+
+import reprlib
+import zlib
+from collections import Counter, defaultdict
+
+from torchft.data.columns import how_to_ignore, list_columns
+from torchft.errors import BadRecordError, UnreadColumnError
+from torchft.tokenizer.messages import Fields
+
+_BOOLEANS = {"true": True, "false": False}
+_LABELS = _BOOLEANS | dict.fromkeys(["1", "yes", "good", "desirable"], True)
+_LABELS |= dict.fromkeys(["0", "-1", "no", "bad", "undesirable"], False)
+_WEIGHT_KEYS = ("weight", "sample_weight", "loss_weight")
+
+# A note on a labelled record starts with this. It holds the label and short hashes of the prompt and reply,
+# which are enough to tell one text from several, and keep the kinds of note few.
+_LABELLED = "labelled:"
+_PROMPT_HASHES, _REPLY_HASHES = 7, 61
+
+ASK_ABOUT_LABEL = (
+    'To learn the class, name the columns, as in data.prompt = "{text}" and data.completion = "{label}". '
+    "To leave out the records that are marked as bad, write their labels as false, and the others as true. "
+    f"To learn every record without it, {how_to_ignore('label')}"
+)
+
+
+def read_label(fields: Fields) -> bool:
+    """Whether a record of KTO's has a good reply."""
+    key = "kto_tag" if "kto_tag" in fields else "label"
+    if key not in fields:
+        raise BadRecordError(
+            "KTO needs the column label, true for a good reply and false for a bad one. "
+            f"The columns are: {list_columns(fields)}"
+        )
+    if (label := _LABELS.get(_spelling(fields[key]))) is None:
+        raise BadRecordError(f"{key} must be true or false, or 1 or 0, not {reprlib.repr(fields[key])}")
+    return label
+
+
+def take_label(unread: Fields, exchange: tuple[str, str] | None, notes: set[str]) -> bool:
+    """Pop the label of a record for supervised training, and return False if it marks the record as bad.
+
+    `exchange` is the record's prompt and last reply. A text has none, and its label is usually its class.
+    """
+    if "kto_tag" in unread:
+        is_good = read_label(unread)
+        del unread["kto_tag"]
+        return is_good
+    if "label" not in unread:
+        return True
+    value = unread.pop("label")
+    label = _spelling(value)
+    if label in _BOOLEANS:
+        return _BOOLEANS[label]
+    if exchange and label in _LABELS:
+        prompt, reply = (zlib.crc32(text.strip().encode(errors="replace")) for text in exchange)
+        notes.add(f"{_LABELLED}{label}:{prompt % _PROMPT_HASHES}:{reply % _REPLY_HASHES}")
+        return _LABELS[label]
+    if exchange and label == _spelling(exchange[1]):
+        return True  # it is a class, and the reply teaches it
+    raise UnreadColumnError(
+        f"its label, {reprlib.repr(value)}, may be a class, and nothing would learn it. {ASK_ABOUT_LABEL}"
+    )
+
+
+def labels_may_be_classes(counts: Counter[str]) -> bool:
+    """Whether labels that each read as good or bad look like classes when the notes on all are counted.
+
+    They do if they are -1, 0 and 1, or if each label goes with one reply, whatever the prompt.
+    """
+    prompts, replies = defaultdict(set), defaultdict(set)
+    for note in counts:
+        if note.startswith(_LABELLED):
+            _, label, prompt, reply = note.split(":")
+            prompts[label].add(prompt)
+            replies[label].add(reply)
+    if replies.keys() == {"-1", "0", "1"}:
+        return True
+    return len(replies) > 1 and all(len(replies[x]) == 1 and len(prompts[x]) > 1 for x in replies)
+
+
+def take_weight(unread: Fields) -> bool:
+    """Pop the record's weight, and return False if it is 0. A value that is no number is left unread."""
+    counts = True
+    for key in _WEIGHT_KEYS:
+        spelled = _spelling(unread.get(key))
+        try:
+            weight = float(_BOOLEANS.get(spelled, spelled.replace(",", ".")))  # a decimal comma
+        except ValueError:
+            continue
+        if weight not in (0, 1):
+            raise UnreadColumnError(
+                f"its {key} is {spelled}, and a record is either learned (1) or not (0). To draw some "
+                "records more often, put them in a file of their own, and set data.weights. To learn every "
+                f"record alike, {how_to_ignore(key)}"
+            )
+        del unread[key]
+        counts = counts and weight == 1
+    return counts
+
+
+def _spelling(value: object) -> str:
+    return str(value).strip().lower().removesuffix(".0")  # a data frame makes floats of a column with gaps

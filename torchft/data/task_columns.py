@@ -1,0 +1,53 @@
+"""The few columns that carry a part of a record's task, so that it must not be trained on without them."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from torchft.data.columns import how_to_ignore
+from torchft.errors import BadRecordError, UnreadColumnError
+from torchft.tokenizer.messages import Fields, parsed
+
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_PARTS_OF_A_PROMPT = ("context", "passage", "documents", "input", "choices", "options")
+_PROMPTS = ("prompt", "instruction", "question")  # which a `text` column would take the place of
+_CHOICE_KEYS = ("label", "labels")  # a prompt may number the choices in its own way
+
+
+def check_task_columns(unread: Fields, text: str, *, is_document: bool, has_scorers: bool) -> None:
+    """Refuse a record whose task is in a column that nothing read, unless its `text` says the same."""
+    for key in _MEDIA:
+        if key in unread:
+            raise UnreadColumnError(
+                f"its column {key} is part of the task, and only text can be trained on. To train on the "
+                f"text alone, {how_to_ignore(key)}"
+            )
+    keys = [] if has_scorers else list(_PARTS_OF_A_PROMPT)
+    if is_document:
+        keys += _PROMPTS
+    for key in keys:
+        if key in unread and not _is_within(unread[key], text):
+            raise UnreadColumnError(
+                f"its column {key} may be part of the task, and the model would never see it. Name the "
+                f"columns of the prompt in data.prompt, with {{{key}}} among them, and those of the reply in "
+                f"data.completion. To train without it, {how_to_ignore(key)}"
+            )
+
+
+def _is_within(value: Any, text: str) -> bool:
+    """Whether `text` has all the words of a column's value, however they are spaced."""
+    if isinstance(value, str) and value.startswith(("[", "{")) and value not in text:
+        with suppress(BadRecordError):
+            value = parsed(value, "")  # a table's cell
+    text = "".join(text.split())
+    return all("".join(each.split()) in text for each in _texts(value))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in _CHOICE_KEYS]
+    if isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif value is not None:
+        yield str(value)
