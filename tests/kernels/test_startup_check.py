@@ -16,9 +16,11 @@ from torchft import Trainer, TrainingError
 from torchft.checkpoint.store import find_checkpoint
 from torchft.kernels import compile, fused_adamw, fused_linear, fused_loss, selection
 from torchft.kernels.attention import cpu_attention, flash_attention
+from torchft.kernels.flash_cache import FlashCache
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import GroupedMM
 from torchft.kernels.selection import select_kernels
+from torchft.model.kv_cache import KVCache
 
 BF16 = torch.bfloat16
 ALL_FUSED = {"attention": "CPU flash", "blocks": "fused", "loss": "fused, 512 rows at a time"}
@@ -214,6 +216,19 @@ def test_the_fastest_attention_that_is_present_is_named(
     assert flash_choice(capability, installed) == expected
     assert f"kernels: attention: {expected[0]};" in caplog.text and warnings_in(caplog) == []
     assert ("pip install flash-attn-4" in caplog.text) == advised
+
+
+@pytest.mark.parametrize(
+    "capability, options, cache",
+    [(8, {}, FlashCache), (8, {"reads_seqused_k": False}, KVCache), (7, {}, KVCache)],
+)
+def test_generation_gets_the_flash_cache_where_that_passes(
+    flash_choice, monkeypatch, capability, options, cache
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
+    with FlashOnTheCpu(**options):
+        chosen = select_kernels(checks_for(dtype=BF16), generates=True)
+    assert chosen.model.cache is cache and chosen.names.keys() == ALL_FUSED.keys()
 
 
 def test_an_amd_gpu_does_not_pass_for_hopper(flash_choice, monkeypatch, caplog):

@@ -1,41 +1,26 @@
 """The batched generator, against transformers."""
 
-import random
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from tests.support.llamas import FUSED, PLAIN, checks_for, random_llama, replies
+from tests.support.graphs import Tape, counting
+from tests.support.llamas import FUSED, PLAIN, checks_for, random_llama, replies, some_prompts
 from tests.support.reference import reference_of
-from torchft.kernels import selection, startup_check
-from torchft.model import kv_cache
+from torchft.kernels import selection
+from torchft.model import generation, kv_cache
 from torchft.model.args import RopeScaling
-from torchft.model.sampling import Sampling, sample
+from torchft.model.lora import adapter_off
 
 STOP_IDS = list(range(8))
-
-
-def some_prompts(count=12):
-    """Of unequal lengths. Some share a prefix, one is a prefix of another, and two are equal."""
-    draw = random.Random(0)
-    own = [[draw.randrange(97) for _ in range(draw.randint(1, 20))] for _ in range(count - 3)]
-    prompts = [[9] * draw.choice([0, 10]) + tail for tail in own]
-    return [*prompts, [9] * 4, prompts[0], [5] * 70]
-
-
-def trace(forward):
-    """Like a CUDA graph, a trace keeps every value that Python computed, and fails on a host read."""
-    forward()
-    return make_fx(forward)()
 
 
 @pytest.fixture(autouse=True)
 def _small_steps(monkeypatch):
     monkeypatch.setattr(kv_cache, "GROWTH", 5)
-    monkeypatch.setattr(startup_check, "GROWTH", 5)
 
 
 @pytest.mark.slow
@@ -60,7 +45,9 @@ def test_greedy_replies_equal_transformers_under_any_budget(family, changes, ker
         assert replies(llama, prompts, 20, stop_ids=STOP_IDS, budget=budget) == expected
 
 
-def test_a_sampled_reply_does_not_depend_on_its_batch():
+@pytest.mark.parametrize("generator_devices", [{"cpu"}, set()], ids=["as on a CPU", "as on a GPU"])
+def test_a_sampled_reply_does_not_depend_on_its_batch(generator_devices, monkeypatch):
+    monkeypatch.setattr(generation, "GENERATOR_DEVICES", generator_devices)
     llama, prompts = random_llama(), some_prompts()
     options = {"stop_ids": STOP_IDS, "temperature": 1.5, "top_k": 50, "top_p": 0.95}
     together = replies(llama, prompts, 12, budget=(250, 16), **options)
@@ -98,19 +85,16 @@ def test_a_sequence_that_overflows_does_not_spoil_the_next_in_its_row():
     assert found[1:] == replies(llama, prompts[1:], 3)
 
 
-@pytest.mark.parametrize(
-    "sampling", [(0.7, 1.0, 0), (1.5, 0.8, 0), (1.0, 1.0, 3), (2.0, 0.6, 5), (1.0, 1e-9, 99)]
-)
-def test_tokens_are_drawn_as_often_as_transformers_would(sampling):
-    (temperature, top_p, top_k), draws = sampling, 4000
-    logits = scores = torch.randn(1, 10, generator=torch.Generator().manual_seed(0))
-    for warp in TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 10), TopPLogitsWarper(top_p):
-        scores = warp(None, scores)
-    generators = [torch.Generator().manual_seed(seed) for seed in range(draws)]
-    found = sample(logits.expand(draws, -1), Sampling(*sampling), generators).bincount(minlength=10) / draws
-    expected = scores[0].softmax(-1)
-    assert (found > 0).equal(expected > 0)
-    assert (found - expected).abs().max() < 0.025
+def test_as_on_a_gpu_the_tokens_of_a_reply_and_of_near_seeds_are_independent(monkeypatch):
+    monkeypatch.setattr(generation, "GENERATOR_DEVICES", set())
+    tokens = torch.tensor(replies(random_llama(n_layers=1), [[5]] * 64, 50, temperature=1e30))
+    # Of about 3,100 pairs of uniform tokens, one in 97 is equal: 32, with a deviation of 5.6.
+    for equal in (
+        tokens[1:] == tokens[:-1],
+        tokens[:, 1:] == tokens[:, :-1],
+        tokens[1:, :-1] == tokens[:-1, 1:],
+    ):
+        assert 12 < equal.sum() < 54
 
 
 def test_extreme_temperatures_are_greedy_and_uniform():
@@ -119,24 +103,73 @@ def test_extreme_temperatures_are_greedy_and_uniform():
     assert len(set(replies(llama, [[5]], temperature=1e300)[0])) > 15
 
 
-@pytest.mark.slow
-def test_replayed_decoding_gives_the_same_replies_unless_there_is_a_hook():
-    llama, prompts, recorded = random_llama(n_layers=1), some_prompts(6), []
-    expected = replies(llama, prompts, 9, stop_ids=STOP_IDS)
-    llama.kernels = replace(llama.kernels, graph=lambda forward: recorded.append(1) or trace(forward))
-    assert replies(llama, prompts, 9, stop_ids=STOP_IDS) == expected
-    assert len(recorded) > 1
-    recorded.clear()
-    llama.blocks[0].mlp.register_forward_hook(lambda *_: None)
-    assert replies(llama, prompts, 9, stop_ids=STOP_IDS) == expected and not recorded
+def with_tape(**options):
+    """A model that replays its decoding, the same model without that, and the rows of each recording."""
+    recorded = []
+    kernels = replace(FUSED, graph=counting(Tape, recorded))
+    return random_llama(kernels=kernels, **options), random_llama(**options), recorded
 
 
-@pytest.mark.slow
+def test_each_size_is_recorded_once_for_all_generations_unless_there_is_a_hook():
+    llama, plain, recorded = with_tape()
+    prompts, options = some_prompts(6), {"stop_ids": STOP_IDS}
+    expected = replies(plain, prompts, 14, **options)
+    with torch.inference_mode():
+        assert replies(llama, prompts, 14, **options) == expected
+    sizes = recorded[:]
+    assert len(sizes) == len(set(sizes)) > 1
+    assert replies(llama, prompts, 14, **options) == expected and recorded == sizes
+    calls = []
+    llama.blocks[0].mlp.register_forward_hook(lambda *_: calls.append(1))
+    assert replies(llama, prompts, 14, **options) == expected
+    assert len(calls) == max(map(len, expected))
+
+
+def test_a_replay_follows_weights_that_change_or_move_and_an_adapter_that_is_off():
+    llama, plain, recorded = with_tape(adapter={})
+    seen = []
+
+    def check(recordings):
+        expected = replies(plain, [[1, 2], [3]], 6)
+        assert replies(llama, [[1, 2], [3]], 6) == expected and expected not in seen
+        assert len(recorded) == recordings
+        seen.append(expected)
+
+    check(recordings=1)
+    for model in llama, plain:
+        model.blocks[0].mlp.up_proj.lora_B.data.neg_()
+    check(recordings=1)
+    for model in llama, plain:
+        weight = model.blocks[1].mlp.down_proj.weight
+        weight.data = -weight.data
+    check(recordings=2)
+    with adapter_off(llama), adapter_off(plain):
+        check(recordings=3)
+
+
+def test_recordings_keep_neither_the_cache_nor_the_model(monkeypatch):
+    tensors, layer = [], kv_cache.KVCache._layer
+
+    def watched(cache, *args):
+        tensors.append(weakref.ref((tensor := layer(cache, *args)).untyped_storage()))
+        return tensor
+
+    monkeypatch.setattr(kv_cache.KVCache, "_layer", watched)
+    llama, _, recorded = with_tape()
+    replies(llama, [[1, 2], [3]], 3)
+    assert recorded and tensors and not any(tensor() is not None for tensor in tensors)
+    model = weakref.ref(llama)
+    del llama
+    gc.collect()
+    assert model() is None
+
+
 def test_a_graph_that_misses_its_new_inputs_is_caught_at_start_up(monkeypatch, caplog):
-    def stale(forward):
-        result = forward()
-        return lambda: result
+    class Stale(Tape):
+        def record(self, forward):
+            pieces, result = super().record(forward)
+            return [lambda: None, *pieces[1:]], result
 
-    monkeypatch.setitem(selection.GRAPHS, "cpu", {"stale": stale, "trace": trace})
-    assert selection.select_kernels(checks_for(), generates=True).model.graph is trace
+    monkeypatch.setitem(selection.GRAPHS, "cpu", {"stale": Stale, "tape": Tape})
+    assert selection.select_kernels(checks_for(), generates=True).model.graph is Tape
     assert "decoding: stale failed its check: the logits differ" in caplog.text

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import count
+from random import Random
 
 import numpy as np
 import torch
@@ -119,6 +120,14 @@ def kept_bytes(llama, batch):
 
 def padding():
     return padding_batch(Example(0, (TokenSequence(np.zeros(2), np.zeros(2)),)), seed=0)
+
+
+def some_prompts(count=12):
+    """Of unequal lengths. Some share a prefix, one is a prefix of another, and two are equal."""
+    draw = Random(0)
+    own = [[draw.randrange(97) for _ in range(draw.randint(1, 20))] for _ in range(count - 3)]
+    prompts = [[9] * draw.choice([0, 10]) + tail for tail in own]
+    return [*prompts, [9] * 4, prompts[0], [5] * 70]
 
 
 def replies(llama, prompts, max_tokens=30, *, stop_ids=(), budget=(10**6, 2048), seeds=None, **sampling):

@@ -147,6 +147,11 @@ def _flash_arguments(paths: Paths) -> tuple:
     return paths.cu_seqlens_q, paths.cu_seqlens_k, max(paths.own_lengths), max(paths.lengths), 0.0, True
 
 
+def flash_window(window: int | None) -> dict[str, int]:
+    """A window as the flash operators' arguments. Theirs does not count the query itself."""
+    return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+
+
 class _FlashAttention(torch.autograd.Function):
     """CUDA's variable-length flash kernel over all paths at once.
 
@@ -158,8 +163,7 @@ class _FlashAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None, kept: Kept
     ) -> Tensor:
-        # Flash's window does not count the query itself.
-        ctx.window = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+        ctx.window = flash_window(window)
 
         def compute() -> Sequence[Tensor]:
             operands = q, *paths.gather(k, v)

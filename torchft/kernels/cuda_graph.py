@@ -1,24 +1,64 @@
-"""Records a forward pass, so that repeating it costs one kernel launch and not thousands."""
+"""Records a forward pass as CUDA graphs, so that repeating it costs dozens of launches and not thousands."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from torchft.model.transformer import CutPass, Replay
 
-def record_cuda_graph(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """`forward` must be safe to run twice. A replay reads the same tensors, and overwrites its result."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        forward()  # libraries set themselves up at their first call on a stream, which cannot be recorded
-    torch.cuda.current_stream().wait_stream(stream)
-    # Other threads go on using the GPU: NCCL's watchdog, the data loader and a background save.
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        result = forward()
 
-    def replay() -> Tensor:
-        graph.replay()
-        return result
+class CudaGraphs:
+    """Records the passes of one model. They share their memory, so their replays must not overlap."""
 
-    return replay
+    def __init__(self) -> None:
+        # The allocator reuses memory only on the stream that it came from, so all passes are recorded on one.
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        # A pool ends with its last graph. This one, which is never replayed, keeps it for the passes that
+        # replace stale ones. They would otherwise take new memory each time.
+        self._keeper = self._capture(lambda _: torch.zeros(1, device=self._stream.device))
+
+    def record(self, forward: CutPass) -> tuple[list[Replay], Tensor]:
+        """See `GraphRecorder`. Unlike `torch.cuda.graph`, it neither waits nor empties torch's caches."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            forward(lambda: None)  # libraries set themselves up at their first call, which cannot be recorded
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return self._capture(forward)
+
+    def _capture(self, forward: CutPass) -> tuple[list[Replay], Tensor]:
+        graphs: list[torch.cuda.CUDAGraph] = []
+
+        def begin() -> None:
+            graphs.append(torch.cuda.CUDAGraph())
+            # Other threads go on using the GPU: NCCL's watchdog, the data loader and a background save.
+            graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
+
+        def cut() -> None:
+            graphs[-1].capture_end()
+            begin()
+
+        with torch.cuda.stream(self._stream), _without_garbage_collection():
+            begin()
+            try:
+                result = forward(cut)
+            finally:
+                graphs[-1].capture_end()
+        return [graph.replay for graph in graphs], result
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A collection could free another model's graphs and their memory, which would break a recording."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+record_cuda_graph = CudaGraphs  # the name that tests/kernels/test_device.py imports

@@ -18,17 +18,18 @@ from torchft.kernels.attention import (
     flash_is_active,
 )
 from torchft.kernels.compile import FIX, is_out_of_memory, summary
-from torchft.kernels.cuda_graph import record_cuda_graph
+from torchft.kernels.cuda_graph import CudaGraphs
 from torchft.kernels.efficient_attention import efficient_attention
+from torchft.kernels.flash_cache import FlashCache
 from torchft.kernels.fused_adamw import fused_adamw
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import FusedExperts, GroupedMM, Groups, LoopedMM
 from torchft.kernels.fused_loss import FusedLoss, chunk_rows
 from torchft.kernels.startup_check import Checks
 from torchft.model.attention import plain_attention
-from torchft.model.transformer import AttentionKernel, Kernels, RecordGraph
+from torchft.model.transformer import AttentionKernel, GraphRecorder, Kernels
 
-GRAPHS: dict[str, dict[str, RecordGraph]] = {"cuda": {"CUDA graph": record_cuda_graph}}
+GRAPHS: dict[str, dict[str, Callable[[], GraphRecorder]]] = {"cuda": {"CUDA graph": CudaGraphs}}
 
 logger = logging.getLogger(__name__)
 
@@ -106,6 +107,9 @@ def select_kernels(
         adamw = first_passing("AdamW", {"compiled": fused_adamw}, lambda *_: checks.adamw(*adamw_dtypes))
 
     kernels = Kernels(attention, block, loss)
+    if generates and attention is flash_attention:
+        cache = first_passing("KV cache", {"flash": FlashCache}, lambda _, kernel: checks.cache(kernel))
+        kernels = replace(kernels, cache=cache or kernels.cache)
     reads_counts = checks.args.n_experts and not (block and groups is GroupedMM)  # which a graph cannot do
     if generates and device.type in GRAPHS and not reads_counts:
         graph = first_passing(
@@ -114,7 +118,8 @@ def select_kernels(
         kernels = replace(kernels, graph=graph)
 
     logger.info("kernels: %s", "; ".join(f"{part}: {name}" for part, name in names.items()))
-    names.pop("decoding", None)  # a resume compares the others, which decide the weights
+    for part in "KV cache", "decoding":  # a resume compares the others, which decide the weights
+        names.pop(part, None)
     _, newer_gpus = FLASH_VERSIONS["FlashAttention 4"]
     if switch_flash and names["attention"] == "FlashAttention 2" and _capability(device) in newer_gpus:
         logger.info("attention on long sequences would be faster on this GPU with: pip install flash-attn-4")

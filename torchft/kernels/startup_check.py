@@ -16,23 +16,22 @@ from torchft.kernels.fused_experts import FusedExperts
 from torchft.kernels.fused_loss import FusedLoss
 from torchft.model import nf4
 from torchft.model.args import ModelArgs
-from torchft.model.attention import plain_attention
+from torchft.model.attention import Attend, plain_attention
 from torchft.model.batch import Paths, make_batch, trace_paths
-from torchft.model.generation import Budget, Request, run_requests
 from torchft.model.head import Head
-from torchft.model.kv_cache import GROWTH
+from torchft.model.kv_cache import GROWTH, KVCache, Span, cached_batch
 from torchft.model.lora import adapter_off, cast_weights, linears, use_float8
 from torchft.model.moe import Experts, MoE
+from torchft.model.replay import Recordings
 from torchft.model.rope import query_scale, rotation
-from torchft.model.sampling import Sampling
 from torchft.model.transformer import (
     AttentionKernel,
     Block,
     BlockKernel,
     Context,
+    GraphRecorder,
     Kernels,
     Llama,
-    RecordGraph,
 )
 
 Results = dict[str, Tensor]
@@ -178,26 +177,62 @@ class Checks:
                 return f"{name} differ from torch's AdamW"
         return None
 
-    def graph(self, record: RecordGraph, kernels: Kernels) -> str | None:
-        """Each replay must give what a call does, while a small model's sequences end and its cache grows."""
-        errors: list[Tensor] = []
+    def cache(self, kernel: type[KVCache]) -> str | None:
+        """Prompts of unequal lengths that share prefixes, then decoding, with the model's own heads."""
+        window = _WINDOW if self.args.sliding_window else None
+        args = replace(self.args, n_layers=2, sliding_window=window, sliding_layers=(1,))
+        heads, longest = (args.n_heads, args.n_kv_heads, args.n_kv_heads), 600  # several of flash's tiles
 
-        def checked(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-            def replay_and_compare() -> Tensor:
-                found, expected = replay().clone(), forward()
-                errors.append((found - expected).norm() / expected.norm())
-                return expected
+        def run(kind: type[KVCache], dtype: torch.dtype) -> Results:
+            cache, random, results = kind(args, 3, longest + GROWTH, self.device), self._random(), {}
 
-            replay = record(forward)
-            return replay_and_compare
+            def attend(name: str, tokens: int, blocks: list[Attend]) -> None:
+                for index, block in enumerate(blocks):
+                    q, k, v = (random(tokens, count, args.head_dim).to(dtype) for count in heads)
+                    results[f"block {index}'s attention {name}"] = block(q, k, v)
 
+            def prefill(name: str, *spans: Span) -> None:
+                cache.reserve(max(span.stop for span in spans))
+                attend(name, sum(span.stop - span.start for span in spans), cache.for_prompts(spans))
+
+            prefill("over prompts", Span(0, 37, 0), Span(30, 50, 1), Span(12, 40, None))
+            attend("in decoding", 2, cache.for_decoding([37, 50]))
+            prefill("after the cache grew", Span(40, longest, 2))
+            attend("in decoding a long sequence", 3, cache.for_decoding([38, 51, longest]))
+            cache.move(2, 0)
+            attend("in decoding one sequence", 1, cache.for_decoding([longest + 1]))
+            prefill("over one token of a prompt", Span(70, 71, 1))
+            return results
+
+        return self._compare(partial(run, kernel), _with_math(partial(run, KVCache)))
+
+    @torch.no_grad()
+    def graph(self, recorder: Callable[[], GraphRecorder], kernels: Kernels) -> str | None:
+        """Each replay must give what a call does, on new tokens and weights, with and without spare rows."""
         llama = self.build(replace(_shrink(self.args), vocab_size=256, padding_id=None))
         del llama.model.layers[2:]
         self._fill(llama, self._random())
-        llama.eval().kernels = replace(kernels, graph=checked)
-        requests = [Request([*range(length)], count) for length, count in [(3, 3), (4, 6), (5, GROWTH + 4)]]
-        for _ in run_requests(llama, requests, Sampling(), lambda _: False, Budget(8 * GROWTH), self.device):
-            pass
+        llama.eval().kernels = kernels
+        recordings, errors = Recordings(recorder, self.device), []
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            """Attention is not recorded, so any function of its inputs will do."""
+            return q + (k * v).repeat_interleave(q.shape[1] // k.shape[1], 1)
+
+        caches = [attend] * len(llama.blocks)
+        for step, count in enumerate([4, 1, 3, 1, 4]):
+            # The plain call has spare rows too, or it could round otherwise and choose other experts.
+            rows = 4 if count > 1 else 1
+            tokens, positions = (
+                [7 * step + row for row in range(rows)],
+                [step + 5 * row for row in range(rows)],
+            )
+            found = recordings.decode(llama, tokens[:count], positions[:count], caches).logits()[:count]
+            batch = cached_batch(tokens, positions, np.arange(rows)).to(self.device)
+            expected = llama(batch, caches=caches)[:count]
+            errors.append((found - expected).norm() / expected.norm())
+            for weight in _trained(llama).values():
+                weight.mul_(1.1)
         error = float(torch.stack(errors).max())
         return None if error <= 10 * _SLACK else f"the logits differ from plain PyTorch's by {error:.1%}"
 

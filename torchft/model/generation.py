@@ -11,13 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchft.model.batch import MicroBatch, make_batch, trace_paths
 from torchft.model.head import Matmul
-from torchft.model.kv_cache import KVCache, Span
-from torchft.model.sampling import Sampling, measure, sample
+from torchft.model.kv_cache import Span, cached_batch
+from torchft.model.replay import recordings_of
+from torchft.model.sampling import Sampling, draw_with_generators, draw_with_keys, measure, sample
 from torchft.model.transformer import Llama
+from torchft.seeds import derive_seed
 
 MOST_ROWS = {"cpu": 64, "cuda": 256}  # sequences at a time; more are no faster
+GENERATOR_DEVICES = {"cpu"}  # where a call for each row costs little, so each reply has a torch.Generator
 
 
 @dataclass(eq=False)
@@ -58,7 +60,9 @@ def run_requests(
         # All rows are as long as the longest. Where that costs rows, much shorter requests go later.
         count = len(left) if rows == wanted else sum(2 * request.most_tokens > longest for request in left)
         group, left = left[: max(count, rows)], left[max(count, rows) :]
-        yield from _Batch(llama, group, rows, budget.prompt_tokens, device, matmul).run(sampling, stops)
+        yield from _Batch(llama, group, rows, budget, device, matmul).run(sampling, stops)
+        if left and device.type == "cuda":
+            torch.cuda.empty_cache()  # the next KV cache has another shape, and may not fit in these blocks
 
 
 class _Batch:
@@ -69,24 +73,27 @@ class _Batch:
         llama: Llama,
         requests: list[Request],
         rows: int,
-        prompt_tokens: int,
+        budget: Budget,
         device: torch.device,
         matmul: Matmul | None,
     ) -> None:
-        self._rows, self._prompt_tokens, self._device = rows, prompt_tokens, device
+        self._rows, self._prompt_tokens, self._device = rows, budget.prompt_tokens, device
+        self._llama, self._matmul = llama, matmul
         self._logits = partial(llama, objective=lambda _, head: head.logits(matmul))
-        self._cache = KVCache(llama.args, rows, max(request.most_tokens for request in requests))
-        self._cache.reserve(max(len(request.prompt) for request in requests))
+        longest = max(request.most_tokens for request in requests)
+        self._cache = llama.kernels.cache(llama.args, rows, longest, device)
+        # A GPU's allocator would hold on to every size that the cache outgrew, so there it starts whole.
+        starts_whole = device.type == "cuda" and (rows + 1) * longest <= budget.cache_tokens
+        self._cache.reserve(longest if starts_whole else max(len(request.prompt) for request in requests))
         # In this order, each prompt shares the most with the one before.
         self._waiting = deque(sorted(requests, key=lambda request: request.prompt))
         self._running: list[Request] = []
         self._last_prompt: list[int] = []  # as far as it is computed
         self._last_length, self._long_after = 0, llama.args.long_rope_after or math.inf
-        self._record = None if llama.is_customized() else llama.kernels.graph
-        self._graphs: dict[int, tuple[MicroBatch, Callable[[], Tensor]]] = {}  # by their number of rows
+        self._recordings = recordings_of(llama, device)
+        self._generators: dict[Request, torch.Generator] = {}
 
     def run(self, sampling: Sampling, stops: Callable[[list[int]], bool]) -> Iterator[list[Request]]:
-        generators: dict[Request, torch.Generator] = {}
         while self._waiting or self._running:
             # A pass over prompts holds up all the running sequences, so it waits for a few free rows.
             free = self._rows - len(self._running)
@@ -94,23 +101,33 @@ class _Batch:
             with torch.no_grad():
                 logits = self._prefill() if admits else self._decode()
                 advanced = self._running[len(self._running) - len(logits) :]
-                for request in (each for each in advanced if not each.reply):
-                    generators[request] = torch.Generator(self._device).manual_seed(request.seed)
-                tokens = sample(logits, sampling, [generators[request] for request in advanced])
-                if sampling.measured:
-                    measures = measure(logits, tokens, sampling.temperature).tolist()
-                    for request, (log_prob, entropy) in zip(advanced, measures, strict=True):
-                        request.log_probs.append(log_prob)
-                        request.entropy += entropy
-            for request, token in zip(advanced, tokens.tolist(), strict=True):
-                request.reply.append(token)
+                tokens = sample(logits, sampling, partial(self._draw, advanced))
+                results = tokens[:, None]
+                if sampling.measured:  # in one tensor with the tokens, so that the host waits once
+                    measures = measure(logits, tokens, sampling.temperature)
+                    results = torch.cat([results.double(), measures.double()], 1)
+            for request, (token, *measured) in zip(advanced, results.tolist(), strict=True):
+                request.reply.append(int(token))
                 request.stopped = stops(request.reply)
+                if measured:
+                    log_prob, entropy = measured
+                    request.log_probs.append(log_prob)
+                    request.entropy += entropy
             ended = [each for each in advanced if each.stopped or len(each.reply) == each.max_tokens]
             for request in reversed(ended):
-                del generators[request]
+                self._generators.pop(request, None)
                 self._free(self._running.index(request))
             self._restart_if_long(advanced)
             yield ended
+
+    def _draw(self, requests: list[Request], scores: Tensor) -> Tensor:
+        """Each request's next token. Its noise depends on nothing but its seed and its number of tokens."""
+        if self._device.type not in GENERATOR_DEVICES:
+            return draw_with_keys([derive_seed(each.seed, len(each.reply)) for each in requests], scores)
+        for request in requests:
+            if request not in self._generators:
+                self._generators[request] = torch.Generator(self._device).manual_seed(request.seed)
+        return draw_with_generators([self._generators[request] for request in requests], scores)
 
     def _restart_if_long(self, advanced: list[Request]) -> None:
         """All keys change when a sequence outgrows LongRoPE's short factors, so it is a prompt again."""
@@ -131,8 +148,7 @@ class _Batch:
         before = len(self._running)
         while self._waiting and len(self._running) < self._rows and len(tokens) < self._prompt_tokens:
             prompt = self._waiting[0].prompt + self._waiting[0].reply
-            if self._cache.reserve(len(prompt)):
-                self._graphs.clear()
+            self._cache.reserve(len(prompt))
             if (len(prompt) > self._long_after) != (self._last_length > self._long_after):
                 self._last_prompt = []
             start = _common_length(prompt[:-1], self._last_prompt)  # the last token's logits are needed
@@ -145,41 +161,21 @@ class _Batch:
             lengths += [len(prompt)] * (stop - start)
             self._last_prompt, self._last_length = prompt[:stop], len(prompt)
         ends = np.array(list(accumulate(span.stop - span.start for span in spans)))
-        batch = replace(_micro_batch(tokens, positions, ends - 1), lengths=torch.tensor(lengths)).to(
-            self._device
-        )
+        batch = replace(cached_batch(tokens, positions, ends - 1), lengths=torch.tensor(lengths))
+        batch = batch.to(self._device)
         return self._logits(batch, caches=self._cache.for_prompts(spans))[: len(self._running) - before]
 
     def _decode(self) -> Tensor:
         """The logits of every running request's next token."""
         tokens = [request.reply[-1] for request in self._running]
         positions = [len(request.prompt) + len(request.reply) - 1 for request in self._running]
-        if self._cache.reserve(max(positions) + 1):
-            self._graphs.clear()
-        if self._record is None:
-            batch = _micro_batch(tokens, positions, np.arange(len(tokens))).to(self._device)
-            return self._forward(batch, max(positions) + 1)
-
-        # A graph has fixed shapes, so a few sizes serve for all. Its spare rows are free ones.
-        rows = min(1 << (len(tokens) - 1).bit_length(), self._rows)
-        spare = [0] * (rows - len(tokens))
-        if rows not in self._graphs:
-            batch = _micro_batch(tokens + spare, positions + spare, np.arange(rows)).to(self._device)
-            self._graphs[rows] = batch, self._record(lambda: self._forward(batch, self._cache.capacity))
-        inputs, replay = self._graphs[rows]
-        inputs.tokens.copy_(torch.tensor(tokens + spare))
-        inputs.positions.copy_(torch.tensor(positions + spare))
-        return replay()[: len(tokens)]
-
-    def _forward(self, batch: MicroBatch, length: int) -> Tensor:
-        return self._logits(batch, caches=self._cache.for_decoding(batch.positions, length))
-
-
-def _micro_batch(tokens: list[int], positions: list[int], targets: np.ndarray) -> MicroBatch:
-    """The cache says which tokens attend to which, so the paths mean nothing."""
-    paths = trace_paths([1], [0])[0]
-    columns = np.stack([targets, 0 * targets, 0 * targets])
-    return make_batch(torch.tensor(tokens), torch.tensor(positions), paths, columns)
+        self._cache.reserve(max(positions) + 1)
+        caches = self._cache.for_decoding(positions)
+        if self._recordings:
+            head = self._recordings.decode(self._llama, tokens, positions, caches)
+            return head.logits(self._matmul)[: len(tokens)]
+        batch = cached_batch(tokens, positions, np.arange(len(tokens)))
+        return self._logits(batch.to(self._device), caches=caches)
 
 
 def _common_length(first: list[int], second: list[int]) -> int:

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchft.model.args import ModelArgs
 from torchft.model.attention import Attend, attend_to_history, sdpa_without_cudnn
+from torchft.model.batch import MicroBatch, make_batch, trace_paths
 
 GROWTH = 128  # positions that a row gains at a time
 
@@ -26,38 +28,52 @@ def bytes_per_token(args: ModelArgs, dtype: torch.dtype) -> int:
     return 2 * args.n_layers * args.n_kv_heads * args.head_dim * dtype.itemsize
 
 
+def cached_batch(tokens: list[int], positions: list[int], targets: np.ndarray) -> MicroBatch:
+    """The input of a pass over a cache. The cache says which tokens attend to which, so no path does."""
+    paths = trace_paths([1], [0])[0]
+    columns = np.stack([targets, 0 * targets, 0 * targets])
+    return make_batch(torch.tensor(tokens), torch.tensor(positions), paths, columns)
+
+
 class KVCache:
     """A row for each sequence, and one more in which prompts are computed.
 
     That row still holds the prompt before, so a prefix that the two share is not computed again.
     """
 
-    def __init__(self, args: ModelArgs, rows: int, longest: int) -> None:
-        self._args, self._rows, self._longest = args, rows, longest
+    def __init__(self, args: ModelArgs, rows: int, longest: int, device: torch.device) -> None:
+        self._args, self._rows, self._longest, self._device = args, rows, longest, device
         self._layers: dict[int, Tensor] = {}  # each is [keys and values, rows, kv_heads, capacity, head_dim]
         self.capacity = 0
 
-    def reserve(self, length: int) -> bool:
-        """Make room for this many positions. True if that moves the tensors."""
-        if grows := length > self.capacity:
+    def reserve(self, length: int) -> None:
+        """Make room for this many positions. Each layer grows at its next use."""
+        if length > self.capacity:
             self.capacity = min(length + GROWTH, self._longest)
-        return grows
 
     def move(self, source: int, row: int) -> None:
+        """Put the sequence of the row `source` in `row`."""
         for layer in self._layers.values():
             layer[:, row] = layer[:, source]
 
     def for_prompts(self, spans: Sequence[Span]) -> list[Attend]:
-        """Each block's attention, for the tokens of `spans` end to end."""
+        """Each block's attention, for the tokens of `spans` end to end.
+
+        Only the last span may be without a row. The rows of the others follow each other.
+        """
         return [partial(self._prefill, spans, index) for index in range(self._args.n_layers)]
 
-    def for_decoding(self, positions: Tensor, length: int) -> list[Attend]:
-        """Each block's attention, for one token of each of the first rows. No position reaches `length`."""
-        rows = torch.arange(len(positions), device=positions.device)
-        distances = positions[:, None, None, None] - torch.arange(length, device=positions.device)
+    def for_decoding(self, positions: Sequence[int]) -> list[Attend]:
+        """Each block's attention, for one token of each of the first rows."""
+        at, length = self._on_device(np.array(positions)), max(positions) + 1
+        rows = torch.arange(len(positions), device=self._device)
+        distances = at[:, None, None, None] - torch.arange(length, device=self._device)
         windows = [self._args.window(index) for index in range(self._args.n_layers)]
         seen = {window: (distances >= 0) & (distances < (window or length)) for window in set(windows)}
-        return [partial(self._decode, rows, positions, seen[window], i) for i, window in enumerate(windows)]
+        return [partial(self._decode, rows, at, seen[window], i) for i, window in enumerate(windows)]
+
+    def _on_device(self, numbers: np.ndarray, dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.tensor(numbers, dtype=dtype).to(self._device, non_blocking=True)
 
     def _prefill(self, spans: Sequence[Span], index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         layer, sizes, outputs = self._layer(index, k), [span.stop - span.start for span in spans], []

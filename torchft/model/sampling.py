@@ -1,11 +1,21 @@
-"""Choosing each sequence's next token, on the device."""
+"""Choosing each sequence's next token, on the device.
 
-from collections.abc import Sequence
+Tokens are drawn by the Gumbel-max trick: the highest of the scores plus noise. Unlike a draw from cumulative
+probabilities, rounding rarely changes its result. A row's noise comes from its own reply's seed alone.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+Draw = Callable[[Tensor], Tensor]  # from scores, [rows, vocabulary], to a token for each row
+
+_BLOCK = 128  # tokens. It divides most vocabularies
 
 
 @dataclass(frozen=True)
@@ -16,23 +26,70 @@ class Sampling:
     measured: bool = False  # whether requests get their log-probabilities and entropies
 
 
-def sample(logits: Tensor, sampling: Sampling, generators: Sequence[torch.Generator]) -> Tensor:
-    """A token for each row, drawn with that row's generator alone."""
+def sample(logits: Tensor, sampling: Sampling, draw: Draw) -> Tensor:
+    """A token for each row. `draw` gets scores whose highest in each row is 0."""
     if not sampling.temperature:
         return logits.argmax(-1)
     # Beyond these bounds nothing changes, except that fp32 overflows.
-    scores = (logits - logits.amax(-1, keepdim=True)) / min(max(sampling.temperature, 1e-30), 1e30)
+    scores = (logits - logits.amax(-1, keepdim=True)).div_(min(max(sampling.temperature, 1e-30), 1e30))
     if 0 < sampling.top_k < scores.shape[1] or sampling.top_p < 1:
         best = scores.topk(min(sampling.top_k or scores.shape[1], scores.shape[1])).values
         probs = best.softmax(-1)
         if sampling.top_p < 1:
             best[:, 1:].masked_fill_(probs.cumsum(-1)[:, :-1] >= sampling.top_p, inf)
         scores.masked_fill_(scores < best.amin(-1, keepdim=True), -inf)
+    return draw(scores)
+
+
+def draw_with_generators(generators: Sequence[torch.Generator], scores: Tensor) -> Tensor:
+    """The CPU's draw: each row's noise comes from that row's generator, in a call of its own."""
     noise = torch.empty_like(scores)
     for row, generator in zip(noise, generators, strict=True):
         row.uniform_(generator=generator)
-    # The Gumbel-max trick. Unlike a draw from cumulative probabilities, rounding rarely changes its result.
     return (scores - noise.clamp_(min=1e-20).log_().neg_().log_()).argmax(-1)
+
+
+def draw_with_keys(keys: Sequence[int], scores: Tensor) -> Tensor:
+    """A GPU's draw, in the same few launches for any number of rows. A row's noise is a hash of its key.
+
+    It draws a block of the vocabulary by the blocks' total probabilities, and then a token of that block.
+    That is the same distribution from a hundredth of the noise, so the noise can be fp64.
+    """
+    count = math.ceil(scores.shape[1] / _BLOCK)
+    if missing := count * _BLOCK - scores.shape[1]:
+        scores = F.pad(scores, (0, missing), value=-inf)
+    blocks = scores.unflatten(1, (count, _BLOCK))
+    on_device = torch.tensor(keys, dtype=torch.int64).to(scores.device, non_blocking=True)
+    bits = random_bits(on_device, count + _BLOCK)
+    block_noise, token_noise = gumbel_noise(bits).split([count, _BLOCK], 1)
+    block = (blocks.exp().sum(-1).log_() + block_noise).argmax(-1)
+    inside = blocks.gather(1, block[:, None, None].expand(-1, 1, _BLOCK))[:, 0]
+    return (inside + token_noise).argmax(-1).add_(block, alpha=_BLOCK)
+
+
+def random_bits(keys: Tensor, count: int) -> Tensor:
+    """The first outputs of SplitMix64 from each key, [keys, count] in int64. Each hashes a counter."""
+    counters = torch.arange(1, count + 1, device=keys.device)
+    bits = keys[:, None] + counters * _signed(0x9E3779B97F4A7C15)
+    bits = (bits ^ _shift_right(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
+    bits = (bits ^ _shift_right(bits, 27)) * _signed(0x94D049BB133111EB)
+    return bits ^ _shift_right(bits, 31)
+
+
+def gumbel_noise(bits: Tensor) -> Tensor:
+    """Standard Gumbel noise in fp64. It takes 52 of each 64 random bits, so it reaches 36.7 and is finite."""
+    uniform = _shift_right(bits, 12).double().add_(0.5).mul_(2.0**-52)
+    return uniform.log_().neg_().log_().neg_()
+
+
+def _signed(unsigned: int) -> int:
+    """The int64 with the same bits, of a number whose highest bit is set."""
+    return unsigned - 2**64
+
+
+def _shift_right(bits: Tensor, places: int) -> Tensor:
+    """As on unsigned numbers, for which torch has few operators."""
+    return (bits >> places) & (2 ** (64 - places) - 1)
 
 
 def measure(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:

@@ -1,8 +1,8 @@
 """Llama over flat, unpadded tokens, with Hugging Face's parameter names.
 
 These modules are the whole definition of the model. The other families are Llamas with some of the switches
-in `ModelArgs` turned. `Kernels` may replace three calls with faster ones that compute the same: attention,
-a block, and the loss.
+in `ModelArgs` turned. `Kernels` may replace some parts with faster ones that compute the same: attention,
+a block, the loss, and generation's cache and passes.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,6 +21,7 @@ from torchft.model.attention import Attend, Kept, plain_attention
 from torchft.model.batch import MicroBatch, Paths, plain_batch
 from torchft.model.flops import count_flops
 from torchft.model.head import Head, LossKernel
+from torchft.model.kv_cache import KVCache
 from torchft.model.layers import activate, make_norm
 from torchft.model.lora import Linear, linears, seeded_dropout
 from torchft.model.moe import MoE, forget_routes
@@ -36,7 +37,16 @@ from torchft.model.recompute import (
 from torchft.model.rope import query_scale, rotate, rotation
 from torchft.torch_private import has_global_hooks
 
-RecordGraph = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]  # from a forward pass to its replay
+CutPass = Callable[[Callable[[], None]], Tensor]  # a pass that calls its argument between its pieces
+Replay = Callable[[], None]
+
+
+class GraphRecorder(Protocol):
+    def record(self, forward: CutPass) -> tuple[list[Replay], Tensor]:
+        """The replay of each piece, and the tensor in which they leave the result, if all run in order.
+
+        `forward` must be safe to run twice. A replay reads the same memory as it did.
+        """
 
 
 class AttentionKernel(Protocol):
@@ -62,7 +72,8 @@ class Kernels:
     attention: AttentionKernel = plain_attention
     block: BlockKernel | None = None
     loss: LossKernel | None = None
-    graph: RecordGraph | None = None  # for decoding
+    cache: type[KVCache] = KVCache  # with its attention, for generation
+    graph: Callable[[], GraphRecorder] | None = None  # for decoding
 
 
 @dataclass(frozen=True)
@@ -269,17 +280,18 @@ class Llama(nn.Module):
         """
         if part := batch.context_slice:
             kernels = replace(self.kernels, attention=partial(part.attend, self.kernels.attention))
-            head = part.whole_head(self._head(part.batch, kernels, caches))
+            head = part.whole_head(self.head(self.model(part.batch, kernels, caches), part.batch))
         else:
-            head = self._head(batch, self.kernels, caches)
+            head = self.head(self.model(batch, self.kernels, caches), batch)
         return objective(batch, head) if objective else head.logits()
 
-    def _head(self, batch: MicroBatch, kernels: Kernels, caches: Sequence[Attend] | None) -> Head:
-        hidden = _scaled(self.model(batch, kernels, caches), self.args.logit_scale)
+    def head(self, hidden: Tensor, batch: MicroBatch) -> Head:
+        """The output layer on the decoder's result. It is for use where no FSDP hook has to gather it."""
+        hidden = _scaled(hidden, self.args.logit_scale)
         fusable = (
             type(self.lm_head) is nn.Linear and self.lm_head.bias is None and not _has_hooks(self.lm_head)
         )
-        return Head(hidden, self.lm_head, batch, kernels.loss if fusable else None)
+        return Head(hidden, self.lm_head, batch, self.kernels.loss if fusable else None)
 
     def logits(self, tokens: Tensor | Sequence[int]) -> Tensor:
         """The fp32 logits, [len(tokens), vocabulary], of one sequence."""

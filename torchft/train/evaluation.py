@@ -84,8 +84,12 @@ def evaluate(run: "Run", check_stop: CheckStop) -> EvalMetrics:
 def generating(run: "Run", check_stop: CheckStop = lambda: None) -> Iterator[Generator]:
     """A generator on the model that is being trained."""
     loaded = LoadedModel(cast(Llama, run.engine.model), run.spec, run.world.device)
+    # The plan gives the KV cache and a step's activations the same memory. A GPU's allocator would keep
+    # both, since their blocks differ in size, until it ran out.
+    torch.cuda.empty_cache()
     with run.engine.inference(gathered=run.plan.gathers_to_generate):
         yield Generator(loaded, run.plan.generation_budget, run.world.ranks, check_stop)
+    torch.cuda.empty_cache()
 
 
 def prepare_pass(

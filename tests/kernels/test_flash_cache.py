@@ -1,0 +1,50 @@
+"""The KV cache that flash reads, against the plain one."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.flash import FlashOnTheCpu
+from tests.support.graphs import Tape
+from tests.support.llamas import FUSED, GEMMA, checks_for, random_llama, replies, some_prompts
+from torchft.kernels.flash_cache import FlashCache
+from torchft.model import kv_cache
+
+FLASH = replace(FUSED, cache=FlashCache)
+FAMILIES = {"grouped": {}, "ungrouped": {"n_kv_heads": 4}, "window": GEMMA}
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+@pytest.mark.parametrize("budget, graph", [((10**6, 2048), None), ((400, 7), Tape)])
+def test_replies_are_the_plain_caches(family, budget, graph, monkeypatch):
+    monkeypatch.setattr(kv_cache, "GROWTH", 5)
+    llama, options = random_llama(**family), {"stop_ids": range(8), "budget": budget}
+    expected = replies(llama, some_prompts(), 9, **options)
+    llama.kernels = replace(FLASH, graph=graph)
+    with FlashOnTheCpu():
+        assert replies(llama, some_prompts(), 9, **options) == expected
+
+
+def test_a_block_makes_one_call_for_all_prompts_and_one_for_each_token():
+    with FlashOnTheCpu() as operators:
+        replies(random_llama(kernels=FLASH, n_layers=1), some_prompts(), 3)
+    assert [len(call["cum_seq_q"]) - 1 for call in operators.calls] == [12, 12, 12]
+
+
+def test_a_row_keeps_nothing_of_a_sequence_that_overflowed():
+    llama, prompts = random_llama(kernels=FLASH), [[1, 2, 3, 4, 5, 96], [2] * 6, [3], [4] * 2]
+    llama.model.embed_tokens.weight.data[96] = torch.nan
+    with FlashOnTheCpu() as operators:
+        replies(llama, prompts, 3, budget=(27, 2048))
+    assert operators.calls[-1]["value"].isfinite().all()
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+def test_the_start_up_check_passes_a_right_operator_and_no_wrong_one(family):
+    checks = checks_for(dtype=torch.bfloat16, **family)
+    with FlashOnTheCpu():
+        assert checks.cache(FlashCache) is None
+    for fault in "align_to_last_key", "reads_seqused_k":
+        with FlashOnTheCpu(**{fault: False}):
+            assert "differs from plain PyTorch's" in checks.cache(FlashCache)
