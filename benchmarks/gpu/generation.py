@@ -10,6 +10,13 @@ from torchft import Config
 from torchft.distributed.device import peak_memory
 
 
+def unequal_prompts(count, mean_length):
+    """Random ids, within half of `mean_length`. Equal lengths would hide a cost for each shape."""
+    draw = random.Random(0)
+    lengths = [draw.randint(mean_length // 2, 3 * mean_length // 2) for _ in range(count)]
+    return [[draw.randrange(256) for _ in range(length)] for length in lengths]
+
+
 def generate(job):
     from torchft import Trainer
     from torchft.pretrained.replies import Options
@@ -23,8 +30,7 @@ def generate(job):
         "data": {"train": str(inputs.SHIPPED_CHATS)},
         "eval": {"prompts": ["Hello"]},
     }
-    draw = random.Random(0)
-    prompts = [[draw.randrange(256) for _ in range(length)] for _ in range(sequences)]
+    prompts = unequal_prompts(sequences, length)
     with suppress(Measured), Trainer(Config.from_dict(sections)) as trainer:
         with generating(trainer._run) as generator:
             generator.replies(prompts[:2], Options(4))  # warms up

@@ -5,6 +5,7 @@ from contextlib import suppress
 from statistics import median
 
 from benchmarks.gpu import inputs
+from benchmarks.gpu.generation import unequal_prompts
 from benchmarks.gpu.job import Failed
 from benchmarks.gpu.speed import Measured
 from benchmarks.gpu.timing import timed
@@ -26,7 +27,7 @@ def grpo(job):
         "grpo": {"generations": 8, "max_tokens": new},
     }
     draw = random.Random(0)
-    records = [{"input_ids": [draw.randrange(256) for _ in range(length)]} for _ in range(prompts * STEPS)]
+    records = [{"input_ids": ids} for ids in unequal_prompts(prompts * STEPS, length)]
     options = {
         "train_data": records,
         "rewards": [lambda *_: draw.random()],
