@@ -3,6 +3,7 @@
 torch's own dispatcher still decides when cuDNN is used. It is slow to build a plan for each new shape.
 """
 
+import warnings
 from collections import Counter
 from typing import Any
 
@@ -15,8 +16,9 @@ _operators = torch.library.Library("aten", "IMPL")
 
 
 def install() -> None:
-    _operators.impl("_scaled_dot_product_cudnn_attention", _forward, "CUDA", allow_override=True)
-    _operators.impl("_scaled_dot_product_cudnn_attention_backward", _backward, "CUDA", allow_override=True)
+    with warnings.catch_warnings(action="ignore"):  # that a kernel of torch's is replaced
+        _operators.impl("_scaled_dot_product_cudnn_attention", _forward, "CUDA")
+        _operators.impl("_scaled_dot_product_cudnn_attention_backward", _backward, "CUDA")
 
 
 def _note(way: str, *tensors: Tensor | None) -> None:

@@ -1,7 +1,7 @@
 """Lets rank 0 of a simulated job save and resume, though the other ranks write nothing.
 
 Rank 0 writes its own shards as it really would. In the checkpoint's index, each other rank's shard points at
-those same bytes. That takes the simulation's one patch of torchft.
+those same bytes. That takes a patch of torchft.
 """
 
 from typing import Any

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from simulated_gpu import other_shards, triton_shares
+from simulated_gpu import other_replies, other_shards, triton_shares
 
 Patch = Callable[[Any], None]
 
@@ -24,9 +24,13 @@ def apply_on_import() -> None:
         "torch._inductor.config": _patch_inductor,
         "torch._inductor.codegen.triton": triton_shares.install,
     }
+    if _VALUES:
+        patches["torch._inductor.runtime.triton_heuristics"] = _patch_triton_kernels
     if _RANKS > 1:
         patches["torch.distributed.checkpoint"] = other_shards.save_alone
         patches["torchft.checkpoint.writer"] = other_shards.repeat_in_index
+        patches["torchft.pretrained.replies"] = other_replies.generate_alone
+        patches["torchft.train.scoring"] = other_replies.score_alone
     sys.meta_path.insert(0, _AfterImport(patches))
 
 
@@ -60,7 +64,11 @@ def _patch_torch(torch: Any) -> None:
     from simulated_gpu import cudnn, report, routing
 
     cudnn.install()
-    if not _VALUES:
+    if _VALUES:
+        from simulated_gpu import values
+
+        values.install()
+    else:
         routing.install()
     if _RANKS > 1:
         from simulated_gpu import other_ranks
@@ -68,6 +76,12 @@ def _patch_torch(torch: Any) -> None:
         other_ranks.install(_RANKS)
     if file := os.environ["SIMULATED_GPU_REPORT"]:
         atexit.register(report.append_to, file)
+
+
+def _patch_triton_kernels(heuristics: Any) -> None:
+    from simulated_gpu import interpreter
+
+    interpreter.install(heuristics)
 
 
 def _patch_inductor(config: Any) -> None:

@@ -1,7 +1,8 @@
 """Without values: makes up how many tokens each expert gets, since the host sizes its matmuls by that.
 
-The groups' ends come from `torch.searchsorted`. Its result here carries made-up values on the host, which
-follow it through further operators until the program reads them. The device is asked for all the same work.
+The groups' ends come from `searchsorted`, or their sizes from `bincount`. Here those results carry made-up
+values on the host, which follow them through further operators until the program reads them. The device is
+asked for all the same work.
 """
 
 import random
@@ -19,7 +20,7 @@ _FEW_EXPERTS = 8  # up to here they are even, or one might get more rows than th
 
 
 def install() -> None:
-    searchsorted = torch.searchsorted
+    searchsorted, bincount = torch.searchsorted, Tensor.bincount
 
     @wraps(searchsorted)
     def searchsorted_with_values(rows: Tensor, experts: Any, **options: Any) -> Tensor:
@@ -28,7 +29,15 @@ def install() -> None:
             return ends
         return _with_values(ends, torch.tensor(made_up_ends(len(rows), len(ends)), dtype=ends.dtype))
 
+    @wraps(bincount)
+    def bincount_with_values(rows: Tensor, *args: Any, **options: Any) -> Tensor:
+        sizes = bincount(rows, *args, **options)
+        if not sizes.is_cuda:
+            return sizes
+        return _with_values(sizes, torch.tensor([0, *made_up_ends(len(rows), len(sizes))]).diff())
+
     torch.searchsorted = searchsorted_with_values  # type: ignore[assignment]
+    Tensor.bincount = bincount_with_values  # type: ignore[method-assign,assignment]
 
 
 def made_up_ends(rows: int, experts: int) -> list[int]:

@@ -18,6 +18,7 @@ from benchmarks.simulated.parts import Part
 from simulated_gpu import cudnn, library, report
 from simulated_gpu.traffic import listing_kernels
 from torchft import Config, Trainer
+from torchft.formats import expert_layouts
 
 _DEVICE_OPERATIONS = ("kernel", "copy", "memset")
 
@@ -45,6 +46,13 @@ class _SkimmingSha256:
 
     def __getattr__(self, name):
         return getattr(self._digest, name)
+
+
+def _read_experts_without_copying(weights, name, rows):
+    """Reading a projection's rows joins its experts' matrices, which would copy 60 GB of zeros twice."""
+    return torch.empty(
+        len(range(weights.shapes[name][0])[rows]), weights.shapes[name][1], dtype=weights.dtypes[name]
+    )
 
 
 def make_config(part, folder):
@@ -132,6 +140,7 @@ def generation(part, config):
 def main():
     part, result_file = Part(**json.loads(sys.argv[1])), Path(sys.argv[2])
     hashlib.sha256 = _SkimmingSha256
+    expert_layouts._Joined.read = _read_experts_without_copying
     logging.getLogger("torchft").addHandler(log := _Log())
     logging.getLogger("torchft").setLevel(logging.INFO)
 

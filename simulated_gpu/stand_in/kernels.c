@@ -2,6 +2,8 @@
 // Each is checked against the card's limits, counted, and then dropped.
 #include "stand_in.h"
 
+#include <stdio.h>
+
 #define NAME_SLOTS (1 << 18) // torch has some tens of thousands of kernels
 
 // A hash table from the host function that launches a kernel to the kernel's mangled name.
@@ -18,7 +20,8 @@ static struct entry *entry_for(const void *function) {
 
 void count_launch(cudaStream_t stream) {
     ADD(launches, 1);
-    if (simulated.values && !host_computes()) ADD(uncomputed_launches, 1);
+    if (simulated.values && !host_computes() && ADD(uncomputed_launches, 1) == 1)
+        fputs("simulated GPU: a kernel was launched whose results nobody computes. Values may be wrong\n", stderr);
     check_capture(stream);
 }
 

@@ -170,7 +170,8 @@ cudaError_t cudaMemcpyAsync(void *destination, const void *source, size_t bytes,
     if (simulated_is_capturing() && from_host && type_at(source) != cudaMemoryTypeHost)
         ADD(capture_faults, 1); // a replay would read host memory that has been freed
     if (moves_values()) memmove(destination, source, bytes);
-    if (!simulated.values && to_host) make_up_values(destination, bytes);
+    // With values too, an operator that reads a result of its own kernels finds that none has run.
+    if (to_host && !moves_values()) make_up_values(destination, bytes);
     return cudaSuccess;
 }
 
