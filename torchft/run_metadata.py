@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from torchft.checkpoint.store import Checkpoint
 from torchft.config import Config
+from torchft.config.config import INPUT_PATH_KEYS
+from torchft.config.stored import after_move, moved_path, without_unread_keys
 from torchft.errors import CheckpointError
 from torchft.model.args import ModelArgs
 
@@ -64,7 +66,7 @@ class RunMetadata(_Stored):
                 f"{checkpoint.path} was not written by torchft's Trainer: it holds no config"
             )
         try:
-            metadata = cls.model_validate(values)
+            metadata = cls.model_validate(values | _as_of_today(values, checkpoint))
         except ValidationError as error:
             key = ".".join(map(str, error.errors()[0]["loc"])).removeprefix("config.")
             raise CheckpointError(
@@ -81,3 +83,13 @@ class RunMetadata(_Stored):
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump() | {"config": self.config.to_dict()}
+
+
+def _as_of_today(values: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    """The stored config as this version reads it, with paths that follow a project that has moved."""
+    config = without_unread_keys(values["config"])
+    old_run, new_run = config["run"]["dir"], str(checkpoint.path.absolute().parent.parent)
+    return {
+        "config": after_move(config, INPUT_PATH_KEYS, old_run, new_run),
+        "started_from": moved_path(values.get("started_from"), old_run, new_run),
+    }

@@ -180,7 +180,7 @@ def test_eval_opens_each_kind_of_run(tmp_path, undisturbed, capsys, name, record
 @pytest.mark.parametrize(
     ("overrides", "rates"),
     [
-        ({"train.objective": "dpo"}, (2e-5, 2e-4)),  # released runs resume with these
+        ({"train.objective": "dpo"}, (1e-6, 1e-5)),
         ({"train.objective": "dpo", "train.dpo_loss": "simpo"}, (1e-6, 1e-5)),
         (data.GRPO, (1e-6, 1e-5)),
     ],
@@ -200,6 +200,9 @@ def test_default_learning_rates(overrides, rates):
             'grpo.rewards needs train.objective = "grpo", and that is "sft"',
         ),
         ({"train": {"dpo_loss": "ipo"}}, 'train.dpo_loss needs train.objective = "dpo"'),
+        ({"train": {"dpo_beta": 0.2}}, 'train.dpo_beta needs train.objective = "dpo" or "kto"'),
+        ({"train": {"objective": "dpo", "simpo_gamma": 1.0}}, 'dpo_loss = "simpo", and that is "sigmoid"'),
+        ({"data": {"prompt": "{q}", "completion": "{a}", "rejected": "{b}"}}, "data.rejected needs"),
         ({"train": {"objective": "distill"}}, "needs distill.teacher"),
         ({"train": {"objective": "grpo"}, "grpo": {"rewards": [len]}}, "Give functions to the Trainer"),
         (

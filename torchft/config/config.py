@@ -1,7 +1,9 @@
 """The whole config: finding and reading a TOML file, applying overrides, and writing it back."""
 
 import glob
+import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -10,8 +12,9 @@ import tomli
 from pydantic import ValidationError, model_validator
 
 from torchft.config import sections
-from torchft.config.keys import as_toml, explain, flatten, nest, refusing_deep_nesting
-from torchft.config.objectives import OBJECTIVES, ObjectiveKind
+from torchft.config.keys import all_keys, as_toml, explain, flatten, nest, refusing_deep_nesting
+from torchft.config.objectives import OBJECTIVES, ObjectiveKind, unread_keys
+from torchft.config.stored import after_move, without_unread_keys
 from torchft.errors import ConfigError
 from torchft.urls import without_credentials
 
@@ -20,6 +23,8 @@ _GLOB_KEYS = {"data.train", "data.eval"}
 _PATH_KEYS = {"model.chat_template", "data.cache_dir", "checkpoint.init_from", "checkpoint.mirror"}
 _PATH_OR_HUB_KEYS = {"model.source", "model.tokenizer", "adapter.init_from", "distill.teacher"}
 _SCORER_KEYS = {"eval.metrics", "grpo.rewards"}
+INPUT_PATH_KEYS = _GLOB_KEYS | _PATH_KEYS | _PATH_OR_HUB_KEYS | _SCORER_KEYS
+_WRITTEN_IN = "# Written in "  # starts a run's config.toml, so that a move of the whole project is noticed
 _OBJECTIVE_SECTIONS = {"kto", "distill", "grpo"}  # each is read by the objective of its name alone
 
 
@@ -49,7 +54,8 @@ class Config(sections.Section):
         """Read a file, or a shipped config by its name. `overrides` maps "section.key" to a value."""
         file = find_config(path)
         with refusing_deep_nesting(str(file)):
-            values = anchor_paths(flatten(read_toml(file)), file.parent)
+            tables = _read_run_config(file) if _is_in_a_run(file) else read_toml(file)
+            values = anchor_paths(flatten(tables), file.parent)
         return cls._from_keys({"run.dir": default_run_dir(file)} | values, overrides)
 
     @classmethod
@@ -72,7 +78,7 @@ class Config(sections.Section):
 
     def as_supervised(self) -> Self:
         """A copy without the settings of its objective, which another objective would refuse."""
-        keys = ["train.objective", "train.dpo_loss", *_OBJECTIVE_SECTIONS]
+        keys = ["train.objective", *unread_keys("sft", "sigmoid"), *_OBJECTIVE_SECTIONS]
         return self.replace(dict.fromkeys(keys + ["data.prompt"] * (self.data.completion is None)))
 
     def with_eval_defaults(self) -> Self:
@@ -89,6 +95,12 @@ class Config(sections.Section):
         section, _, name = key.partition(".")
         return getattr(getattr(self, section), name, None)
 
+    def is_set(self, key: str) -> bool:
+        """Whether "section.key" was given a value, be it the default."""
+        section, _, name = key.partition(".")
+        table = getattr(self, section)
+        return table is not None and name in table.model_fields_set
+
     def to_dict(self) -> dict[str, Any]:
         """Every key that has a value, by section. It is for files and logs, so it has no credentials."""
         tables = self.model_dump(exclude_none=True, exclude=_OBJECTIVE_SECTIONS - {self.train.objective})
@@ -99,8 +111,7 @@ class Config(sections.Section):
     def to_toml(self) -> str:
         """The config as a file for its run directory. It omits run.dir, so that the folder can be moved."""
         tables = self.to_dict()
-        del tables["run"]["dir"]
-        lines = []
+        lines = [_WRITTEN_IN + json.dumps(tables["run"].pop("dir")), ""]
         for section, table in tables.items():
             lines += [f"[{section}]", *(f"{key} = {as_toml(value)}" for key, value in table.items()), ""]
         return "\n".join(lines)
@@ -113,6 +124,11 @@ class Config(sections.Section):
     @property
     def objective_kind(self) -> ObjectiveKind:
         return OBJECTIVES[self.loss_name]
+
+    @property
+    def preference_beta(self) -> float:
+        """train.dpo_beta, or its default for this loss."""
+        return self.train.dpo_beta if self.is_set("train.dpo_beta") else self.objective_kind.beta
 
     @property
     def samples(self) -> bool:
@@ -142,13 +158,15 @@ class Config(sections.Section):
     @model_validator(mode="after")
     def _check_objective(self) -> Self:
         objective = self.train.objective
-        owners = {"train.dpo_loss": "dpo"} if self.train.dpo_loss != "sigmoid" else {}
-        for section in sorted(_OBJECTIVE_SECTIONS):
-            changed = getattr(self, section).model_dump(exclude_defaults=True)
-            owners |= {f"{section}.{key}": section for key in changed}
-        for key, owner in owners.items():
-            if owner != objective:
-                raise ValueError(f'{key} needs train.objective = "{owner}", and that is "{objective}"')
+        unread = unread_keys(objective, self.train.dpo_loss)
+        for section in sorted(_OBJECTIVE_SECTIONS - {objective}):
+            unread |= {
+                f"{section}.{key}": f'train.objective = "{section}"' for key, _ in getattr(self, section)
+            }
+        for key, needed in unread.items():
+            if self.get(key) != all_keys()[key].field.default:  # a run's config.toml holds every default
+                now = self.loss_name if key == "train.simpo_gamma" else objective
+                raise ValueError(f'{key} needs {needed}, and that is "{now}". Set that, or take the key out')
         if objective == "distill" and self.distill.teacher is None:
             raise ValueError('train.objective = "distill" needs distill.teacher: name a model or a run')
         return self
@@ -181,8 +199,20 @@ def read_toml(file: Path) -> dict[str, Any]:
 
 def default_run_dir(file: Path) -> str:
     """A run's own config.toml continues that run, wherever the folder is now."""
-    in_a_run = file.name == "config.toml" and file.with_name("status.json").exists()
-    return str(file.parent if in_a_run else Path("runs") / file.stem)
+    return str(file.parent if _is_in_a_run(file) else Path("runs") / file.stem)
+
+
+def _is_in_a_run(file: Path) -> bool:
+    return file.name == "config.toml" and file.with_name("status.json").exists()
+
+
+def _read_run_config(file: Path) -> dict[str, Any]:
+    """A run's own config.toml, with the inputs that have moved along with the run where they are now."""
+    tables = nest(flatten(read_toml(file)))
+    written_in = re.match(rf'{_WRITTEN_IN}(".*")', file.read_text(encoding="utf-8-sig"))
+    if written_in is None:  # by version 0.1.0
+        return without_unread_keys(tables)
+    return after_move(tables, INPUT_PATH_KEYS, json.loads(written_in[1]), str(file.parent))
 
 
 def anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:

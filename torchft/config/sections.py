@@ -211,7 +211,7 @@ class TrainConfig(Section):
     dpo_loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
     """The loss on pairs. simpo and orpo have no reference model."""
     dpo_beta: PositiveFloat = 0.1
-    """How strongly DPO, IPO and KTO hold the model to its start. Also SimPO's beta, and ORPO's lambda."""
+    """How firmly DPO, IPO and KTO hold the model to its start; ORPO's lambda; SimPO's beta (default 2)."""
     simpo_gamma: NonNegativeFloat = 0.5
     """The margin by which SimPO wants the chosen reply's reward to lead."""
     global_batch_size: PositiveInt = 32
@@ -234,7 +234,7 @@ class KTOConfig(Section):
     desirable_weight: PositiveFloat = 1.0
     """The weight of a good reply's loss."""
     undesirable_weight: PositiveFloat = 1.0
-    """The weight of a bad reply's loss. Raise that of the rarer kind, until the two kinds weigh alike."""
+    """The weight of a bad reply's loss. With neither set, they even out kinds that differ over twofold."""
 
 
 class DistillConfig(Section):

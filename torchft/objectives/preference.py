@@ -30,7 +30,7 @@ class PreferenceLoss(ABC):
     """A mean over examples, of a function of each reply's log-probability."""
 
     def __init__(self, config: Config) -> None:
-        self._config, self._beta = config, config.train.dpo_beta
+        self._config, self._beta = config, config.preference_beta
 
     def weights(self, supervised_tokens: np.ndarray) -> np.ndarray:
         return np.ones_like(supervised_tokens)
@@ -97,11 +97,15 @@ class ORPOObjective(PreferenceLoss):
 class KTOObjective(_WithReference):
     baseline = 0.0  # the estimate of the KL divergence from the reference, which is set before each pass
 
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.label_weights = config.kto  # whose defaults are set once the data has been counted
+
     def chosen(self, batch: MicroBatch) -> Tensor:
         return batch.extras["label"]
 
     def _losses(self, batch: MicroBatch, log_probs: Tensor) -> tuple[Tensor, Tensor]:
-        config, good, gains = self._config.kto, self.chosen(batch), log_probs - batch.extras["log_probs"]
+        config, good, gains = self.label_weights, self.chosen(batch), log_probs - batch.extras["log_probs"]
         scale = torch.where(good, self._beta, gains.new_full((), -self._beta))
         weights = torch.where(good, config.desirable_weight, gains.new_full((), config.undesirable_weight))
         return weights * torch.sigmoid(scale * (self.baseline - gains)), scale * gains

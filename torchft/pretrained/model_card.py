@@ -6,6 +6,7 @@ from typing import Any
 
 from torchft import __version__
 from torchft.config.keys import as_toml
+from torchft.config.objectives import unread_keys
 from torchft.pretrained.saved_model import SavedModel
 
 _SECTIONS = (
@@ -65,10 +66,7 @@ def model_card(saved: SavedModel, *, as_adapter: bool) -> str:
 
 def _without_effect(config: dict[str, Any]) -> set[str]:
     train, schedule = config["train"], config["schedule"]
-    unused = {
-        "train.dpo_beta": train["objective"] not in ("dpo", "kto"),
-        "train.dpo_loss": train["objective"] != "dpo",
-        "train.simpo_gamma": train["dpo_loss"] != "simpo",
+    unused = dict.fromkeys(unread_keys(train["objective"], train["dpo_loss"]), True) | {
         "train.epochs": "steps" in train,
         "schedule.decay_fraction": schedule["kind"] != "wsd",
         "schedule.warmup_fraction": "warmup_steps" in schedule,

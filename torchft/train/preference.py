@@ -35,14 +35,8 @@ class KTO(Preference):
     objective: KTOObjective
 
     def open_data(self) -> dict[str, Dataset]:
-        config, datasets = self._run.config, super().open_data()
-        count = datasets["train"].count_good(epoch := datasets["train"].order(1))
-        good = count * config.kto.desirable_weight
-        bad = (len(epoch) - count) * config.kto.undesirable_weight
-        if max(good, bad) > _MOST_IMBALANCE * min(good, bad):
-            rarer = "desirable" if good < bad else "undesirable"
-            fix = f"Raise kto.{rarer}_weight" if good and bad else f"Add {rarer} replies"
-            logger.warning(f"the good replies weigh {good:,g} in all, and the bad ones {bad:,g}. {fix}")
+        datasets = super().open_data()
+        self._balance_labels(datasets["train"])
         # Not data.max_seq_len, which may change on a resume, when the reference is already measured.
         args = self._run.args
         self._mismatched = {
@@ -54,6 +48,23 @@ class KTO(Preference):
     def evaluate(self, check_stop: CheckStop) -> dict[str, float]:
         baseline = self._set_baseline(self._run.loader.one_pass(self._mismatched["eval"]), check_stop)
         return super().evaluate(check_stop) | baseline
+
+    def _balance_labels(self, data: Dataset) -> None:
+        """Where one kind of reply far outweighs the other, raise the other's weight, unless those are set."""
+        run, weights = self._run, self._run.config.kto
+        count = data.count_good(epoch := data.order(1))
+        good, bad = count * weights.desirable_weight, (len(epoch) - count) * weights.undesirable_weight
+        if max(good, bad) <= _MOST_IMBALANCE * min(good, bad):
+            return
+        rarer = "desirable" if good < bad else "undesirable"
+        if good and bad and not weights.model_fields_set:
+            key, weight = f"kto.{rarer}_weight", max(good, bad) / min(good, bad)
+            logger.info(f"there are {good:,g} good replies and {bad:,g} bad ones, so {key} is {weight:.4g}")
+            run.config = run.config.replace({key: weight})
+            self.objective.label_weights = run.config.kto
+        else:
+            fix = f"Raise kto.{rarer}_weight" if good and bad else f"Add {rarer} replies"
+            logger.warning(f"the good replies weigh {good:,g} in all, and the bad ones {bad:,g}. {fix}")
 
     def _step(self, batch: Batch, ids: np.ndarray, lr_factor: float) -> Step:
         baseline = self._set_baseline([self._run.loader.read_step(self._mismatched["train"], ids)])

@@ -46,14 +46,9 @@ def make_method(run: "Run", objective: Objective | None, rewards: RewardFunction
 
 
 def with_objective_defaults(config: Config) -> Config:
-    kind, defaults = config.objective_kind, dict[str, object]()
+    kind, defaults = config.objective_kind, {"train.dpo_beta": config.preference_beta}
     if config.optimizer.lr is None:
         defaults["optimizer.lr"] = kind.adapter_lr if config.adapter else kind.lr
-        if config.loss_name == "sigmoid":
-            usual = "1e-5" if config.adapter else "1e-6"
-            logger.warning(
-                f"the default learning rate is too high for DPO: set optimizer.lr, to {usual} or so"
-            )
     if config.adapter and config.adapter.dropout and not kind.dropout:
         logger.warning(
             f"adapter.dropout is turned off for {config.train.objective.upper()}, whose "

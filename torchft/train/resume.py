@@ -63,6 +63,11 @@ def inherit(config: Config, saved: RunMetadata) -> Config:
         pins.append("precision.policy")
     data_keys = ("data.template_date", "data.max_seq_len", "data.overlong")
     pins += [key for key in data_keys if config.get(key) is None]
+    # These defaults follow the objective, the data or the version of torchft.
+    if config.loss_name == before.loss_name:
+        pins += [key for key in ("optimizer.lr", "train.dpo_beta") if not config.is_set(key)]
+        if not config.kto.model_fields_set:
+            pins += [f"kto.{key}" for key, _ in before.kto]
     if config.adapter and before.adapter and (config.adapter.init_from or config.checkpoint.init_from):
         pins += [f"adapter.{key}" for key, _ in before.adapter if key not in config.adapter.model_fields_set]
     # A branch may have moved on since.

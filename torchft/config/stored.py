@@ -1,0 +1,51 @@
+"""Reading a config that a run stored: in its config.toml, or in a checkpoint."""
+
+import glob
+import os
+from collections.abc import Collection
+from typing import Any
+
+from torchft.config.objectives import unread_keys
+
+Tables = dict[str, Any]  # sections, as in a TOML file
+
+
+def without_unread_keys(tables: Tables) -> Tables:
+    """Leave out the keys that the objective does not read. Version 0.1.0 stored them, and ignored them."""
+    train = tables.get("train", {})
+    unread = unread_keys(train.get("objective", "sft"), train.get("dpo_loss", "sigmoid"))
+    return {
+        section: {key: value for key, value in table.items() if f"{section}.{key}" not in unread}
+        for section, table in tables.items()
+    }
+
+
+def after_move(tables: Tables, path_keys: Collection[str], old_run: str, new_run: str) -> Tables:
+    """Apply `moved_path` to each of the keys that hold paths."""
+    return {
+        section: {
+            key: moved_path(value, old_run, new_run) if f"{section}.{key}" in path_keys else value
+            for key, value in table.items()
+        }
+        for section, table in tables.items()
+    }
+
+
+def moved_path(path: Any, old_run: str, new_run: str) -> Any:
+    """Where a run's input is, if it is gone from its place and has moved along with the run's folder.
+
+    `path` may be a glob, a scorer's FILE.py:FUNCTION, or a list or table of those.
+    """
+    if isinstance(path, dict):
+        return {name: moved_path(item, old_run, new_run) for name, item in path.items()}
+    if isinstance(path, list):
+        return [moved_path(item, old_run, new_run) for item in path]
+    if old_run == new_run or not (isinstance(path, str) and os.path.isabs(path)) or _is_there(path):
+        return path
+    moved = os.path.normpath(os.path.join(new_run, os.path.relpath(path, old_run)))
+    return moved if _is_there(moved) else path
+
+
+def _is_there(path: str) -> bool:
+    file = path.rpartition(":")[0] if ".py:" in path else path
+    return os.path.exists(file) or any(glob.iglob(file, recursive=True))
