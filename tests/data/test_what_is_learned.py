@@ -94,6 +94,23 @@ def test_a_column_that_carries_the_task_is_not_left_out(record, column, options)
     assert texts([record], ignore_columns=[column], **options) == texts([without], **options)
 
 
+def test_under_grpo_other_columns_go_to_the_scorers_but_pictures_cannot():
+    assert len(tokenize([{"prompt": "Q", "context": "For the judge", "weight": 0.5}], form="prompts")) == 1
+    for record, cause in [
+        (chat("<image>Q", images=["a.png"]), "its column images"),
+        ({"messages": [{"role": "user", "content": "Q", "images": ["a.png"]}]}, "a turn has images"),
+        ({"question": "Q?", "text": "A tale."}, "its column question"),
+    ]:
+        with pytest.raises(DataError, match=cause):
+            tokenize([record], form="prompts")
+
+
+@pytest.mark.parametrize("form", ["single", "prompts"])
+def test_a_blank_prompt_is_dropped_and_counted(form):
+    records = [{"prompt": prompt, "completion": "A", "system": "S"} for prompt in "Q "]
+    assert tokenize(records, form=form).counts == {"blank_prompt": 1}
+
+
 def test_such_a_column_may_be_empty_or_in_the_prompt_already():
     records = [
         {"prompt": "Ada\nsigned. Who?", "completion": "Ada", "context": "Ada signed.", "images": "[]"},

@@ -59,7 +59,7 @@ def test_an_old_run_whose_data_now_reads_differently_resumes_if_allowed(tmp_path
         train(allowed, train_data=now)
     as_first_release(tmp_path)
     with pytest.raises(
-        ConfigError, match=r"(?s)reads differently: .*(labelled false|oracle).*run\.allow_changes"
+        ConfigError, match=r"(?s)reads differently: .*(label or weight|oracle).*run\.allow_changes"
     ):
         train(config, train_data=now)
     taken = train(allowed, stop_at=3, train_data=now) + train(allowed, train_data=now)

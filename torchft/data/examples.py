@@ -17,7 +17,15 @@ from torchft.data.file_formats import record_of
 from torchft.data.files import Chunk
 from torchft.data.labels import read_label, take_label, take_weight
 from torchft.data.prompts import PromptReader
-from torchft.data.records import UNREAD_COLUMN, Content, Document, PlainText, RecordReader, Tokenized
+from torchft.data.records import (
+    UNREAD_COLUMN,
+    Content,
+    Document,
+    PlainText,
+    RecordReader,
+    Tokenized,
+    texts_of,
+)
 from torchft.data.task_columns import check_task_columns
 from torchft.errors import BadRecordError, DataError
 from torchft.tokenizer.chat_masks import UNREAD, Chat, Encoded
@@ -34,6 +42,7 @@ COUNTS = {
     "unsupervised": "dropped for having no supervised token",
     "labelled_bad": "dropped because their label or weight says not to learn them",
     "blank_reply": "dropped for having a blank reply",
+    "blank_prompt": "dropped for having a blank prompt",
     "skipped": "skipped as bad records",
     "empty_reply": "with an empty reply",
     "abridged": "with reasoning in an earlier reply that the template leaves out",
@@ -147,10 +156,13 @@ class RecordEncoder:
 
     def _add_prompt(self, record: Any, block: TokenizedChunk) -> None:
         """One that is too long is never truncated, which would take away its end."""
-        _, ids, _ = self._prompts.split(record)
-        if len(ids) <= self.limit:
+        content, ids, _ = self._prompts.split(record)
+        check_task_columns(self._reader.unnamed_columns(record), content, has_scorers=True)
+        block.counts.update(self._prompts.notes)
+        if _has_blank_prompt(content):
+            block.counts["blank_prompt"] += 1
+        elif len(ids) <= self.limit:
             block.add(array("I", ids), bytearray(len(ids)))
-            block.counts.update(self._prompts.notes)
             block.labels.append(zlib.crc32(json.dumps(record, default=str).encode()))
         elif self._config.overlong == "error":
             raise self._too_long(len(ids))
@@ -165,6 +177,8 @@ class RecordEncoder:
             notes.add("labelled_bad")
         elif labels != [False] and _has_blank_reply(contents[0], self._train_on):
             notes.add("blank_reply")  # one that is rejected, or bad, may well be blank
+        elif _has_blank_prompt(contents[0]):
+            notes.add("blank_prompt")
         elif isinstance(contents[0], Document):
             sequences = self._pieces(contents[0], notes)
         else:
@@ -179,19 +193,16 @@ class RecordEncoder:
 
     def _is_to_be_learned(self, contents: list[Content], notes: set[str]) -> bool:
         """Judge the record that was just read by the columns that are left over, and correct its notes."""
-        if not self._reader.unread:
-            return True
         unread, first = dict(self._reader.unread), contents[0]
-        texts = _texts(first)
-        is_document = isinstance(first, Document)
         is_good = take_weight(unread)
         if self.form == "labelled":
             unread = {key: value for key, value in unread.items() if key not in ("label", "kto_tag")}
-        elif self.form == "single":
+        elif self.form == "single" and unread:
+            texts = texts_of(first)
             exchange = ("".join(texts[:-1]), texts[-1]) if len(texts) > 1 else None
             is_good = take_label(unread, exchange, notes) and is_good
-        if is_good and not isinstance(first, Tokenized):  # ids were made of the other columns
-            check_task_columns(unread, "".join(texts), is_document=is_document, has_scorers=False)
+        if is_good:
+            check_task_columns(unread, first, has_scorers=False)
         notes -= {UNREAD_COLUMN + key for key in self._reader.unread.keys() - unread.keys()}
         return is_good
 
@@ -295,13 +306,9 @@ def _has_blank_reply(content: Content, train_on: str) -> bool:
     return False
 
 
-def _texts(content: Content) -> list[str]:
-    """The text of each turn or part."""
-    match content:
-        case Conversation(turns):
-            return [turn.message["content"] for turn in turns]
-        case PlainText(parts):
-            return [text for text, _ in parts]
-        case Document(text):
-            return [text]
-    return []
+def _has_blank_prompt(content: Content) -> bool:
+    """Whether the user's turns are all blank, as where a table's cell was left empty."""
+    if not isinstance(content, Conversation):
+        return False
+    asked = [turn.message["content"] for turn in content.turns if turn.message["role"] == "user"]
+    return bool(asked) and not any(map(str.strip, asked))

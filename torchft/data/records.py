@@ -70,6 +70,18 @@ class Tokenized(NamedTuple):
 Content = Conversation | PlainText | Document | Tokenized
 
 
+def texts_of(content: Content) -> list[str]:
+    """The text of each turn or part."""
+    match content:
+        case Conversation(turns):
+            return [turn.message["content"] for turn in turns]
+        case PlainText(parts):
+            return [text for text, _ in parts]
+        case Document(text):
+            return [text]
+    return []
+
+
 class RecordReader:
     """`template_words` are the names that the chat template can read, or None without one."""
 
@@ -103,6 +115,11 @@ class RecordReader:
         for name in self._ignored:
             fields.pop(name, None)
         return fields
+
+    def unnamed_columns(self, record: Any) -> Fields:
+        """The record's columns that have a value, and that data.prompt and its like do not name."""
+        named = {name.partition(".")[0] for name in self._mapped_columns}
+        return {key: x for key, x in self.columns_of(record).items() if key not in named and not _is_empty(x)}
 
     def _read_single(self, fields: Fields) -> Content:
         if mapped := self._mapped(fields):

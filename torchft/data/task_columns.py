@@ -5,8 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from torchft.data.columns import how_to_ignore
+from torchft.data.records import Content, Document, Tokenized, texts_of
 from torchft.errors import BadRecordError, UnreadColumnError
-from torchft.tokenizer.messages import Fields, parsed
+from torchft.tokenizer.messages import Conversation, Fields, parsed
 
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _PARTS_OF_A_PROMPT = ("context", "passage", "documents", "input", "choices", "options")
@@ -14,8 +15,13 @@ _PROMPTS = ("prompt", "instruction", "question")  # which a `text` column would 
 _CHOICE_KEYS = ("label", "labels")  # a prompt may number the choices in its own way
 
 
-def check_task_columns(unread: Fields, text: str, *, is_document: bool, has_scorers: bool) -> None:
-    """Refuse a record whose task is in a column that nothing read, unless its `text` says the same."""
+def check_task_columns(unread: Fields, content: Content, *, has_scorers: bool) -> None:
+    """Refuse a record whose task is in a column that nothing read, unless its `content` says the same."""
+    for turn in content.turns if isinstance(content, Conversation) else []:
+        if media := [key for key in turn.other_keys if key in _MEDIA and turn.other_keys[key]]:
+            raise BadRecordError(f"a turn has {media[0]}, and only text can be trained on")
+    if not unread or isinstance(content, Tokenized):  # ids were made of the other columns
+        return
     for key in _MEDIA:
         if key in unread:
             raise UnreadColumnError(
@@ -23,10 +29,10 @@ def check_task_columns(unread: Fields, text: str, *, is_document: bool, has_scor
                 f"text alone, {how_to_ignore(key)}"
             )
     keys = [] if has_scorers else list(_PARTS_OF_A_PROMPT)
-    if is_document:
+    if isinstance(content, Document):
         keys += _PROMPTS
     for key in keys:
-        if key in unread and not _is_within(unread[key], text):
+        if key in unread and not _is_within(unread[key], "".join(texts_of(content))):
             raise UnreadColumnError(
                 f"its column {key} may be part of the task, and the model would never see it. Name the "
                 f"columns of the prompt in data.prompt, with {{{key}}} among them, and those of the reply in "
