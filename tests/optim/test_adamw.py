@@ -6,7 +6,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tests.support.ranks import run_ranks
 from torchft.optim import adamw
-from torchft.optim.adamw import StochasticAdamW, round_stochastically
+from torchft.optim.adamw import AdamW, StochasticAdamW, round_stochastically
 
 BF16, FP32 = torch.bfloat16, torch.float32
 SETTINGS = {"betas": (0.9, 0.999), "eps": 1e-8}
@@ -100,3 +100,17 @@ def test_shards_get_other_noise_and_replicas_the_same():
 
     first, second, first_again, second_again = run_ranks(4, step)
     assert first == first_again != second == second_again
+
+
+def test_adamw_scales_and_skips_by_tensors():
+    def after(steps):
+        torch.manual_seed(0)
+        weight = torch.nn.Parameter(torch.randn(5, 7))
+        optimizer = AdamW([weight], lr=0.1, betas=(0.9, 0.999), eps=0.1)
+        for gradient, options in steps:
+            weight.grad = torch.full_like(weight, gradient)
+            optimizer.step(**{name: torch.tensor(value) for name, value in options.items()})
+        return [weight, *optimizer.state[weight].values()]
+
+    found = after([(8.0, {"gradient_factor": 0.25, "skip": False}), (torch.nan, {"skip": True}), (3.0, {})])
+    torch.testing.assert_close(found, after([(2.0, {}), (3.0, {})]), rtol=0, atol=0)

@@ -2,10 +2,10 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise, product
-from typing import cast
+from typing import Protocol, cast
 
 from torch import nn
 from torch.distributed.fsdp import (
@@ -17,6 +17,7 @@ from torch.distributed.fsdp import (
 )
 
 from torchft.config import ParallelConfig
+from torchft.distributed.flat_adapter import FlatAdapter
 from torchft.distributed.mesh import Mesh
 from torchft.distributed.process_groups import World
 from torchft.model.args import EMBEDDING
@@ -49,8 +50,7 @@ def fsdp_groups(
     if host_embedding:
         weights.remove(model.get_parameter(EMBEDDING))
     frozen = {weight for weight in weights if not weight.requires_grad}
-    if frozen and mesh.shard == 1 and not offload and policy.frozen == policy.compute:
-        # There is nothing to gather, and FSDP would only keep a second copy of the base.
+    if frozen and keeps_base_whole(policy, mesh, offload):
         return Groups(weights - frozen, [])
     # The adapter goes in the root's group if the blocks' weights are NF4 (never cast) or stay gathered.
     in_blocks = packed or (frozen if frozen and not reshard else weights)
@@ -58,6 +58,18 @@ def fsdp_groups(
         in_blocks = in_blocks - _tied_across_blocks(model)
     blocks = [in_blocks.intersection(block.parameters()) for block in model.blocks]
     return Groups(weights.difference(*blocks), blocks)
+
+
+def keeps_base_whole(policy: DtypePolicy, mesh: Mesh, offload: bool) -> bool:
+    """Whether frozen weights stay outside FSDP: with nothing to gather, it would only keep a second copy."""
+    return mesh.shard == 1 and not offload and policy.frozen == policy.compute
+
+
+def has_flat_adapter(model: Llama | CustomModel, groups: Groups) -> bool:
+    """Whether a `FlatAdapter` takes FSDP's place: nothing is sharded, and no embedding or head trains."""
+    if not isinstance(model, Llama) or groups.blocks:
+        return False
+    return not (model.model.embed_tokens.weight.requires_grad or model.lm_head.weight.requires_grad)
 
 
 def _tied_across_blocks(model: CustomModel) -> Weights:
@@ -68,8 +80,21 @@ def _tied_across_blocks(model: CustomModel) -> Weights:
     return {weight for weight, count in users.items() if count > 1}
 
 
+class Sharding(Protocol):
+    """This is what the engine asks of whatever gathers a model's weights and reduces their gradients."""
+
+    def micro_batch(self, last: bool) -> AbstractContextManager[None]:
+        """Surround a forward and a backward pass. After a step's last, the weights have their gradients."""
+
+    def reshard(self) -> None:
+        """Put the optimizer's weights back in the modules, after a forward pass that had no backward."""
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """Keep all weights gathered, with the hooks set aside: a forward pass is then no collective."""
+
+
 @dataclass(frozen=True)
-class Sharding:
+class FsdpSharding:
     """The FSDP groups that have trainable weights, and when in a step they reduce and reshard."""
 
     groups: list[FSDPModule]
@@ -78,21 +103,21 @@ class Sharding:
     all_reduce_once: bool = False  # between the replicas
     frozen_groups: Sequence[FSDPModule] = ()
 
-    def before_micro_batch(self, last: bool) -> None:
+    @contextmanager
+    def micro_batch(self, last: bool) -> Iterator[None]:
         for group in self.groups:
             group.set_requires_gradient_sync(last or not self.reduce_once, recurse=False)
             if self.all_reduce_once:
                 group.set_requires_all_reduce(last, recurse=False)
             group.set_reshard_after_backward(last or not self.stay_gathered, recurse=False)
+        yield
 
     def reshard(self) -> None:
-        """Free the gathered weights, which FSDP keeps after a forward that has no backward."""
         for group in self.groups:
             group.reshard()
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Gather all weights, and set FSDP's hooks aside: a forward pass is then no collective."""
         groups = [*self.groups, *self.frozen_groups]
         for group in groups:
             group.unshard()
@@ -148,6 +173,9 @@ def parallelize(
         return cast(FSDPModule, module)
 
     store(set(model.parameters()).difference(groups.root, *groups.blocks))
+    if has_flat_adapter(model, groups):
+        replicas = world.device_mesh.get_group("replicate") if world.mesh.replicate > 1 else None
+        return FlatAdapter(model, policy, replicas)
     # The root comes first, since FSDP would not look for its adapters inside blocks that are sharded already.
     root = shard(model, groups.root, False)
     blocks = [
@@ -160,7 +188,7 @@ def parallelize(
     if any(weight.requires_grad for weights in groups.blocks for weight in weights):
         # Until the replicas are reduced, a shard's gradient stays on the device in the reduce dtype.
         costs_no_memory = policy.reduce == policy.trainable and not config.cpu_offload
-        return Sharding([*blocks, root], not reshard, reduce_once, costs_no_memory)
+        return FsdpSharding([*blocks, root], not reshard, reduce_once, costs_no_memory)
     for block in blocks:
         block.set_reshard_after_backward(reshard)
-    return Sharding([root], not (blocks and reshard), reduce_once, frozen_groups=blocks)
+    return FsdpSharding([root], not (blocks and reshard), reduce_once, frozen_groups=blocks)

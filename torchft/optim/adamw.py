@@ -41,7 +41,15 @@ class AdamW(AllocatingOptimizer):
         return {"step": step} | _zero_moments(weight, weight.dtype)
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def step(  # type: ignore[override]
+        self, *, gradient_factor: Tensor | None = None, skip: Tensor | None = None
+    ) -> None:
+        """Update with the gradients times `gradient_factor`, or change nothing if `skip` is true.
+
+        Both are scalars on the weights' device, and the host reads neither.
+        """
+        divisor = None if gradient_factor is None else gradient_factor.reciprocal().float()
+        found_inf = None if skip is None else skip.float()
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
             states = [self._state_of(weight) for weight in weights]
@@ -53,6 +61,8 @@ class AdamW(AllocatingOptimizer):
                 max_exp_avg_sqs=[],
                 state_steps=[state["step"] for state in states],
                 fused=True,
+                grad_scale=divisor,
+                found_inf=found_inf,
                 amsgrad=False,
                 maximize=False,
                 beta1=group["betas"][0],

@@ -1,10 +1,11 @@
 """One optimizer step: forward and backward over the micro-batches, then the update."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import compress
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -18,12 +19,13 @@ from torchft.data.loader import Batch
 from torchft.distributed.device import peak_memory
 from torchft.distributed.fsdp import Sharding
 from torchft.distributed.process_groups import World
-from torchft.distributed.ranks import Ranks
+from torchft.distributed.sums import Sums, read_later
 from torchft.errors import UserError
 from torchft.model.custom import CustomModel
 from torchft.model.moe import tokens_per_expert
 from torchft.model.transformer import Llama
 from torchft.objectives.objective import Objective, objective_sums
+from torchft.optim.adamw import AdamW
 from torchft.optim.loss_scaling import LossScale
 from torchft.optim.registry import ParamGroups, parameter_groups
 from torchft.torch_private import foreach_mul_, foreach_norm
@@ -68,6 +70,7 @@ class Engine:
         # By the names that they have now, which a module that a user wraps later would change.
         self.model_parameters = _trainable(model.named_parameters())
         self.objective_parameters = _replicate_parameters(objective, world)
+        self._is_offloaded = any(weight.device != world.device for weight in self.model_parameters.values())
         self._slots = _parameter_slots(model)
         self._expert_tokens: list[Tensor] = []  # of each of the step's micro-batches
         self._borrowed: set[Slot] = set()
@@ -103,13 +106,26 @@ class Engine:
         loads = self._expert_loads()
         sums.add({f"_load{layer}": load for layer, load in loads.items()})
 
-        by_rank = sums.by_rank(self._world.ranks)
+        totals = sums.gather(self._world.ranks)
+        squares = totals["_sharded"].sum() / mesh.replicate + totals["_replicated"][0]
+        grad_norm = squares.sqrt() * late / scale
+        gradient_factor = self._clip_factor(grad_norm) * late / scale
+        read = read_later(totals | {"_norm": grad_norm[None], "_factor": gradient_factor[None]})
+        for group, peak in zip(self.optimizer.param_groups, self._peak_lrs, strict=True):
+            group["lr"] = peak * lr_factor
+        # AdamW clips and skips on the device. Its update is queued before the host waits for the numbers, so
+        # the device has work in the meantime. Any other optimizer is called once the host knows them.
+        updates_first = isinstance(self.optimizer, AdamW) and not self._is_offloaded
+        if updates_first:
+            is_finite = totals["loss"].sum().isfinite() & grad_norm.isfinite()
+            cast(AdamW, self.optimizer).step(gradient_factor=gradient_factor, skip=~is_finite)
+
+        by_rank = read()
         means = {name: sum(values) / weight for name, values in by_rank.items() if not name.startswith("_")}
-        squares = sum(by_rank["_sharded"]) / mesh.replicate + by_rank["_replicated"][0]
         result = StepResult(
             loss=means.pop("loss"),
             extra=means,
-            grad_norm=math.sqrt(squares) * late / scale,
+            grad_norm=by_rank["_norm"][0],
             lr=self._peak_lrs[0] * lr_factor,
             loss_scale=scale if self.loss_scale else None,
             computed_tokens=batch.tokens - int(sum(by_rank["_shared"])) // mesh.context,
@@ -117,22 +133,25 @@ class Engine:
             peak_memory_bytes=int(max(by_rank["_memory"])),
             expert_load={layer: by_rank[f"_load{layer}"][0] for layer in loads},
         )
-        if not result.skipped:
-            self._update(sharded + replicated, self._clip_factor(result.grad_norm) * late / scale, lr_factor)
+        if not (updates_first or result.skipped):
+            if (factor := by_rank["_factor"][0]) != 1.0:
+                foreach_mul_(sharded + replicated, factor)
+            self.optimizer.step()
         self.optimizer.zero_grad()
         return result
 
-    def accumulate(self, batch: Batch, loss_factor: float) -> "Sums":
+    def accumulate(self, batch: Batch, loss_factor: float) -> Sums:
         """Leave the gradient of `loss_factor` times the loss sum in the parameters."""
         sums = Sums(self._world.device)
         self._expert_tokens = []
         for number, micro_batch in enumerate(batch.micro_batches, 1):
-            self._sharding.before_micro_batch(last=number == len(batch.micro_batches))
-            on_device = micro_batch.to(self._world.device)
-            results = objective_sums(self.model, on_device, self.objective)
-            if isinstance(self.model, Llama) and self.model.args.n_experts:
-                self._expert_tokens.append(tokens_per_expert(self.model.args, self.model.blocks, on_device))
-            (results["loss"] * loss_factor).backward()
+            with self._sharding.micro_batch(last=number == len(batch.micro_batches)):
+                on_device = micro_batch.to(self._world.device)
+                results = objective_sums(self.model, on_device, self.objective)
+                if isinstance(self.model, Llama) and self.model.args.n_experts:
+                    counts = tokens_per_expert(self.model.args, self.model.blocks, on_device)
+                    self._expert_tokens.append(counts)
+                (results["loss"] * loss_factor).backward()
             sums.add(results)
             sums.add({"_shared": micro_batch.shared_tokens, "_flops": self.model.flops(micro_batch)})
         return sums
@@ -190,7 +209,7 @@ class Engine:
         """By layer, the tokens of the busiest expert over those of the average one. A collective."""
         if not (isinstance(self.model, Llama) and self._expert_tokens):
             return {}
-        dist.all_reduce(counts := torch.stack(self._expert_tokens).sum(0))
+        counts = self._sum_over_ranks(torch.stack(self._expert_tokens).sum(0))
         loads = counts.amax(1) / counts.double().mean(1)
         return {layer: load for layer, load in enumerate(loads) if self.model.args.has_experts(layer)}
 
@@ -201,44 +220,18 @@ class Engine:
         for weight in compress(weights, used):
             if weight.grad is None:  # on this rank
                 weight.grad = torch.zeros_like(weight)
-            dist.all_reduce(weight.grad)
-            gradients.append(weight.grad.div_(self._world.size))
+            gradients.append(self._sum_over_ranks(weight.grad).div_(self._world.size))
         return gradients
 
-    def _clip_factor(self, grad_norm: float) -> float:
-        return min(1.0, self._max_grad_norm / (grad_norm + 1e-6)) if self._max_grad_norm else 1.0
+    def _sum_over_ranks(self, tensor: Tensor) -> Tensor:
+        if self._world.size > 1:  # even for one rank, NCCL would take device memory for a communicator
+            dist.all_reduce(tensor)
+        return tensor
 
-    def _update(self, gradients: list[Tensor], gradient_factor: float, lr_factor: float) -> None:
-        if gradient_factor != 1.0:
-            foreach_mul_(gradients, gradient_factor)
-        for group, peak in zip(self.optimizer.param_groups, self._peak_lrs, strict=True):
-            group["lr"] = peak * lr_factor
-        self.optimizer.step()
-
-
-class Sums:
-    """Named fp64 totals that stay on the device until they are read."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._totals: dict[str, Tensor] = {}
-
-    def add(self, values: Mapping[str, Tensor | float]) -> None:
-        for name, value in values.items():
-            if name not in self._totals:
-                self._totals[name] = torch.zeros((), dtype=torch.float64, device=self._device)
-            self._totals[name] += value.detach() if isinstance(value, Tensor) else value
-
-    def by_rank(self, ranks: Ranks) -> dict[str, list[float]]:
-        """Every rank's totals. A collective, and the one place where the host waits for the device."""
-        if not ranks.all_equal(*sorted(self._totals)):  # a sum that a rank never added to is zero there
-            self.add({name: 0.0 for names in ranks.all_gather(list(self._totals)) for name in names})
-        names = sorted(self._totals)
-        everyone = [mine := torch.stack([self._totals[name] for name in names])]
-        if ranks.size > 1:
-            everyone = [torch.empty_like(mine) for _ in range(ranks.size)]
-            dist.all_gather(everyone, mine)
-        return dict(zip(names, torch.stack(everyone, dim=1).tolist(), strict=True))
+    def _clip_factor(self, grad_norm: Tensor) -> Tensor:
+        if not self._max_grad_norm:
+            return torch.ones_like(grad_norm)
+        return (self._max_grad_norm / (grad_norm + 1e-6)).clamp(max=1)
 
 
 def _trainable(named: Iterable[tuple[str, nn.Parameter]]) -> dict[str, nn.Parameter]:
@@ -278,7 +271,8 @@ def _replicate_parameters(objective: Objective, world: World) -> dict[str, nn.Pa
     world.check_same({name: list(weight.shape) for name, weight in weights.items()})
     for weight in weights.values():
         weight.data = weight.data.contiguous()
-        dist.broadcast(weight.data, 0)
+        if world.size > 1:
+            dist.broadcast(weight.data, 0)
     return weights
 
 
