@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.support.data import tokenize
 from torchft.data.examples import Example, TokenSequence
-from torchft.data.loader import Loader
+from torchft.data.loader import Loader, index_sequences, sharing_pays
 
 SEQUENCES = st.lists(st.lists(st.integers(1, 3), min_size=2, max_size=7), min_size=1, max_size=6)
 
@@ -47,3 +47,13 @@ def test_extras_follow_their_sequences_and_tokens(sequences, ranks, share):
             assert owners.equal(batch.extras["id"][batch.target_sequences])
             if batch.example_ids:
                 assert places.equal(batch.positions[batch.target_nodes] + 1)
+
+
+def test_a_gpu_shares_a_system_prompt_and_not_the_header_of_long_chats():
+    def pays(common, own, device):
+        sequences = (np.array([0] * common + [number] * own) for number in range(1, 9))
+        examples = [Example(0, (TokenSequence(tokens, tokens > 0),)) for tokens in sequences]
+        return sharing_pays(index_sequences(examples), torch.device(device))
+
+    assert pays(30, 1000, "cpu") and not pays(30, 1000, "cuda")
+    assert pays(30, 200, "cuda") and pays(200, 1000, "cuda")

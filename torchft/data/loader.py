@@ -16,6 +16,11 @@ from torchft.data.step_plan import plan_step
 from torchft.model.batch import MicroBatch, make_batch, trace_paths
 from torchft.seeds import derive_seed
 
+# With any prefix shared, a GPU's attention gathers each sequence's keys and values, which adds about 1.5% to
+# a step by its bytes, and a fifth to its kernel launches. So a step shares only to spare this much of its
+# tokens, which a chat template's header alone does not, unless the chats are short.
+_LEAST_SHARED_ON_A_GPU = 0.03
+
 
 @dataclass(frozen=True)
 class Position:
@@ -83,8 +88,9 @@ class Loader:
         if self.long_after:
             is_long = index.length > self.long_after
             index = replace(index, shared=index.shared * (is_long == np.roll(is_long, 1)))
-        build = partial(build_micro_batch, share=self.share, long_after=self.long_after)
-        plan = plan_step(index, self.ranks, self.micro_batch_tokens, self.share)[self.rank]
+        share = self.share and sharing_pays(index, self.device)
+        build = partial(build_micro_batch, share=share, long_after=self.long_after)
+        plan = plan_step(index, self.ranks, self.micro_batch_tokens, share)[self.rank]
         micro_batches = []
         for number, positions in enumerate(plan):
             seed = derive_seed(self.seed, step, self.rank, number)
@@ -101,6 +107,11 @@ class Loader:
                 micro_batches = [batch.pin_memory() for batch in micro_batches]
         supervised = np.bincount(index.example, index.supervised).astype(np.int64)
         return Batch(micro_batches, supervised, int(index.length.sum()))
+
+
+def sharing_pays(index: SequenceIndex, device: torch.device) -> bool:
+    """Whether a step's common prefixes are worth computing once. On a CPU any are."""
+    return device.type != "cuda" or bool(index.shared.sum() >= _LEAST_SHARED_ON_A_GPU * index.length.sum())
 
 
 def index_sequences(examples: Sequence[Example]) -> SequenceIndex:
