@@ -11,6 +11,12 @@ from torchft.errors import TrainingError
 
 BACKEND: str | Callable = "inductor"
 FIX = ". To train without it, set parallel.compile = false"
+_INDUCTOR_SETTINGS = {
+    # On a GPU this fusion depends on the token count, so it would make graphs that were never checked.
+    "triton.mix_order_reduction": False,
+    # SwiGLU's two gradients are then computed once, straight into the tensor that has them side by side.
+    "realize_reads_threshold": 2,
+}
 
 
 @cache
@@ -32,8 +38,7 @@ def call_compiled(function: Callable, *args: Any, varying: Iterable[Tensor | Non
     with (
         # CSE would keep tensors that backward is meant to recompute, such as unpacked NF4 weights.
         torch._functorch.config.patch(cse=False),
-        # On a GPU this fusion depends on the token count, so it would make graphs that were never checked.
-        torch._inductor.config.patch({"triton.mix_order_reduction": False}),
+        torch._inductor.config.patch(_INDUCTOR_SETTINGS),
         # All models of a process share the limit.
         torch._dynamo.config.patch(recompile_limit=64),
     ):

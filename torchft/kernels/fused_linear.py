@@ -5,8 +5,9 @@ again. Only that input's own inputs, the dropout masks and the adapters' low-ran
 """
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,19 +17,29 @@ from torchft.kernels.matmul import accumulate, add, matmul, scaled_mm
 from torchft.model import float8, nf4
 from torchft.model.lora import Linear
 
-_TILE = 64  # GPU matmuls are fastest when the inner dimension is a multiple of this
+TILE = 64  # GPU matmuls are fastest when the inner dimension is a multiple of this
 
 
-class Input(Protocol):
+class Input(ABC):
     """The layers' shared input: a function of two tensors, with a hand-written backward."""
 
+    @abstractmethod
     def value(self) -> Tensor: ...
 
+    @abstractmethod
     def backward(self, grad: Tensor, second_needed: bool) -> tuple[Tensor, Tensor | None]:
         """The gradients of the two tensors. `grad` may be overwritten."""
 
+    def project(self, A: Tensor) -> Tensor:
+        """Compute `value() @ A.T`, for an adapter's [rank, width]."""
+        return matmul(self.value(), A.T)
 
-class Identity:
+    def projection_gradient(self, grad: Tensor) -> Tensor:
+        """Compute the gradient of `project`'s matrix, from that of its result: [tokens, rank]."""
+        return matmul(grad.T, self.value())
+
+
+class Identity(Input):
     def __init__(self, x: Tensor, _: None):
         self.x = x
 
@@ -39,15 +50,23 @@ class Identity:
         return grad, None
 
 
-class RMSNorm:
+class RMSNorm(Input):
     def __init__(self, x: Tensor, weight: Tensor, eps: float):
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
         self.scale = (length.square() / x.shape[-1] + eps).rsqrt()
         self.unit = x * self.scale
-        self.weight, self.dtype = weight, x.dtype
+        self.x, self.weight = x, weight
 
     def value(self) -> Tensor:
-        return (self.unit * self.weight).to(self.dtype)
+        return (self.unit * self.weight).to(self.x.dtype)
+
+    # A norm scales rows and columns. These two scale the thin matrices in its place, so that the normed input
+    # need not be written out for them.
+    def project(self, A: Tensor) -> Tensor:
+        return (matmul(self.x, (A * self.weight).to(A.dtype).T) * self.scale).to(A.dtype)
+
+    def projection_gradient(self, grad: Tensor) -> Tensor:
+        return (matmul((grad * self.scale).to(grad.dtype).T, self.x) * self.weight).to(grad.dtype)
 
     def backward(self, grad: Tensor, second_needed: bool) -> tuple[Tensor, Tensor | None]:
         dtype, weight = grad.dtype, self.weight.float()
@@ -58,7 +77,7 @@ class RMSNorm:
         return grad_x.to(dtype), grad_weight
 
 
-class SwiGLU:
+class SwiGLU(Input):
     def __init__(self, gate: Tensor, up: Tensor):
         self.gate, self.up = gate, up
         self.activated = F.silu(gate)
@@ -71,7 +90,7 @@ class SwiGLU:
         return torch.ops.aten.silu_backward(grad.mul_(self.up), self.gate), grad_up
 
 
-class GeGLU:
+class GeGLU(Input):
     def __init__(self, gate: Tensor, up: Tensor):
         self.gate, self.up = gate, up
         self.activated = F.gelu(gate, approximate="tanh")
@@ -152,11 +171,7 @@ class _FusedLinears(torch.autograd.Function):
         ctx.save_for_backward(first, second, *tensors, *hiddens.values())
         outputs = _outputs(x, layers, hiddens, fold_lora)
         outputs = [y if p.bias is None else add(y, p.bias) for y, p in zip(outputs, layers, strict=True)]
-        if torch.compiler.is_compiling():
-            # torch 2.11 loses the gradient of an output that came from an operator that returned its input,
-            # as `add_` and a no-op `to` do. The copy is compiled away.
-            return tuple(y.clone() for y in outputs)
-        return tuple(outputs)
+        return tuple([as_function_output(y) for y in outputs])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -180,6 +195,15 @@ class _FusedLinears(torch.autograd.Function):
         return None, *source.backward(grad_x, second_needed), *results
 
 
+def as_function_output(y: Tensor) -> Tensor:
+    """Make a tensor safe to return from an autograd function that is being compiled.
+
+    torch 2.11 loses the gradient of an output that came from an operator that returned its input, as `add_`
+    and a no-op `to` do. The copy is compiled away.
+    """
+    return y.clone() if torch.compiler.is_compiling() else y
+
+
 def _adapted(layers: Sequence[Layer]) -> list[int]:
     return [i for i, p in enumerate(layers) if p.lora_A is not None]
 
@@ -192,7 +216,8 @@ def _stacks(layers: Sequence[Layer]) -> list[list[int]]:
     return [adapted] if adapted else []
 
 
-def _cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
+def cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """This is `torch.cat`, which does not copy a single tensor."""
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
 
 
@@ -204,7 +229,7 @@ def _lora_hiddens(x: Tensor, layers: Sequence[Layer]) -> dict[int, Tensor]:
     hiddens = {}
     for stack in _stacks(layers):
         As = [layers[i].lora_A for i in stack]
-        parts = matmul(_drop(x, layers[stack[0]].mask), _cat(As, 0).T).split([len(A) for A in As], 1)
+        parts = matmul(_drop(x, layers[stack[0]].mask), cat(As, 0).T).split([len(A) for A in As], 1)
         for i, part in zip(stack, parts, strict=True):
             hiddens[i] = part * layers[i].scale
     return hiddens
@@ -216,7 +241,7 @@ def _lora_A_gradients(
     grad_As = {}
     for stack in _stacks(layers):
         hiddens = [grad_hiddens[i] for i in stack]
-        parts = matmul(_cat(hiddens, 1).T, _drop(x, layers[stack[0]].mask)).split(
+        parts = matmul(cat(hiddens, 1).T, _drop(x, layers[stack[0]].mask)).split(
             [hidden.shape[1] for hidden in hiddens]
         )
         for i, part in zip(stack, parts, strict=True):
@@ -228,8 +253,8 @@ def _outputs(x: Tensor, layers: Sequence[Layer], hiddens: dict[int, Tensor], fol
     columns, outputs = x.shape[1], []
     if fold_lora and _can_fold(layers, columns, sum([len(p.weight) for p in layers])):
         starts = [0, *itertools.accumulate([hidden.shape[1] for hidden in hiddens.values()])]
-        extra = starts[-1] + -starts[-1] % _TILE
-        wide = torch.cat([x, F.pad(_cat(list(hiddens.values()), 1), (0, extra - starts[-1]))], 1)
+        extra = starts[-1] + -starts[-1] % TILE
+        wide = torch.cat([x, F.pad(cat(list(hiddens.values()), 1), (0, extra - starts[-1]))], 1)
         for i, p in enumerate(layers):
             B = F.pad(p.lora_B, (starts[i], extra - starts[i + 1]))
             outputs.append(wide @ torch.cat([_dense(p, columns, x.dtype), B], 1).T)
@@ -256,7 +281,7 @@ def _input_gradient(
 ) -> Tensor:
     grad, p = grads[0], layers[0]
     if fold_lora and len(layers) == 1 and p.mask is None and _can_fold(layers, grad.shape[1], columns):
-        extra = -len(p.lora_A) % _TILE
+        extra = -len(p.lora_A) % TILE
         wide = torch.cat([grad, F.pad(grad_hiddens[0], (0, extra))], 1)
         return wide @ torch.cat([_dense(p, columns, grad.dtype), F.pad(p.lora_A, (0, 0, 0, extra))])
 
@@ -275,7 +300,7 @@ def _input_gradient(
         del weight  # before the next is unpacked
     for stack in _stacks(layers):
         if stack := [i for i in stack if i in unmerged]:
-            hidden, A = _cat([grad_hiddens[i] for i in stack], 1), _cat([layers[i].lora_A for i in stack], 0)
+            hidden, A = cat([grad_hiddens[i] for i in stack], 1), cat([layers[i].lora_A for i in stack], 0)
             mask = layers[stack[0]].mask
             total = accumulate(hidden, A, total) if mask is None else add(total, matmul(hidden, A) * mask)
     return total

@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from torchft.model.float8 import Rows
+
 _CPU_INFO = Path("/proc/cpuinfo")
 # MKL, which torch.mm calls, is slower than oneDNN on AMD's processors with AVX-512. This is a fixed rule,
 # not a benchmark, because the two round differently and a resumed run must be bit-identical.
@@ -81,6 +83,15 @@ def scaled_mm(left: Tensor, right: Tensor) -> Tensor:
     on_cpu = left.is_cpu and not torch.compiler.is_compiling()
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None) if on_cpu else nullcontext():
         return torch._scaled_mm(left, right, one, one, out_dtype=torch.bfloat16)
+
+
+def float8_matmul(left: Rows, right: Rows) -> Tensor:
+    """Compute `left @ right.T` in bf16. A GPU's kernel applies the scales itself, which saves a pass."""
+    if left.values.is_cpu:
+        return (scaled_mm(left.values, right.values.T) * left.scales * right.scales.T).bfloat16()
+    return torch._scaled_mm(
+        left.values, right.values.T, left.scales, right.scales.T, out_dtype=torch.bfloat16
+    )
 
 
 def _onednn(left: Tensor, right: Tensor, onto: Tensor | None) -> Tensor:

@@ -128,6 +128,7 @@ class Activations:
         wide, matrix = tokens * args.ffn_dim * size, args.dim * args.ffn_dim * (1 + args.fused_projections)
         # A weight that is unpacked, concatenated with its adapter or rounded to float8 is a copy.
         copied = job.policy.float8 or (job.config.adapter and (job.compiles or job.config.adapter.dora))
+        copied = copied and not job.joins_weights
         weight = self._unpacked(matrix) if job.config.model.quantize else matrix * size * bool(copied)
         return max(4 * wide, 3 * wide + weight, norm, experts)
 

@@ -87,7 +87,7 @@ class _Step:
         self._compute, self._reduce = job.policy.compute.itemsize, job.policy.reduce.itemsize
 
         model, self._shards = job.model, job.mesh.shard
-        self._weights = job.weight_bytes * self._resident
+        self._weights = job.weight_bytes * self._resident + job.joined_bytes
         if layout.offload_embedding:  # it is whole on the host, which on a CPU is the device
             self._weights -= stored_bytes([job.embedding], self._shards)[0]
             self._weights += job.embedding.nbytes * (job.device_type == "cpu")

@@ -11,7 +11,10 @@ from torch import Tensor, nn
 from torchft.checkpoint.snapshot import pack_buffers, pinned_size
 from torchft.config import Config
 from torchft.data.step_plan import UNSHARED_BUDGETS
+from torchft.distributed.fsdp import keeps_base_whole
 from torchft.distributed.mesh import Mesh
+from torchft.kernels.fused_block import layers_by_input
+from torchft.kernels.joined_linear import added_bytes, can_join
 from torchft.model.args import EMBEDDING, ModelArgs
 from torchft.model.build import FrozenModel, build_model
 from torchft.model.generation import MOST_ROWS
@@ -21,6 +24,7 @@ from torchft.optim.registry import state_tensors
 from torchft.precision import DtypePolicy
 
 SWITCHES = ("keep_attention", "offload_activations", "offload_embedding")  # keys of [parallel], and of Layout
+_MOST_FOR_TWO_COPIES = 0.5  # of the device. Beyond it, the activations' room is worth more than the copy
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,22 @@ class Job:
     @property
     def compiles(self) -> bool:
         return self.config.compiles_on(self.device_type)
+
+    @property
+    def joins_weights(self) -> bool:
+        """Whether the blocks keep their frozen weights joined: see kernels/joined_linear.py.
+
+        That needs a base that is outside FSDP. In float8 it is a second copy, so it also needs room.
+        """
+        base_is_whole = keeps_base_whole(self.policy, self.mesh, self.config.parallel.cpu_offload)
+        if not (self.compiles and base_is_whole and _joining_bytes(self.model) is not None):
+            return False
+        return not self.policy.float8 or 2 * self.weight_bytes <= _MOST_FOR_TWO_COPIES * self.device_bytes
+
+    @property
+    def joined_bytes(self) -> int:
+        """What joining adds to the weights."""
+        return (_joining_bytes(self.model) or 0) if self.joins_weights else 0
 
     @property
     def reduce_once(self) -> bool:
@@ -217,6 +237,13 @@ class Job:
 @lru_cache(maxsize=4)  # advice tries many jobs on the same few models
 def _meta_model(args: ModelArgs, policy: DtypePolicy, config: str) -> Llama:
     return build_model(args, Config.model_validate_json(config), policy)
+
+
+@lru_cache(maxsize=4)
+def _joining_bytes(model: Llama) -> int | None:
+    """None if the model has no layers that can be joined."""
+    groups = [layers for block in model.blocks for layers in layers_by_input(block) if can_join(layers)]
+    return sum(map(added_bytes, groups)) if groups else None
 
 
 @lru_cache(maxsize=16)

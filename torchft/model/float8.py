@@ -21,8 +21,13 @@ class Rows(NamedTuple):
     scales: Tensor  # fp32, [rows, 1]
 
 
-def quantize(x: Tensor) -> Rows:
-    scales = x.abs().amax(-1, keepdim=True).float().clamp_min(1e-30) / _LARGEST
+def row_scales(x: Tensor) -> Tensor:
+    """Find the scales, [rows, 1], that make each row's largest magnitude float8's."""
+    return x.abs().amax(-1, keepdim=True).float().clamp_min(1e-30) / _LARGEST
+
+
+def quantize(x: Tensor, scales: Tensor | None = None) -> Rows:
+    scales = row_scales(x) if scales is None else scales
     return Rows((x / scales).clamp(-_LARGEST, _LARGEST).to(DTYPE).contiguous(), scales)
 
 

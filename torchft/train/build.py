@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -24,6 +24,7 @@ from torchft.distributed.fsdp import Sharding, parallelize
 from torchft.distributed.process_groups import World
 from torchft.errors import BadRecordError, ConfigError
 from torchft.formats.weights import combine_hashes, hash_shard, sample_hash
+from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.selection import Check, Selection, select_kernels
 from torchft.kernels.startup_check import FEW_TOKENS, Checks
 from torchft.memory.job import SWITCHES, Job
@@ -323,7 +324,10 @@ class Run:
         """Make the engine with the starting weights. Return what identifies them, and the kernels' names."""
         kernels = self._select_kernels(custom_optimizer=optimizer is not None)
         self.engine = build_engine(self.config, self.plan, self.world, kernels, objective, optimizer)
-        return self._load_base(), kernels.names
+        base = self._load_base()
+        if isinstance(kernel := kernels.model.block, FusedBlock):
+            kernel.prepare(cast(Llama, self.engine.model).blocks)
+        return base, kernels.names
 
     def _select_kernels(self, custom_optimizer: bool) -> Selection:
         """It comes before the model is allocated, while the device has room for the checks."""
@@ -347,6 +351,7 @@ class Run:
             compile=bool(config.parallel.compile),
             # NF4 weights are written out for each matmul anyway.
             fold_lora=tokens >= args.dim or config.model.quantize is not None,
+            join_weights=self.plan.job.joins_weights,
             adamw_dtypes=(policy.trainable, policy.optimizer) if rounds_on_device else None,
             on_all_ranks=self.on_all_ranks,
             generates=config.generates,

@@ -1,0 +1,271 @@
+"""Frozen linear layers that share an input, kept as one matrix that has a margin for their adapters.
+
+LoRA computes `x @ W.T + (x @ A.T) @ B.T`. Its matmuls are thin, so they cost what they read and write, and
+most of that is on the wider side of `W`. The adapter's matrix on that side is therefore kept in the margin,
+where it joins the large matmul in both directions:
+
+                         the matrix   forward                          backward
+    outputs > inputs     [W | B]      y = [x, h] @ [W | B].T           [grad_x, grad_h] = grad @ [W | B]
+    otherwise            [W ; A]      [y, h] = x @ [W ; A].T           grad_x = [grad, grad_h] @ [W ; A]
+
+Here `h` is `scale * x @ A.T`. The adapter's other matrix, and the gradients of both, keep their thin matmuls.
+The frozen weights are joined once, and in float8 rounded once. A call writes only the margin.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchft.kernels.fused_linear import TILE, Input, as_function_output, cat
+from torchft.kernels.matmul import add, float8_matmul, matmul
+from torchft.model import float8
+from torchft.model.lora import Linear
+
+
+class Operand(NamedTuple):
+    """This is the joined matrix as the right side of one direction's matmul, with a row for each output."""
+
+    values: Tensor  # [outputs, inputs], with the margin at the end of one of the two
+    scales: Tensor | None = None  # in float8: [outputs, 1]
+    # In float8, where the margin is among the inputs: it was divided by this scalar to fit the rows' scales.
+    margin_scale: Tensor | None = None
+
+    def multiply(self, parts: Sequence[Tensor], in_margin: Tensor | None = None) -> Tensor:
+        """Compute `[*parts, in_margin] @ matrix.T`, from tensors that each have a row for each token."""
+        if in_margin is not None:
+            if self.margin_scale is not None:
+                in_margin = (in_margin * self.margin_scale).to(in_margin.dtype)
+            spare = self.values.shape[1] - sum([part.shape[1] for part in parts]) - in_margin.shape[1]
+            parts = [*parts, F.pad(in_margin, (0, spare))]
+        if self.scales is None:
+            return matmul(cat(parts, 1), self.values.T)
+        return float8_matmul(_quantize_side_by_side(parts), float8.Rows(self.values, self.scales))
+
+
+def _quantize_side_by_side(parts: Sequence[Tensor]) -> float8.Rows:
+    if len({part.shape[1] for part in parts}) > 1:
+        return float8.quantize(cat(parts, 1))
+    # The same values. Compiled, parts of one width are then rounded by the kernel that computes them.
+    scales = float8.row_scales(reduce(torch.maximum, [part.abs() for part in parts]))
+    return float8.Rows(cat([float8.quantize(part, scales).values for part in parts], 1), scales)
+
+
+class Joined(NamedTuple):
+    """These are the joined layers as plain values, so that one compiled graph serves all blocks."""
+
+    forward: Operand
+    backward: Operand
+    widths: list[int]  # of each layer's output
+    biases: list[Tensor | None]
+    adapted: list[int]  # which of the layers have an adapter
+    lora_A: list[Tensor]  # of each of those: [rank, inputs]
+    lora_B: list[Tensor]  # [the layer's outputs, rank]
+    scale: float
+
+
+def can_join(layers: Sequence[Linear]) -> bool:
+    """Whether these layers' weights are frozen and dense, and their adapters plain LoRA at one scale."""
+    adapted = [layer for layer in layers if layer.lora_A is not None]
+    return (
+        not any(layer.weight.requires_grad or layer.quantized for layer in layers)
+        and not any(layer.lora_dropout or layer.lora_magnitude is not None for layer in adapted)
+        and len({layer.lora_scale for layer in adapted}) <= 1
+    )
+
+
+def added_bytes(layers: Sequence[Linear]) -> int:
+    """How much more memory these layers take once they are joined."""
+    rows, columns = _joined_shape(layers)
+    if layers[0].float8:
+        return 2 * rows * columns * float8.DTYPE.itemsize
+    return rows * columns * layers[0].weight.itemsize - sum(layer.weight.nbytes for layer in layers)
+
+
+def _margin_width(layers: Sequence[Linear]) -> int:
+    """The sum of the adapters' ranks, rounded up to a width that the matmuls are fast at."""
+    ranks = sum(len(layer.lora_A) for layer in layers if layer.lora_A is not None)
+    return ranks + -ranks % TILE
+
+
+def _joined_shape(layers: Sequence[Linear]) -> tuple[int, int]:
+    """The joined matrix's rows and columns, with its margin."""
+    outputs, inputs = sum(layer.out_features for layer in layers), layers[0].in_features
+    if _widens(inputs, outputs):
+        return outputs, inputs + _margin_width(layers)
+    return outputs + _margin_width(layers), inputs
+
+
+def _widens(inputs: int, outputs: int) -> bool:
+    return outputs > inputs
+
+
+def join(layers: Sequence[Linear]) -> Joined:
+    """Bring the layers' joined matrix up to date with their weights. The first call makes it."""
+    widths = [layer.out_features for layer in layers]
+    adapted = [index for index, layer in enumerate(layers) if layer.lora_A is not None]
+    lora_A: Any = [layers[index].lora_A for index in adapted]
+    lora_B: Any = [layers[index].lora_B for index in adapted]
+    with torch.inference_mode(False), torch.no_grad():
+        if layers[0] not in _MATRICES:
+            _MATRICES[layers[0]] = (_Float8Matrix if layers[0].float8 else _Matrix)(layers)
+        matrix = _MATRICES[layers[0]]
+        matrix.follow([layer.weight for layer in layers])
+        if adapted:
+            matrix.write_margin(lora_A, lora_B, [sum(widths[:index]) for index in adapted])
+    biases: Any = [layer.bias for layer in layers]
+    scale = layers[adapted[0]].lora_scale if adapted else 0.0
+    return Joined(matrix.forward, matrix.backward, widths, biases, adapted, lora_A, lora_B, scale)
+
+
+class _Matrix:
+    """This is the joined matrix in the compute dtype. The layers' weights become views of it."""
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        self._outputs, self._inputs = sum(layer.out_features for layer in layers), layers[0].in_features
+        self._values = layers[0].weight.new_zeros(_joined_shape(layers))
+        # Through `.data` they have a version counter of their own. Otherwise autograd would take the margin's
+        # being written again, with the same values, for a change in what it has saved.
+        self.forward, self.backward = Operand(self._values.data), Operand(self._values.T.data)
+        self._addresses: list[int] = []
+
+    def follow(self, weights: Sequence[Tensor]) -> None:
+        """Move the frozen weights in: at first, and after a program has assigned their `.data`."""
+        if self._addresses == [weight.data_ptr() for weight in weights]:
+            return
+        frozen = self._values[: self._outputs, : self._inputs]
+        for weight, view in zip(weights, frozen.split([len(weight) for weight in weights]), strict=True):
+            weight.data = view.copy_(weight)
+        self._addresses = [weight.data_ptr() for weight in weights]
+
+    def write_margin(self, lora_A: list[Tensor], lora_B: list[Tensor], starts: list[int]) -> None:
+        if _widens(self._inputs, self._outputs):
+            _place_on_diagonal(self._values[:, self._inputs :], lora_B, starts)
+        else:
+            ranks = sum(len(A) for A in lora_A)
+            torch.cat(lora_A, out=self._values[self._outputs : self._outputs + ranks])
+
+
+class _Float8Matrix:
+    """This is the joined matrix rounded to float8 twice: by rows for forward, and by columns for backward.
+
+    The layers keep their own weights, so this takes as much memory again as they do.
+    """
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        self._outputs, self._inputs = sum(layer.out_features for layer in layers), layers[0].in_features
+        self._margin = _margin_width(layers)
+        (rows, columns), device = _joined_shape(layers), layers[0].weight.device
+
+        def allocate(outputs: int, inputs: int) -> Operand:
+            values = torch.zeros(outputs, inputs, dtype=float8.DTYPE, device=device)
+            return Operand(values, torch.ones(outputs, 1, device=device), torch.ones((), device=device))
+
+        self._by_rows, self._by_columns = allocate(rows, columns), allocate(columns, rows)
+        # As in `_Matrix`, autograd is given other version counters.
+        self.forward = Operand(*(part.data for part in self._by_rows if part is not None))
+        self.backward = Operand(*(part.data for part in self._by_columns if part is not None))
+        self._rounded_from: list[tuple[int, int]] = []
+
+    def follow(self, weights: Sequence[Tensor]) -> None:
+        """Round the frozen weights: at first, and after they have been loaded or changed again."""
+        state = [(weight.data_ptr(), weight._version) for weight in weights]
+        if state == self._rounded_from:
+            return
+        frozen = torch.cat(list(weights))
+        for operand, matrix in (self._by_rows, frozen), (self._by_columns, frozen.T):
+            assert operand.scales is not None
+            scales = float8.row_scales(matrix)
+            # A row of nearly zeros would have a scale so small that the margin beside it could not fit.
+            scales = scales.clamp_min(scales.mean() / 4)
+            operand.values[: len(matrix), : matrix.shape[1]] = float8.quantize(matrix, scales).values
+            operand.scales[: len(matrix)] = scales
+        self._rounded_from = state
+
+    def write_margin(self, lora_A: list[Tensor], lora_B: list[Tensor], starts: list[int]) -> None:
+        if _widens(self._inputs, self._outputs):
+            margin = lora_B[0].new_zeros(self._outputs, self._margin)
+            _place_on_diagonal(margin, lora_B, starts)
+            beside, below = self._by_rows, self._by_columns
+        else:
+            stacked = torch.cat(lora_A)
+            margin = F.pad(stacked.T, (0, self._margin - len(stacked)))
+            beside, below = self._by_columns, self._by_rows
+        assert beside.scales is not None and beside.margin_scale is not None and below.scales is not None
+        # As more rows, it has scales of its own.
+        below.values[-self._margin :], below.scales[-self._margin :] = float8.quantize(margin.T)
+        # As more columns, it shares the frozen rows' scales, and what it is multiplied by makes up for that.
+        relative = float8.quantize((margin / beside.scales).view(1, -1))
+        beside.values[:, -self._margin :] = relative.values.view_as(margin)
+        beside.margin_scale.copy_(relative.scales[0, 0])
+
+
+# By the first of the joined layers.
+_MATRICES = WeakKeyDictionary[Linear, _Matrix | _Float8Matrix]()
+
+
+def _place_on_diagonal(margin: Tensor, lora_B: Sequence[Tensor], starts: Sequence[int]) -> None:
+    """Give each B its layer's rows of the margin, which begin at its start, and columns of its own."""
+    column = 0
+    for start, B in zip(starts, lora_B, strict=True):
+        margin[start : start + len(B), column : column + B.shape[1]] = B
+        column += B.shape[1]
+
+
+def joined_linears(
+    joined: Joined, make_input: Callable[..., Input], first: Tensor, second: Any = None
+) -> tuple[Tensor, ...]:
+    """Compute each layer's output for `make_input(first, second)`, as `fused_linears` does."""
+    others = joined._replace(biases=[], lora_A=[], lora_B=[])
+    outputs = _JoinedLinears.apply(others, make_input, first, second, *joined.lora_A, *joined.lora_B)
+    return tuple([y if bias is None else y + bias for y, bias in zip(outputs, joined.biases, strict=True)])
+
+
+class _JoinedLinears(torch.autograd.Function):
+    """Backward computes the shared input again, so that only `hidden`, the adapters' `h`, is saved of it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, joined: Joined, make_input: Callable, first: Tensor, second: Any, *adapters: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.joined, ctx.make_input = joined, make_input
+        lora_A, lora_B = adapters[: len(joined.adapted)], adapters[len(joined.adapted) :]
+        source, ranks, width = make_input(first, second), [len(A) for A in lora_A], sum(joined.widths)
+        x = source.value()
+        if not adapters:
+            hidden = None
+            outputs = list(joined.forward.multiply([x]).split(joined.widths, 1))
+        elif _widens(x.shape[1], width):
+            hidden = source.project(cat(lora_A, 0)) * joined.scale
+            outputs = list(joined.forward.multiply([x], hidden).split(joined.widths, 1))
+        else:
+            both = joined.forward.multiply([x])
+            hidden = both[:, width : width + sum(ranks)] * joined.scale
+            outputs = list(both[:, :width].split(joined.widths, 1))
+            for index, B, own in zip(joined.adapted, lora_B, hidden.split(ranks, 1), strict=True):
+                outputs[index] = as_function_output(add(matmul(own, B.T), outputs[index]))
+        ctx.save_for_backward(first, second, hidden, *adapters)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        joined, (first, second, hidden, *adapters) = ctx.joined, ctx.saved_tensors
+        lora_A, lora_B = adapters[: len(joined.adapted)], adapters[len(joined.adapted) :]
+        source, second_needed = ctx.make_input(first, second), ctx.needs_input_grad[3]
+        if not adapters:
+            return None, None, *source.backward(joined.backward.multiply(grads), second_needed)
+        ranks, adapted = [len(A) for A in lora_A], [grads[i] for i in joined.adapted]
+        if _widens(width := lora_A[0].shape[1], sum(joined.widths)):
+            both = joined.backward.multiply(grads)
+            grad_hidden = both[:, width : width + sum(ranks)] * joined.scale
+            grad_x = add(matmul(grad_hidden, cat(lora_A, 0)), both[:, :width])
+        else:
+            grad_hidden = cat([matmul(g, B) for g, B in zip(adapted, lora_B, strict=True)], 1) * joined.scale
+            grad_x = joined.backward.multiply(grads, grad_hidden)
+        grad_As = source.projection_gradient(grad_hidden).split(ranks)
+        grad_Bs = [matmul(g.T, own) for g, own in zip(adapted, hidden.split(ranks, 1), strict=True)]
+        return None, None, *source.backward(grad_x, second_needed), *grad_As, *grad_Bs
