@@ -215,7 +215,7 @@ def test_the_fastest_attention_that_is_present_is_named(
 ):
     assert flash_choice(capability, installed) == expected
     assert f"kernels: attention: {expected[0]};" in caplog.text and warnings_in(caplog) == []
-    assert ("pip install flash-attn-4" in caplog.text) == advised
+    assert ("a newer FlashAttention" in caplog.text) == advised
 
 
 @pytest.mark.parametrize(

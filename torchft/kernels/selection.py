@@ -23,7 +23,7 @@ from torchft.kernels.efficient_attention import efficient_attention
 from torchft.kernels.flash_cache import FlashCache
 from torchft.kernels.fused_adamw import fused_adamw
 from torchft.kernels.fused_block import FusedBlock
-from torchft.kernels.fused_experts import FusedExperts, GroupedMM, Groups, LoopedMM
+from torchft.kernels.fused_experts import FEW_EXPERTS, BatchedMM, FusedExperts, GroupedMM, Groups, LoopedMM
 from torchft.kernels.fused_loss import FusedLoss, chunk_rows
 from torchft.kernels.startup_check import Checks
 from torchft.model.attention import plain_attention
@@ -122,7 +122,9 @@ def select_kernels(
         names.pop(part, None)
     _, newer_gpus = FLASH_VERSIONS["FlashAttention 4"]
     if switch_flash and names["attention"] == "FlashAttention 2" and _capability(device) in newer_gpus:
-        logger.info("attention on long sequences would be faster on this GPU with: pip install flash-attn-4")
+        logger.info(
+            "attention would be faster on this GPU with a newer FlashAttention: see docs/installation.md"
+        )
     return Selection(kernels, adamw is not None, names)
 
 
@@ -146,8 +148,13 @@ def _check_attention(checks: Checks, name: str, kernel: AttentionKernel) -> str 
 
 
 def _expert_kernels(checks: Checks) -> dict[str, Callable[[Tensor], Groups]]:
-    has_grouped = checks.device.type == "cuda" and checks.dtype == torch.bfloat16
-    return {"grouped": GroupedMM, "looped": LoopedMM} if has_grouped else {"looped": LoopedMM}
+    on_gpu = checks.device.type == "cuda"
+    kernels: dict[str, Callable[[Tensor], Groups]] = {}
+    if on_gpu and checks.dtype == torch.bfloat16:
+        kernels["grouped"] = GroupedMM
+    if on_gpu and checks.args.n_experts > FEW_EXPERTS:
+        kernels["batched"] = BatchedMM
+    return kernels | {"looped": LoopedMM}
 
 
 def _check_experts(checks: Checks, name: str, groups: Callable[[Tensor], Groups]) -> str | None:
