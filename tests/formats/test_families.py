@@ -83,6 +83,7 @@ def test_public_configs_have_transformers_parameters(public_data, tmp_path):
         (of("phi3") | MIXED, "every layer has the window"),
         (of("mixtral") | {"num_experts_per_tok": 9}, "more than its 8 experts"),
         (of("qwen3_moe") | {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
+        ({"use_qk_norm": True}, "use_qk_norm = True.*for llama"),
         ({"embedding_multiplier": 12.0}, "embedding_multiplier = 12.0.*for llama"),
         ({"an_option_from_the_future": "on"}, "an_option_from_the_future"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
@@ -100,6 +101,12 @@ def test_public_configs_have_transformers_parameters(public_data, tmp_path):
 def test_what_is_not_implemented_is_refused_by_name(source_with, changes, named):
     with pytest.raises(ModelError, match=named):
         source_with(**changes)
+
+
+def test_keys_that_say_what_the_family_does_anyway_are_accepted(source_with):
+    qwen3_coder = {"use_qk_norm": True, "qkv_bias": False, "shared_expert_intermediate_size": 0}
+    assert source_with(**of("qwen3_moe"), **qwen3_coder).args == source_with(**of("qwen3_moe")).args
+    assert source_with(**QWEN, qkv_bias=True, num_nextn_predict_layers=0).args == source_with(**QWEN).args
 
 
 def shape(vocab, dim, ffn_dim, layers, heads, kv_heads, **others):

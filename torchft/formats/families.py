@@ -201,7 +201,14 @@ _HARMLESS = re.compile(
 )
 _VISION = re.compile(r"text_config|vision_\w+|mm_\w+|\w*projector_\w+|spatial_merge_size|initializer_range")
 # Keys that are harmless at one value.
-_NEUTRAL = {"partial_rotary_factor": 1, "full_attn_mod": 1, "interpolate_factor": 1, "is_decoder": True}
+_NEUTRAL: dict[str, Any] = {
+    **dict.fromkeys(("partial_rotary_factor", "full_attn_mod", "interpolate_factor"), 1),
+    **dict.fromkeys(("moe_layer_freq", "routed_scaling_factor"), 1),
+    "is_decoder": True,
+    "position_embedding_type": "rope",
+}
+# Keys that give the amount of a part, so that at 0 the model has none.
+_AMOUNT = re.compile(r"(n|num)_\w+|\w+_(size|layers)|\w*dropout\w*")
 _DROPOUTS = ("attention_dropout", "resid_pdrop", "embd_pdrop", "router_jitter_noise")
 
 
@@ -268,7 +275,7 @@ def args_from_config(values: dict[str, Any], file: Path, *, strict: bool = True)
         unknown |= {
             key: value for key, value in values.items() if not (_VISION.fullmatch(key) or key in known)
         }
-    _check_other_keys(unknown, text, file, strict)
+    _check_other_keys(unknown, text, args, file, strict)
     return args
 
 
@@ -338,8 +345,10 @@ def _windows(family: Family, config: _Config, file: Path) -> dict[str, Any]:
     return {"sliding_window": window, "sliding_layers": tuple(sliding)} if sliding else {}
 
 
-def _check_other_keys(others: dict[str, Any], text: dict[str, Any], file: Path, strict: bool) -> None:
-    """Refuse a key that nothing has read, unless it is turned off or known to be harmless."""
+def _check_other_keys(
+    others: dict[str, Any], text: dict[str, Any], args: ModelArgs, file: Path, strict: bool
+) -> None:
+    """Refuse a key that nothing has read, unless it is off, harmless, or says what the model does anyway."""
     name, refused = text["model_type"], []
     activation = FAMILIES[name].defaults.get("hidden_act", "silu")
     for key in "hidden_act", "hidden_activation":
@@ -348,8 +357,11 @@ def _check_other_keys(others: dict[str, Any], text: dict[str, Any], file: Path, 
                 f"{file} sets {key} = {text[key]!r}; for {name}, torchft implements {activation!r}"
             )
     neutral = _NEUTRAL | {"hidden_act": activation, "hidden_activation": activation}
+    neutral |= dict.fromkeys(("use_qk_norm", "qk_norm", "qk_layernorm"), args.qk_norm)
+    neutral |= dict.fromkeys(("qkv_bias", "use_qkv_bias", "attention_qkv_bias"), args.qkv_bias)
     for key, value in others.items():
         is_off = value is False or value in (None, [], {}) or value == neutral.get(key)
+        is_off = is_off or (value == 0 and _AMOUNT.fullmatch(key) is not None)
         # Llamas that were converted from Mistrals have kept a window, which no reader of a Llama applies.
         if is_off or _HARMLESS.fullmatch(key) or (name, key) == ("llama", "sliding_window"):
             continue
