@@ -3,6 +3,8 @@
 import datetime
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,6 +15,7 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from torchft.errors import BadRecordError, ConfigError, DataError
+from torchft.tokenizer.template_limits import LimitError, bound_operators, budget, check_length, with_limits
 
 Message = dict[str, Any]
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -29,17 +32,12 @@ class ChatTemplate:
             day = datetime.date.fromisoformat(date) if date else datetime.date.today()
         except ValueError as error:
             raise ConfigError(f"data.template_date = {date!r} is not a date: {error}") from None
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-        sandbox.filters["tojson"] = _to_json
+        sandbox = _make_sandbox()
         sandbox.globals |= {"documents": None} | variables
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: day.strftime(form)}
-        try:
-            self._template = sandbox.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise DataError(
-                f"the chat template is not valid Jinja, at line {error.lineno}: {error}"
-            ) from None
-        # What it may read: `words` of a turn or a record, and `names` of its arguments.
+        with _compiling():
+            self._template = sandbox.from_string(with_limits(sandbox.parse(source)))
+        # The keys that it may read of a turn or a record.
         self.words = set(re.findall(r"""(?<=[.'"])\w+|\bdocuments\b""", source))
         self.names = set(re.findall(r"\w+", source))
         # A plain dict: Jinja copies its chain of globals, slowly, at every rendering.
@@ -53,14 +51,41 @@ class ChatTemplate:
         prompt: bool = False,
         arguments: dict[str, Any] | None = None,
     ) -> str:
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        pieces, length = [], 0
         try:
-            return self._template.render(
-                arguments or {}, messages=messages, tools=tools, add_generation_prompt=prompt
-            )
+            for piece in self._template.generate((arguments or {}) | given | budget(len(messages))):
+                pieces.append(piece)
+                length += len(piece)
+                check_length(length)
+            return "".join(pieces)
+        except LimitError as error:
+            raise DataError(f"the chat template {error}: set model.chat_template to another") from None
         except SecurityError as error:
             raise DataError(f"the chat template does what the sandbox forbids: {error}") from None
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRecordError(f"the chat template refuses this conversation: {error}") from None
+
+
+def _make_sandbox() -> ImmutableSandboxedEnvironment:
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+    sandbox.filters["tojson"] = _to_json
+    bound_operators(sandbox)
+    return sandbox
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """Turn the ways in which compiling a template fails into our error."""
+    try:
+        yield
+    except jinja2.TemplateSyntaxError as error:
+        raise DataError(f"the chat template is not valid Jinja, at line {error.lineno}: {error}") from None
+    except (RecursionError, SyntaxError, MemoryError, ValueError) as error:  # Python's own limits
+        raise DataError(
+            f"the chat template is too deeply nested or too large to compile ({error}): "
+            "set model.chat_template to a simpler one"
+        ) from None
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
