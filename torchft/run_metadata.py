@@ -88,6 +88,7 @@ class RunMetadata(_Stored):
 def _as_of_today(values: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     """The stored config as this version reads it, with paths that follow a project that has moved."""
     config = without_unread_keys(values["config"])
+    config["model"].setdefault("tokenizer_version", 1)  # version 0.1.0 had no such key
     old_run, new_run = config["run"]["dir"], str(checkpoint.path.absolute().parent.parent)
     return {
         "config": after_move(config, INPUT_PATH_KEYS, old_run, new_run),

@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 
 import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from torch.distributed.tensor import DTensor
 
 from tests.support.models import write_tiny_model
@@ -52,12 +53,32 @@ KINDS = {
     "adamw8bit": (1, SMALL | {"optimizer.name": "adamw8bit"}),
     "best": (1, SMALL | {"data.eval": "held_out.jsonl", "eval.every_steps": 1, "optimizer.lr": 1.5}),
     "mirror": (1, SMALL | {"checkpoint.mirror": "mirror", "run.dir": "mirrored"}),
+    "olmo2-split-as-gpt2": (1, SMALL | {"model.source": "olmo2", "model.init": "random"}),
 }
 
 
 def write_model(folder):
     shape = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "tie_word_embeddings": True}
     write_tiny_model(folder / "model", num_attention_heads=2, num_key_value_heads=1, **shape)
+
+
+def write_olmo2(folder):
+    """As in OLMo 2's real files, the class that is named splits words otherwise than tokenizer.json."""
+    words = pre_tokenizers.Split(Regex(r"\p{L}+|\p{N}|[^\p{L}\p{N}]"), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "10", "12", "14"]
+    backend = Tokenizer(models.BPE({t: i for i, t in enumerate(tokens)}, [("1", digit) for digit in "024"]))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([words, to_bytes]), decoders.ByteLevel()
+    backend.add_special_tokens(["<|end|>"])
+    shape = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    files = {
+        "config.json": json.dumps({"model_type": "olmo2", "vocab_size": 260, **shape}),
+        "tokenizer.json": backend.to_str(),
+        "tokenizer_config.json": json.dumps({"tokenizer_class": "GPT2Tokenizer", "eos_token": "<|end|>"}),
+    }
+    (folder / "olmo2").mkdir(exist_ok=True)
+    for name, text in files.items():
+        (folder / "olmo2" / name).write_text(text, encoding="utf-8")
 
 
 def write_data(folder):
@@ -117,6 +138,7 @@ if __name__ == "__main__":
     target = Path(sys.argv[1]).absolute()
     if not (target / "model").exists():
         write_model(target)
+    write_olmo2(target)
     write_data(target)
     os.chdir(target)  # where the paths in KINDS start
     for name in sys.argv[2:] or KINDS:

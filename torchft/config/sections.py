@@ -101,6 +101,8 @@ class ModelConfig(Section):
     """The hub branch, tag or commit. It is pinned to a commit when the run starts."""
     tokenizer: Text | None = None
     """A hub name, folder or file to take the tokenizer from. Default: the source."""
+    tokenizer_version: Annotated[int, Field(ge=1, le=2)] = 2
+    """2 reads the tokenizer's files as transformers does. A run that began with torchft 0.1 keeps 1."""
     chat_template: Text | None = None
     """A .jinja file to use in place of the tokenizer's chat template."""
     template_args: dict[Text, JsonValue] = {}

@@ -110,7 +110,7 @@ class Chat:
         if tools and any(tool["function"]["name"] not in text for tool in tools):
             raise BadRecordError(f"the chat template would drop some of its tools: {OTHER_TEMPLATE}")
         if chat.template_args:
-            unread = chat.template_args.keys() - template.names
+            unread = chat.template_args.keys() - template.arguments
             notes.update(f"{UNREAD}the key {key} of chat_template_kwargs" for key in unread)
         if not all(reply.has_reasoning for reply in replies):
             notes.add("abridged")

@@ -5,9 +5,11 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import meta
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
@@ -18,6 +20,7 @@ from torchft.errors import BadRecordError, ConfigError, DataError
 from torchft.tokenizer.template_limits import LimitError, bound_operators, budget, check_length, with_limits
 
 Message = dict[str, Any]
+_GIVEN = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset(["first", "last", "index", "index0"])
 
@@ -37,11 +40,16 @@ class ChatTemplate:
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: day.strftime(form)}
         with _compiling():
             self._template = sandbox.from_string(with_limits(sandbox.parse(source)))
+        self._source = source
         # The keys that it may read of a turn or a record.
         self.words = set(re.findall(r"""(?<=[.'"])\w+|\bdocuments\b""", source))
-        self.names = set(re.findall(r"\w+", source))
         # A plain dict: Jinja copies its chain of globals, slowly, at every rendering.
         self._template.globals = dict(self._template.globals)
+
+    @cached_property
+    def arguments(self) -> set[str]:
+        """The variables that model.template_args or a record's chat_template_kwargs can set."""
+        return arguments_of(self._source)
 
     def render(
         self,
@@ -65,6 +73,12 @@ class ChatTemplate:
             raise DataError(f"the chat template does what the sandbox forbids: {error}") from None
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRecordError(f"the chat template refuses this conversation: {error}") from None
+
+
+def arguments_of(source: str) -> set[str]:
+    """The variables that a template reads, apart from the chat itself and the functions that it is given."""
+    with _compiling():
+        return meta.find_undeclared_variables(_make_sandbox().parse(source)) - _GIVEN
 
 
 def _make_sandbox() -> ImmutableSandboxedEnvironment:

@@ -16,7 +16,7 @@ from typing import Any
 import tokenizers
 
 from torchft.tokenizer.tokenizer import Tokenizer
-from torchft.tokenizer.vocabularies import LLAMA3_WORDS
+from torchft.tokenizer.vocabularies import LLAMA3_WORDS, QWEN_WORDS
 
 Span = tuple[int, int]
 
@@ -29,7 +29,7 @@ _ID_SIZE = array("I").itemsize
 # A word ends where a space follows anything but white space.
 _WORD = re.compile(r".[^ ]*(?:(?<=[\s▁]) [^ ]*)*", re.DOTALL)
 # Llama 3's and Qwen's. No match of these, or of ByteLevel's own pattern, reaches over a word's end.
-_KNOWN_PATTERNS = (LLAMA3_WORDS, LLAMA3_WORDS.replace(r"\p{N}{1,3}", r"\p{N}"))
+_KNOWN_PATTERNS = (LLAMA3_WORDS, QWEN_WORDS)
 _LONGEST_WORD = 2**20
 _CHARACTERS_KEPT = 2**21
 _LONGEST_RECENT = 2**16
@@ -64,10 +64,14 @@ class TextEncoder:
         self._fence = re.compile(fences)
         self._words = WordCache(tokenizer.backend, self._encode_word)
 
+    def keep(self, text: str) -> str:
+        """`text` as `encode` takes it, with its spellings left to be tokens."""
+        return text.replace(_MARK, _MARK + _BREAK)  # or a user's own could start a break
+
     def escape(self, value: Any) -> Any:
         """`value`, with every reserved spelling in its strings and keys broken."""
         if isinstance(value, str):
-            text = value.replace(_MARK, _MARK + _BREAK)  # or a user's own could start a break
+            text = self.keep(value)
             if self._reserved.search(text):
                 return self._start_of_reserved.sub(rf"\g<0>{_BREAK}", text)
             return text
@@ -190,7 +194,9 @@ def words_stand_alone(backend: tokenizers.Tokenizer) -> bool:
         case [{"type": "Digits"}, {"type": "ByteLevel", "use_regex": True, "add_prefix_space": False}]:
             return True
         case [
-            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            # OLMo's keeps only the matches. That is the same, since a known pattern matches every character.
+            | {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True},
             {"type": "ByteLevel", "use_regex": False, "add_prefix_space": False},
         ]:
             return pattern in _KNOWN_PATTERNS

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+import os
 import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +18,10 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from torchft.config.sections import ModelConfig
 from torchft.errors import DataError
+from torchft.tokenizer.classes import apply_class, apply_class_as_version_1
 from torchft.tokenizer.vocabularies import SAMPLE_TEXT, Settings, is_sentencepiece, read_vocabulary
+
+logger = logging.getLogger(__name__)
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _MARKER = re.compile(r"<\|\w+\|>")
@@ -81,8 +86,9 @@ class Tokenizer:
         facts = json.dumps([self.templates, self.template_tokens, self.template_args, self.user_tokens])
         return hashlib.sha256((facts + self.backend.to_str()).encode()).hexdigest()
 
-    def save(self, folder: Path, eos_token: str | None = None) -> None:
+    def save(self, folder: str | os.PathLike[str], eos_token: str | None = None) -> None:
         """Write the source's Hugging Face files and settings, as training left them."""
+        folder = Path(folder)
         tokens = self.template_tokens | ({"eos_token": eos_token} if eos_token else {})
         replaced = {name: text for name, text in self.template_tokens.items() if tokens[name] != text}
         templates = {
@@ -102,9 +108,11 @@ class Tokenizer:
             "special_tokens_map.json": _as_json(special),
             "added_tokens.json": _as_json({t.content: id_ for id_, t in added if t.content not in own}),
         }
-        if list(templates) == ["default"]:
-            repeats["chat_template.jinja"] = templates["default"]
+        if "default" in templates:
+            repeats["chat_template.json"] = _as_json({"chat_template": templates["default"]})
         files |= {name: text for name, text in repeats.items() if self.file.with_name(name).is_file()}
+        if list(templates) == ["default"]:  # a processor does not look in tokenizer_config.json
+            files["chat_template.jinja"] = templates["default"]
 
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
@@ -151,14 +159,50 @@ class Tokenizer:
 def load_tokenizer(path: Path, model: ModelConfig) -> Tokenizer:
     """The tokenizer in a folder or a file, with model.chat_template and model.add_tokens applied."""
     file = _find_file(path)
-    settings = _read_settings(file.with_name("special_tokens_map.json"))
-    settings |= _read_settings(file.with_name("tokenizer_config.json"))
+    tokenizer = _read_tokenizer(file, model)
+    if model.tokenizer_version == 1:
+        _tell_what_changed(tokenizer, model)
+    return tokenizer
+
+
+def _tell_what_changed(kept: Tokenizer, model: ModelConfig) -> None:
+    """Say how the tokenizer that an older run keeps differs from the one that a new run would get."""
+    current = _read_tokenizer(kept.file, model.model_copy(update={"tokenizer_version": 2}))
+    is_same = {
+        "splits words": _sample_split(kept) == _sample_split(current),
+        "names special tokens": (kept.bos_id, kept.eos_id) == (current.bos_id, current.eos_id),
+        "finds the chat template": kept.templates == current.templates,
+    }
+    if changes := [what for what, same in is_same.items() if not same]:
+        logger.warning(
+            f"this run reads {kept.file} as torchft 0.1 did (model.tokenizer_version = 1), which "
+            f"{' and '.join(changes)} differently from transformers. The run and its exports keep the "
+            "tokenizer that it was trained with. A new run gets the model's own ids"
+        )
+
+
+def _sample_split(tokenizer: Tokenizer) -> tuple[list[int], list[str]]:
+    """The ids and the words of a sample. The words tell two rules apart even on a small vocabulary."""
+    backend, text = tokenizer.backend, SAMPLE_TEXT + tokenizer.named_tokens.get("eos_token", "") + "Then."
+    splits_words = backend.pre_tokenizer is not None and not getattr(backend.model, "byte_fallback", False)
+    words = backend.pre_tokenizer.pre_tokenize_str(text) if splits_words else []
+    return tokenizer.encode(text), [word for word, _ in words]
+
+
+def _read_tokenizer(file: Path, model: ModelConfig) -> Tokenizer:
+    is_current = model.tokenizer_version > 1
+    named = _read_settings(file.with_name("special_tokens_map.json"))
+    settings = _read_settings(file.with_name("tokenizer_config.json"))
+    # As in transformers, the map wins over a config of the old form, which does not list its added tokens.
+    map_wins = is_current and "added_tokens_decoder" not in settings
+    settings = settings | named if map_wins else named | settings
     if str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
         settings.setdefault("padding_side", "left")  # that class's default
-    if _read_settings(file.with_name("config.json")).get("model_type") == "mistral":
-        settings.pop("tokenizer_class", None)  # as transformers does, which then follows tokenizer.json
+    config = _read_settings(file.with_name("config.json"))
     try:
         backend, implied = read_vocabulary(file, settings)
+        if file.suffix == ".json":
+            implied = (apply_class if is_current else apply_class_as_version_1)(backend, settings, config)
         settings = implied | settings
         _add_configured_tokens(backend, settings)
     except Exception as error:  # tokenizers raises plain Exceptions
@@ -242,6 +286,9 @@ def _find_templates(folder: Path, settings: Settings, model: ModelConfig) -> dic
     if files:
         return {name: _read_text(file) for name, file in files.items()}
     templates = settings.get("chat_template") or {}
+    if model.tokenizer_version > 1:  # a model that also reads images may have only its processor's
+        for name in "chat_template.json", "processor_config.json":
+            templates = templates or _read_settings(folder / name).get("chat_template") or {}
     if isinstance(templates, list):
         return {entry["name"]: entry["template"] for entry in templates}
     return templates if isinstance(templates, dict) else {"default": templates}

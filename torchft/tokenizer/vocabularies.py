@@ -18,6 +18,7 @@ LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN_WORDS = LLAMA3_WORDS.replace(r"\p{N}{1,3}", r"\p{N}")
 # The ranks file does not hold them. These are the names in Llama 3.1's tokenizer.json.
 _LLAMA3_SPECIALS = [
     "begin_of_text",
@@ -38,7 +39,7 @@ _LLAMA3_SPECIALS = [
 def read_vocabulary(file: Path, settings: Settings) -> tuple[tokenizers.Tokenizer, Settings]:
     """The backend, and the settings that the file itself implies, such as its special tokens."""
     if file.suffix == ".json":
-        return _from_json(file, settings), {}
+        return _from_json(file), {}
     content = file.read_bytes()
     return _from_sentencepiece(content, settings) if is_sentencepiece(content) else _from_ranks(content)
 
@@ -48,19 +49,10 @@ def is_sentencepiece(content: bytes) -> bool:
     return content.startswith(b"\n")
 
 
-def _from_json(file: Path, settings: Settings) -> tokenizers.Tokenizer:
+def _from_json(file: Path) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
     backend.no_truncation()
     backend.no_padding()
-    # For these classes transformers splits words in the class's way, whatever the file says.
-    kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
-    if kind == "GPT2Tokenizer":
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(
-            add_prefix_space=bool(settings.get("add_prefix_space"))
-        )
-    elif kind == "LlamaTokenizer" and getattr(backend.model, "byte_fallback", False):
-        _mark_spaces(backend, settings)
     return backend
 
 
@@ -82,10 +74,10 @@ def _from_sentencepiece(content: bytes, settings: Settings) -> tuple[tokenizers.
             byte_fallback=True,
         )
     )
-    _mark_spaces(backend, {})
+    mark_spaces(backend, {})
     if backend.encode(SAMPLE_TEXT).ids != source.encode(SAMPLE_TEXT):
         raise ValueError("it is not a byte-fallback BPE model like Llama 2's; use the model's tokenizer.json")
-    _mark_spaces(backend, settings)
+    mark_spaces(backend, settings)
     backend.add_special_tokens([AddedToken(pieces[index], normalized=False) for index in specials])
     names = {"bos_token": source.bos_id(), "eos_token": source.eos_id(), "unk_token": source.unk_id()}
     implied = {name: pieces[index] for name, index in names.items() if index >= 0}
@@ -134,7 +126,7 @@ def _byte_letters() -> Mapping[int, int]:
     return {byte: 0x100 + index for index, byte in enumerate(invisible)}
 
 
-def _mark_spaces(backend: tokenizers.Tokenizer, settings: Settings) -> None:
+def mark_spaces(backend: tokenizers.Tokenizer, settings: Settings) -> None:
     """SentencePiece's spaces: each is a ▁, and the text gets one in front."""
     prefixed = settings.get("add_prefix_space") is not False
     scheme = "never" if not prefixed else "always" if settings.get("legacy") else "first"

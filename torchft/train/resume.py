@@ -36,6 +36,7 @@ _FIXED = {
     *("precision", "run.seed", "train.objective", "model.init", "model.quantize", "model.add_tokens"),
     *("adapter.rank", "adapter.alpha", "adapter.targets", "adapter.also_train", "data.shuffle"),
     *("adapter.rank_pattern", "adapter.alpha_pattern", "adapter.rslora", "adapter.dora", "optimizer.name"),
+    "model.tokenizer_version",
     "train.dpo_loss",  # a loss that had no reference could not get one
 }
 _OR_NEW_RUN = (
@@ -70,6 +71,8 @@ def inherit(config: Config, saved: RunMetadata) -> Config:
             pins += [f"kto.{key}" for key, _ in before.kto]
     if config.adapter and before.adapter and (config.adapter.init_from or config.checkpoint.init_from):
         pins += [f"adapter.{key}" for key, _ in before.adapter if key not in config.adapter.model_fields_set]
+    if not config.is_set("model.tokenizer_version"):
+        pins.append("model.tokenizer_version")
     # A branch may have moved on since.
     same_request = config.model.revision in (None, saved.base.asked_revision)
     if config.model.source == before.model.source and same_request:
