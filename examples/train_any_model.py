@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from torchft import Config, Trainer
 
@@ -53,5 +53,9 @@ with Trainer(config, model=lambda: AnyModel(source), handle_signals=True) as tra
         # All ranks take part, and rank 0 gets the whole weights.
         weights = get_model_state_dict(lm, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
         if trainer.rank == 0:
+            # The model must stop at the end of a turn, and be served with the template that it has learned.
+            own = lm.generation_config.eos_token_id
+            stops = [*trainer.stop_ids, *(own if isinstance(own, list) else [own])]
+            lm.generation_config.eos_token_id = [id_ for id_ in dict.fromkeys(stops) if id_ is not None]
             lm.save_pretrained(out, state_dict=weights)
-            AutoTokenizer.from_pretrained(source).save_pretrained(out)
+            trainer.tokenizer.save(out)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.support.data import open_tokenizer
 from tests.support.families import RECORDS, SEQUENCES, numbers_of, plain_loop, run_config, write_family
 from tests.support.ranks import run_ranks
 from tests.support.reference import difference, reference_model
@@ -15,6 +16,8 @@ from tests.support.runs import assert_same_run, logged, saved_tensors, tiny_conf
 from torchft import ConfigError, ModelError, Trainer, UserError, export, load_model
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_any_model.py"
+TEMPLATE = "{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}<|endoftext|>{% endfor %}"
+TEMPLATE += "{{ '<assistant>' if add_generation_prompt }}"
 QWEN35 = {"model_type": "qwen3_5_text", "head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
 QWEN35 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
@@ -173,9 +176,9 @@ def test_the_example_follows_transformers_on_two_ranks_and_saves_the_model(tmp_p
     assert len(EXAMPLE.read_text().splitlines()) < 80
     source, data = write_family(tmp_path / "source", settings), tmp_path / "data.jsonl"
     data.write_text("".join(f'{{"input_ids": {record["input_ids"]}}}\n' for record in RECORDS))
-    config = run_config(
-        run := tmp_path / "runs" / "my", source, {"data.train": str(data), "optimizer.lr": 1e-3}
-    )
+    (tmp_path / "my.jinja").write_text(TEMPLATE)
+    keys = {"data.train": str(data), "optimizer.lr": 1e-3, "model.chat_template": str(tmp_path / "my.jinja")}
+    config = run_config(run := tmp_path / "runs" / "my", source, keys)
     with pytest.raises(ModelError, match=r"train_any_model\.py"):
         Trainer(config)
     (tmp_path / "my.toml").write_text(config.to_toml())
@@ -191,3 +194,6 @@ def test_the_example_follows_transformers_on_two_ranks_and_saves_the_model(tmp_p
     assert logged(run, "grad_norm") == pytest.approx(expected[1::2], rel=1e-4)
     saved = reference_model(tmp_path / "out")
     assert difference(saved, reference) < 1e-3 < 0.1 * difference(saved, reference_model(source))
+    tokenizer = open_tokenizer(tmp_path / "out")
+    assert tokenizer.templates == {"default": TEMPLATE}
+    assert saved.generation_config.eos_token_id[:1] == tokenizer.encode("<|endoftext|>")

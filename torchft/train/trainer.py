@@ -28,6 +28,7 @@ from torchft.pretrained.replies import Options, Prompts, read_prompts
 from torchft.pretrained.saved_model import open_saved
 from torchft.pretrained.transforms import WatchedWeights
 from torchft.run_dir import State
+from torchft.tokenizer.chat_masks import Chat
 from torchft.train.build import Records, Run
 from torchft.train.callbacks import check_callbacks
 from torchft.train.custom_run import CustomRun
@@ -107,6 +108,11 @@ class Trainer:
     def step(self) -> int:
         """How many steps the run has taken."""
         return self._run.progress.step
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a turn in the run's chat template, and EOS."""
+        return Chat(self.tokenizer, self.config.data.template_date).stop_ids
 
     @property
     def stop_requested(self) -> bool:
