@@ -67,7 +67,7 @@ def keeps_base_whole(policy: DtypePolicy, mesh: Mesh, offload: bool) -> bool:
 
 def has_flat_adapter(model: Llama | CustomModel, groups: Groups) -> bool:
     """Whether a `FlatAdapter` takes FSDP's place: nothing is sharded, and no embedding or head trains."""
-    if not isinstance(model, Llama) or groups.blocks:
+    if not isinstance(model, Llama) or groups.blocks or not groups.root:  # a frozen model has no adapter
         return False
     return not (model.model.embed_tokens.weight.requires_grad or model.lm_head.weight.requires_grad)
 
