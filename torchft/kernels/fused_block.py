@@ -101,7 +101,7 @@ class FusedBlock:
 
     def _projections(self, layers: list[Linear], x: Tensor, context: Context) -> Projections:
         if self.join_weights and can_join(layers):
-            return join(layers)
+            return join(layers, self.compiled)
         return [Layer.of(linear, len(x), context.seed) for linear in layers]
 
     def _run(self, function: Callable, inputs: list, layers: list[Projections], *others: Any) -> Any:

@@ -21,6 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchft.kernels.compile import call_compiled
 from torchft.kernels.fused_linear import TILE, Input, as_function_output, cat
 from torchft.kernels.matmul import add, float8_matmul, matmul
 from torchft.model import float8
@@ -104,7 +105,7 @@ def _widens(inputs: int, outputs: int) -> bool:
     return outputs > inputs
 
 
-def join(layers: Sequence[Linear]) -> Joined:
+def join(layers: Sequence[Linear], compiled: bool = False) -> Joined:
     """Bring the layers' joined matrix up to date with their weights. The first call makes it."""
     widths = [layer.out_features for layer in layers]
     adapted = [index for index, layer in enumerate(layers) if layer.lora_A is not None]
@@ -116,7 +117,7 @@ def join(layers: Sequence[Linear]) -> Joined:
         matrix = _MATRICES[layers[0]]
         matrix.follow([layer.weight for layer in layers])
         if adapted:
-            matrix.write_margin(lora_A, lora_B, [sum(widths[:index]) for index in adapted])
+            matrix.write_margin(lora_A, lora_B, [sum(widths[:index]) for index in adapted], compiled)
     biases: Any = [layer.bias for layer in layers]
     scale = layers[adapted[0]].lora_scale if adapted else 0.0
     return Joined(matrix.forward, matrix.backward, widths, biases, adapted, lora_A, lora_B, scale)
@@ -142,7 +143,9 @@ class _Matrix:
             weight.data = view.copy_(weight)
         self._addresses = [weight.data_ptr() for weight in weights]
 
-    def write_margin(self, lora_A: list[Tensor], lora_B: list[Tensor], starts: list[int]) -> None:
+    def write_margin(
+        self, lora_A: list[Tensor], lora_B: list[Tensor], starts: list[int], compiled: bool
+    ) -> None:
         if _widens(self._inputs, self._outputs):
             _place_on_diagonal(self._values[:, self._inputs :], lora_B, starts)
         else:
@@ -186,7 +189,9 @@ class _Float8Matrix:
             operand.scales[: len(matrix)] = scales
         self._rounded_from = state
 
-    def write_margin(self, lora_A: list[Tensor], lora_B: list[Tensor], starts: list[int]) -> None:
+    def write_margin(
+        self, lora_A: list[Tensor], lora_B: list[Tensor], starts: list[int], compiled: bool
+    ) -> None:
         if _widens(self._inputs, self._outputs):
             margin = lora_B[0].new_zeros(self._outputs, self._margin)
             _place_on_diagonal(margin, lora_B, starts)
@@ -196,12 +201,25 @@ class _Float8Matrix:
             margin = F.pad(stacked.T, (0, self._margin - len(stacked)))
             beside, below = self._by_columns, self._by_rows
         assert beside.scales is not None and beside.margin_scale is not None and below.scales is not None
-        # As more rows, it has scales of its own.
-        below.values[-self._margin :], below.scales[-self._margin :] = float8.quantize(margin.T)
-        # As more columns, it shares the frozen rows' scales, and what it is multiplied by makes up for that.
-        relative = float8.quantize((margin / beside.scales).view(1, -1))
-        beside.values[:, -self._margin :] = relative.values.view_as(margin)
-        beside.margin_scale.copy_(relative.scales[0, 0])
+        operands = margin.contiguous(), beside.scales
+        if compiled:
+            as_rows, as_columns = call_compiled(_round_margin, *operands, varying=())
+        else:
+            as_rows, as_columns = _round_margin(*operands)
+        below.values[-self._margin :], below.scales[-self._margin :] = as_rows
+        beside.values[:, -self._margin :] = as_columns.values
+        beside.margin_scale.copy_(as_columns.scales)
+
+
+def _round_margin(margin: Tensor, row_scales: Tensor) -> tuple[float8.Rows, float8.Rows]:
+    """Round a margin, [frozen rows, margin], for the direction in which it adds rows and for the other.
+
+    As more rows it has scales of its own. As more columns it shares the frozen rows' scales, and is divided
+    by one number more to fit them. `Operand.multiply` multiplies its input by that number.
+    """
+    relative = margin / row_scales
+    scale = float8.row_scales(relative).amax()
+    return float8.quantize(margin.T), float8.quantize(relative, scale)
 
 
 # By the first of the joined layers.
