@@ -6,7 +6,6 @@ python -m benchmarks.planner [VARIANT...]
 import argparse
 import json
 import random
-import string
 import tempfile
 from itertools import product
 from pathlib import Path
@@ -66,9 +65,8 @@ def small_config(folder, shape, overrides):
 
 def full_length_records(config):
     """The planner's worst case: every sequence at the limit, and every token supervised."""
-    letters = random.Random(0).choices
-    texts = ("".join(letters(string.ascii_letters, k=config.data.max_seq_len)) for _ in range(16))
-    return [{"prompt": "?", "completion": text} for text in texts]
+    draw = random.Random(0).choices
+    return [{"input_ids": draw(range(256), k=config.data.max_seq_len)} for _ in range(16)]
 
 
 def estimate(config, ranks):

@@ -16,6 +16,7 @@ _PATHS = {
     "foreach_mul_": "torch:_foreach_mul_",
     "foreach_norm": "torch:_foreach_norm",
     "has_global_hooks": "torch.nn.modules.module:_has_any_global_hook",
+    "set_allocator_settings": "torch:_C._accelerator_setAllocatorSettings",
 }
 
 

@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     refuse_unfit_policy(policy, model, support)
     teacher = open_teacher(config.distill)[1] if config.distill.teacher else None
     job = Job(config, model, policy, args.gpus, "cuda", config.data.max_seq_len, device_bytes)
-    plan = Plan.of(replace(job, shared_prefix=args.shared_prefix, teacher=teacher))
+    plan = Plan.of(replace(job, shared_prefix=args.shared_prefix, teacher=teacher, capability=gpu.capability))
     # The data sheets' rates are for 16 bits.
     is_timed = plan.fits and policy.compute.itemsize == 2
     facts = _facts(plan) | (_time(plan, gpu.tflops) if args.gpu and is_timed else {})
@@ -165,7 +165,7 @@ def _show(plan: "Plan", facts: dict[str, Any]) -> None:
     columns = [Column("at the peak", size["peak_bytes"], justify="right"), Column("at most", justify="right")]
     table = Table(Column("per GPU", "total"), *columns, box=box.SIMPLE, show_footer=True)
     for part, at_peak in facts["at_peak"].items():
-        if part not in ("kv_cache", "frozen_model") or facts["at_most"][part]:
+        if part not in ("kv_cache", "frozen_model", "nccl_buffers") or facts["at_most"][part]:
             table.add_row(part.replace("_", " "), format_size(at_peak), format_size(facts["at_most"][part]))
     Console().print(table)
     print(f"checkpoint: {size['checkpoint_bytes']}; the run directory: up to {size['disk_bytes']}")
@@ -186,5 +186,5 @@ def _show(plan: "Plan", facts: dict[str, Any]) -> None:
             + ". Sampling and a teacher's pass come on top"
             * bool(job.config.samples or job.teacher)
         )
-    share = f"{size['peak_bytes']} of the {format_size(FITS * plan.job.device_bytes)} that tensors may take"
+    share = f"{size['peak_bytes']} of the {format_size(FITS * plan.job.device_bytes)} that a plan may take"
     print(f"It fits: {share}." if plan.fits else f"It does not fit: {share}.\n{plan.advice}")

@@ -12,6 +12,10 @@ import torch
 
 from torchft.distributed.driver import check_kernels_exist, refuse_unusable_gpus
 from torchft.errors import UserError
+from torchft.torch_private import set_allocator_settings
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_PROBE_BYTES = 2**24
 
 
 class Gpu(NamedTuple):
@@ -67,6 +71,27 @@ def claim_device() -> torch.device:
     torch.cuda.set_device(index)
     check_kernels_exist(index)
     return torch.device("cuda", index)
+
+
+def compute_capability(device: torch.device) -> tuple[int, int]:
+    """A GPU's, in NVIDIA's numbering. Any other device counts as Ampere: it has bf16, and nothing later."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return torch.cuda.get_device_capability(device) if is_nvidia else (8, 0)
+
+
+def use_expandable_segments(device: torch.device) -> None:
+    """Let torch's allocator grow one range of addresses, unless the user has chosen its settings.
+
+    Micro-batches differ in length, so blocks of a fixed size would each suit only some of them. The allocator
+    would come to reserve far more than the tensors take, by an amount that no plan can foresee.
+    """
+    if device.type != "cuda" or torch.version.hip or any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
+        return
+    set_allocator_settings("expandable_segments:True")
+    try:
+        torch.empty(_PROBE_BYTES, dtype=torch.uint8, device=device)
+    except RuntimeError:  # some virtual GPUs cannot map memory
+        set_allocator_settings("expandable_segments:False")
 
 
 def peak_flops(device: torch.device, compute: torch.dtype) -> float | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import Protocol, cast
 
+import torch
 from torch import nn
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
@@ -63,6 +64,12 @@ def fsdp_groups(
 def keeps_base_whole(policy: DtypePolicy, mesh: Mesh, offload: bool) -> bool:
     """Whether frozen weights stay outside FSDP: with nothing to gather, it would only keep a second copy."""
     return mesh.shard == 1 and not offload and policy.frozen == policy.compute
+
+
+def reduce_dtype(policy: DtypePolicy, mesh: Mesh, reduce_once: bool) -> torch.dtype:
+    """The dtype of FSDP's buffers for gradients. Where nothing is summed in them, a wider one is no use."""
+    nothing_is_summed = mesh.size == 1 and not reduce_once
+    return policy.trainable if nothing_is_summed and policy.trainable == policy.compute else policy.reduce
 
 
 def has_flat_adapter(model: Llama | CustomModel, groups: Groups) -> bool:
@@ -150,7 +157,7 @@ def parallelize(
 
     on_gpu, reshard = world.device.type == "cuda", bool(config.reshard_after_forward)
     groups = fsdp_groups(model, policy, world.mesh, config.cpu_offload, reshard, host_embedding)
-    packed = packed_weights(model)
+    packed, reduced_as = packed_weights(model), reduce_dtype(policy, world.mesh, reduce_once)
     offload = CPUOffloadPolicy(pin_memory=on_gpu) if config.cpu_offload else OffloadPolicy()
 
     def store(weights: Weights) -> None:
@@ -166,7 +173,7 @@ def parallelize(
             module,
             mesh=world.device_mesh,
             reshard_after_forward=reshard,
-            mp_policy=MixedPrecisionPolicy(gathered_as, policy.reduce, cast_forward_inputs=False),
+            mp_policy=MixedPrecisionPolicy(gathered_as, reduced_as, cast_forward_inputs=False),
             offload_policy=offload,
             ignored_params=set(module.parameters()) - weights,
         )

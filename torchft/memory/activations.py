@@ -3,9 +3,13 @@
 from functools import lru_cache
 from math import ceil
 
+import torch
+
 from torchft.checkpoint.snapshot import pinned_size
 from torchft.distributed.context_parallel import heads_per_rank
 from torchft.kernels.attention import cpu_backward_kv_heads
+from torchft.kernels.efficient_attention import workspace_rows
+from torchft.kernels.fused_experts import FEW_EXPERTS, batch_shape
 from torchft.kernels.fused_loss import chunk_rows
 from torchft.memory.frozen import teacher_pass_bytes
 from torchft.memory.job import Job, Layout, trainable
@@ -18,6 +22,7 @@ from torchft.model.transformer import Block, Llama
 
 _FP32 = 4
 _MULTIPROCESSORS = 132  # an H100's
+_FLASH_EXTRA_ROWS = 128  # for each sequence
 _ROUTING = 32  # bytes of indices and weights for each choice of an expert
 
 
@@ -39,7 +44,7 @@ class Activations:
         self._exchanged = tokens * args.n_heads * args.head_dim * size * (context > 1)
         # The block's input, and attention's operands and results.
         self._to_attention = self.hidden + self._queries + 2 * self._keys + self._output + self._exchanged
-        self._others = _saved_for_a_token(job.model, size)
+        self._others = _saved_for_a_token(job.model, size, job.compiles)
         self.block = self._to_attention + tokens * self._others  # all that a block saves
 
     def kept(self, blocks: int) -> int:
@@ -109,13 +114,18 @@ class Activations:
         # With shared prefixes each path gets its own copy of their keys and values.
         paths = keys * job.path_tokens(self._layout) // nodes
         gathered = 2 * paths * (paths > keys)
-        # Flash sums the queries' gradient in fp32: to be deterministic, apart for each multiprocessor.
-        at_once = self._heads * max(nodes // job.longest, 1)
-        scratch = (
-            queries * widened * (ceil(_MULTIPROCESSORS / at_once) if job.config.train.deterministic else 1)
-        )
-        if self._heads > self._kv_heads:  # and it has the keys' and values' for each query head
-            scratch += 2 * paths * self._heads // self._kv_heads
+        # The kernels have the keys' and values' gradients for each query head.
+        repeated = 2 * paths * self._heads // self._kv_heads if self._heads > self._kv_heads else 0
+        row = self._heads * self._args.head_dim * _FP32  # of the sums of the queries' gradient
+        if job.since_ampere and self._size < _FP32:
+            # To be deterministic, flash keeps those sums apart for each multiprocessor.
+            sequences = max(nodes // job.longest, 1)
+            copies = (
+                ceil(_MULTIPROCESSORS / (self._heads * sequences)) if job.config.train.deterministic else 1
+            )
+            scratch = copies * (nodes + _FLASH_EXTRA_ROWS * sequences) * row + repeated
+        else:  # the memory-efficient operator is given repeated keys and values too
+            scratch = workspace_rows(nodes) * row + 2 * repeated
         summing = (paths + 2 * keys) * widened + keys if gathered else 0
         return queries + 2 * paths + max(gathered + scratch, summing)
 
@@ -137,10 +147,20 @@ class Activations:
         job, args = self._job, self._args
         rows, narrow = tokens * args.experts_per_token * self._size, args.expert_ffn_dim
         weight = self._unpacked(args.n_experts * 2 * narrow * args.dim) if job.config.model.quantize else 0
-        gate_up = rows * (2 * narrow + args.dim)
+        gate_up = rows * (2 * narrow + args.dim) + self._expert_batch(tokens)
         return max(
             rows * 6 * narrow, gate_up + weight, (gate_up + 2 * rows * args.dim) * _experts_train(job.model)
         )
+
+    def _expert_batch(self, tokens: int) -> int:
+        """A GPU with no grouped matmul takes the experts in batches: their rows, results and matrices."""
+        job, args = self._job, self._args
+        has_grouped = job.capability[0] in (9, 10) and job.policy.compute == torch.bfloat16
+        if job.device_type != "cuda" or has_grouped or args.n_experts <= FEW_EXPERTS:
+            return 0
+        tiles, height = batch_shape(tokens * args.experts_per_token, args.n_experts)
+        inputs, outputs = args.dim, 2 * args.expert_ffn_dim
+        return tiles * (height * (inputs + outputs) + inputs * outputs) * self._size
 
     def _unpacked(self, weights: int) -> int:
         """Unless it is compiled, unpacking NF4 also makes a piece's int32 indices and fp32 values."""
@@ -149,17 +169,18 @@ class Activations:
 
 
 @lru_cache(maxsize=4)
-def _saved_for_a_token(model: Llama, size: int) -> int:
+def _saved_for_a_token(model: Llama, size: int, compiled: bool) -> int:
     """Apart from a block's input and what attention saves."""
-    return max(_saved_in_block(block, size) for block in model.blocks)
+    return max(_saved_in_block(block, size, compiled) for block in model.blocks)
 
 
-def _saved_in_block(block: Block, size: int) -> int:
+def _saved_in_block(block: Block, size: int, compiled: bool) -> int:
     args = block.args
     queries_and_keys = (args.n_heads + args.n_kv_heads) * args.head_dim
     saved = args.dim * size  # the second norm's input
     # A norm that is not fused into a linear layer keeps its input in fp32, and if it trains its output too.
-    norm = _FP32 * (1 + bool(trainable(block.post_attention_layernorm.parameters())))
+    # Compiled, it keeps its input as it is.
+    norm = size if compiled else _FP32 * (1 + bool(trainable(block.post_attention_layernorm.parameters())))
     saved += (queries_and_keys * args.qk_norm + 2 * args.dim * args.post_norm) * norm
     if isinstance(block.mlp, MoE):
         saved += args.dim * norm + args.n_experts * _FP32

@@ -1,12 +1,17 @@
 """One rank's memory use at each point of a step where it can peak.
 
-benchmarks/planner.py compares this arithmetic with real runs.
+On a GPU it is what torch's allocator reserves, and NCCL's buffers. The allocator keeps a pool for each CUDA
+stream, and what one has freed is of no use to another. So the buffers that FSDP makes on its own streams
+count at their largest throughout the step.
+
+benchmarks/planner.py compares this arithmetic with real runs on a CPU, and benchmarks/simulated with a GPU's
+allocator.
 """
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from torchft.distributed.fsdp import fsdp_groups
+from torchft.distributed.fsdp import fsdp_groups, reduce_dtype
 from torchft.distributed.mesh import Mesh
 from torchft.memory.activations import Activations
 from torchft.memory.frozen import frozen_bytes
@@ -17,6 +22,10 @@ from torchft.model.transformer import Llama
 from torchft.precision import DtypePolicy
 
 _FP32 = 4
+_COMMUNICATOR_BYTES = 512 * 2**20  # NCCL's buffers, as its users report them
+# Freed blocks do not always suit the next tensor. These two are fitted to the simulated GPU's allocator.
+_GAPS_SHARE = 0.03  # of the tensors that come and go in a step
+_GAPS_BYTES = 256 * 2**20  # with cuBLAS's workspaces
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,8 @@ class Usage:
     logits: int
     kv_cache: int = 0
     frozen_model: int = 0  # a teacher, or the reference of a KL penalty
+    allocator_gaps: int = 0  # reserved, between the tensors
+    nccl_buffers: int = 0
 
     @property
     def total(self) -> int:
@@ -84,7 +95,8 @@ class _Step:
         self._accumulates = job.most_tokens > job.tokens_held(layout) * job.mesh.context
         self._keeps_whole_gradients = self._accumulates and job.reduce_once
         self._resident = job.device_type == "cpu" or not job.config.parallel.cpu_offload
-        self._compute, self._reduce = job.policy.compute.itemsize, job.policy.reduce.itemsize
+        self._compute = job.policy.compute.itemsize
+        self._reduce = reduce_dtype(job.policy, job.mesh, job.reduce_once).itemsize
 
         model, self._shards = job.model, job.mesh.shard
         self._weights = job.weight_bytes * self._resident + job.joined_bytes
@@ -101,6 +113,8 @@ class _Step:
         self._blocks_stay = not self._reshard and not self._block_trained  # gathered for the whole run
         self._trained_embedding = elements(trainable(model.model.embed_tokens.parameters()))
         self._head_gradient = elements(trainable(model.lm_head.parameters())) * self._compute
+        self._on_gpu = job.device_type == "cuda"
+        self._is_flat = not (self._block or self._trained_embedding or self._head_gradient)  # no FSDP at all
 
     def gathering_root(self) -> Usage:
         """The all-gather's buffer and the copy out of it, while the first block is prefetched."""
@@ -151,9 +165,9 @@ class _Step:
         return self._usage(gradients, self._gathered(0) if stays else frozen_blocks, 0)
 
     def generating(self) -> Usage:
-        """A block's pass over prompts, and each sequence's logits, which CUDA graphs hold again."""
+        """A block's pass over prompts, and each sequence's logits, with sampling's temporaries on a GPU."""
         job, activations = self._job, self._activations
-        copies = 3 if job.device_type == "cuda" else 1
+        copies = 2 if self._on_gpu else 1
         logits = copies * job.generated_rows * job.args.vocab_size * (self._compute + _FP32)
         if job.config.samples:  # the log-probabilities and probabilities, for the entropy
             logits += 2 * job.generated_rows * job.args.vocab_size * _FP32
@@ -162,14 +176,52 @@ class _Step:
 
     def _usage(self, gradients: int, gathered: int, activations: int, logits: int = 0) -> Usage:
         usage = Usage(self._weights, gradients, self._optimizer_state, gathered, activations, logits)
-        return replace(usage, frozen_model=self._frozen)
+        usage = replace(usage, frozen_model=self._frozen)
+        if not self._on_gpu:
+            return usage
+        return replace(
+            usage,
+            gradients=gradients + self._reduction_pool(),
+            gathered_blocks=gathered + self._gathering_pool(),
+            allocator_gaps=self._gaps(gradients + gathered + activations + logits),
+            nccl_buffers=self._job.mesh.communicators * _COMMUNICATOR_BYTES,
+        )
+
+    def _gaps(self, transient: int) -> int:
+        """What the allocator holds between the tensors, of which `transient` bytes come and go in a step."""
+        gaps = _GAPS_BYTES + int(_GAPS_SHARE * transient)
+        if self._block_trained and not self._reshard:
+            # The blocks are gathered between the first micro-batch's activations, and stay. So no freed
+            # stretch is long enough for the buffer in which the root's gradients are reduced.
+            gaps += self._root_trained * self._reduce
+        return gaps
+
+    def _gathering_pool(self) -> int:
+        """The all-gathers' buffers: the root's beside the first block's, or three blocks' in flight."""
+        if self._shards == 1:
+            return 0
+        cast_shard = max(self._root, self._block) // self._shards  # in the compute dtype, on its way in
+        return max(self._root + self._block, 3 * self._block) + cast_shard
+
+    def _reduction_pool(self) -> int:
+        """The reduced gradients, and one group's more, which a later micro-batch is about to add to them."""
+        if self._is_flat:
+            return 0
+        stored = self._job.policy.trainable.itemsize
+        kept = (self._block_trained * self._layers + self._root_trained) * stored * self._resident
+        adds = self._accumulates and not self._job.reduce_once
+        is_copied = adds or stored != self._reduce or not self._resident
+        arriving = max(self._block_trained, self._root_trained) * (
+            self._reduce + stored * (stored != self._reduce)
+        )
+        return (kept + arriving * is_copied) // self._shards
 
     def _gathered(self, blocks_in_use: int) -> int:
         return self._root + self._block * (blocks_in_use if self._reshard else self._layers)
 
     def _buffer(self, group: int) -> int:
-        """An all-gather's output, before it is copied out."""
-        return group if self._shards > 1 else 0
+        """An all-gather's output, before it is copied out. On a GPU it is in `_gathering_pool`."""
+        return group if self._shards > 1 and not self._on_gpu else 0
 
     def _prefetched(self, index: int) -> int:
         """The all-gather buffer of the block that backward prefetches."""
@@ -182,6 +234,8 @@ class _Step:
             trained = self._block_trained * self._layers + self._root_trained
         if self._keeps_whole_gradients:
             return trained * self._reduce
+        if self._on_gpu:  # they are in `_reduction_pool`
+            return 0
         return trained // self._shards * self._job.policy.trainable.itemsize * self._resident
 
     def _root_gradients(self) -> int:
@@ -199,5 +253,5 @@ class _Step:
         if self._keeps_whole_gradients:
             return buffer + gloo_copy // shards
         stored = self._job.policy.trainable.itemsize
-        shard = group // shards * (self._reduce + stored * (stored != self._reduce))
+        shard = 0 if self._on_gpu else group // shards * (self._reduce + stored * (stored != self._reduce))
         return buffer + max(group * self._compute, shard + gloo_copy)

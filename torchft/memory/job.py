@@ -59,6 +59,7 @@ class Job:
     shared_prefix: int = 0  # tokens that all examples begin with
     own_tokens: int = 0  # how many an example has beyond those, if that is known
     teacher: FrozenModel | None = None
+    capability: tuple[int, int] = (9, 0)  # of a GPU
 
     @cached_property
     def model(self) -> Llama:
@@ -81,6 +82,11 @@ class Job:
     @property
     def compiles(self) -> bool:
         return self.config.compiles_on(self.device_type)
+
+    @property
+    def since_ampere(self) -> bool:
+        """Whether a GPU has bf16 and FlashAttention."""
+        return self.capability >= (8, 0)
 
     @property
     def joins_weights(self) -> bool:

@@ -24,9 +24,9 @@ _MOST_RANKS = 1024
 _LENGTH_STEP, _MOST_LENGTH = 1024, 2**24  # of the search for the longest sequence
 _TARGET_AFTER_OOM = 0.8  # after an OOM, aim for this fraction of the estimated peak
 
-# Fractions of the device's memory. The rest is for the CUDA context, NCCL's buffers and fragmentation.
+# Fractions of the device's memory. The rest is for the CUDA context, and for the estimate's own error.
 FITS = 0.9
-ROOMY = 0.8  # faster settings are chosen only while usage stays below this
+ROOMY = 0.85  # faster settings are chosen only while usage stays below this
 
 _SMALLEST_TOKENS = 256
 _EFFICIENT_TOKENS = 2048  # recomputing is better than going below this
@@ -169,7 +169,7 @@ class Plan(Layout):
         yield from ({"train.micro_batch_tokens": n} for n in fewer_tokens if n < _EFFICIENT_TOKENS)
         yield from ({"parallel.context": n} for n in divisors(job.ranks) if n > job.mesh.context)
         yield {"parallel.replicate": 1}
-        if not job.policy.loss_scaling:  # bf16 weights cannot take a scaled loss
+        if job.since_ampere and not job.policy.loss_scaling:  # bf16 weights cannot take a scaled loss
             narrower = ["bf16-mixed", "bf16-pure"] if job.policy.name == "fp32" else ["bf16-pure"]
             yield from ({"precision.policy": name} for name in narrower)
         if config.optimizer.name == "adamw":
@@ -244,11 +244,15 @@ def _fastest_layout(job: Job) -> Layout:
         and within(ROOMY, gathered := replace(layout, reshard_after_forward=False))
     ):
         layout = gathered
-    while not job.config.train.micro_batch_tokens and layout.micro_batch_tokens < _largest_tokens(job):
-        doubled = replace(layout, micro_batch_tokens=2 * layout.micro_batch_tokens)
-        if not within(ROOMY, doubled):
-            break
-        layout = doubled
+    if job.config.train.micro_batch_tokens:
+        return layout
+    # A budget that ends the tiling of long sequences may take less memory than a smaller one.
+    limit = max(ROOMY * job.device_bytes, peak_usage(job, layout).total)
+    tokens = layout.micro_batch_tokens
+    while tokens < _largest_tokens(job):
+        tokens *= 2
+        if peak_usage(job, larger := replace(layout, micro_batch_tokens=tokens)).total <= limit:
+            layout = larger
     return layout
 
 

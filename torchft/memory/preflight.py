@@ -1,21 +1,29 @@
-"""Warnings before a run starts: too little device memory, host memory or disk, and idle ranks."""
+"""What is checked before any weights are downloaded: device memory, host memory, disk, and idle ranks."""
 
 import re
 import shutil
 from pathlib import Path
 
 from torchft.distributed.device import host_bytes
-from torchft.errors import UserError
+from torchft.errors import ConfigError, UserError
 from torchft.memory.planner import Plan
 
 # Below this, a GPU spends more of a step on FSDP's traffic and kernel launches than on arithmetic.
 _BUSY_TOKENS = 1024
 _PREFIX_WORTH_SHARING = 128
+_HOPELESS = 1.1  # times a GPU's memory. Up to that, the plan's error or a run's easier steps may let it fit
 
 _UNITS = {"MB": 10**6, "GB": 10**9, "TB": 10**12, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 
 
 def preflight(plan: Plan, *, local_ranks: int, tokens_per_step: float) -> list[str]:
+    """Refuse a plan that is far over a GPU's memory, and return the warnings about any other."""
+    job = plan.job
+    if job.device_type == "cuda" and plan.peak_bytes > _HOPELESS * job.device_bytes:
+        raise ConfigError(
+            f"this run needs about {format_size(plan.peak_bytes)} on each GPU, which has "
+            f"{format_size(job.device_bytes)}. {plan.advice}"
+        )
     warnings = [
         _device_warning(plan),
         _host_warning(plan, local_ranks),

@@ -19,7 +19,7 @@ from torchft.config.sections import scorer_name
 from torchft.data.dataset import Dataset, Datasets, open_datasets
 from torchft.data.loader import Loader
 from torchft.distributed.context_parallel import with_slice
-from torchft.distributed.device import total_memory
+from torchft.distributed.device import compute_capability, total_memory, use_expandable_segments
 from torchft.distributed.fsdp import Sharding, parallelize
 from torchft.distributed.process_groups import World
 from torchft.errors import BadRecordError, ConfigError
@@ -99,6 +99,7 @@ class Run:
         config = config if rewards is None else config.replace({"grpo.rewards": None})
         check_dashboards(config.log)
         self.world = world = stack.enter_context(closing(World(config.parallel)))
+        use_expandable_segments(world.device)
         if config.optimizer.name == "muon" and optimizer is None:
             world.connect_pairs(world.device_mesh.get_group("shard"))
         self.directory = _lock_directory(config.run.dir, world, stack)
@@ -295,7 +296,7 @@ class Run:
         )
         prefix, rest = data.train.shared_prefix() if config.train.share_prefixes else (0, 0)
         job = Job(config, self.spec.args, self.policy, world.size, device, data.longest, memory, prefix, rest)
-        job = replace(job, teacher=self.method.teacher)
+        job = replace(job, teacher=self.method.teacher, capability=compute_capability(world.device))
         asked = config.parallel.model_dump(exclude={"timeout_seconds"})
         asked |= {
             "micro_batch_tokens": config.train.micro_batch_tokens,
