@@ -185,7 +185,9 @@ def test_losses_without_a_reference(tmp_path, source, name, caplog):
 
     caplog.set_level("INFO")
     overrides = {"train.objective": "dpo", "train.dpo_loss": name, "train.dpo_beta": 2.0}
-    steps, gradients, _ = train_ours(tmp_path, source, data.PAIRS, overrides | {"train.simpo_gamma": 0.7})
+    if name == "simpo":
+        overrides["train.simpo_gamma"] = 0.7
+    steps, gradients, _ = train_ours(tmp_path, source, data.PAIRS, overrides)
     assert "starting model" not in caplog.text
     model, tokenizer = AutoModelForCausalLM.from_pretrained(source), AutoTokenizer.from_pretrained(source)
     settings = SimpleNamespace(beta=2.0, simpo_gamma=0.7, loss_type="simpo", label_smoothing=0, alpha=0)

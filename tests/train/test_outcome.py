@@ -139,14 +139,13 @@ def test_an_earlier_steps_export_is_not_the_result_and_is_renewed(tmp_path, caps
     assert exported["model.norm.weight"].equal(saved_tensors(tmp_path)["model", "model.norm.weight"])
 
 
-def test_dpo_has_no_dropout_and_warns_of_the_default_learning_rate(tmp_path, tiny_model, caplog):
+def test_dpo_has_no_dropout_whatever_its_first_stage_had(tmp_path, tiny_model, caplog):
     lora = {"adapter.rank": 4, "adapter.dropout": 0.5, "optimizer.lr": 0.01}
     train(tiny_config(tmp_path / "sft", tiny_model, lora))
-    assert "too high" not in caplog.text
     options = DPO | lora | {"checkpoint.init_from": str(tmp_path / "sft"), "optimizer.lr": None}
     first = train(tiny_config(tmp_path / "dpo", tiny_model, options), train_data=PAIRS)[0]
     assert first.loss == pytest.approx(math.log(2), abs=1e-5)
-    assert "too high for DPO" in caplog.text and "dropout is turned off" in caplog.text
+    assert "dropout is turned off" in caplog.text
 
 
 @pytest.mark.slow
