@@ -59,7 +59,7 @@ def fake_engine(
     )
     policy = resolve_policy(config.precision, "cpu")
     plan = Plan.of(
-        Job(config, args, policy, ranks, "cuda", config.data.max_seq_len, gpu_bytes, shared_prefix)
+        Job(config, args, policy, ranks, "cuda", config.data.assumed_seq_len, gpu_bytes, shared_prefix)
     )
     config = config.replace(plan.settings)
     # Unchecked, since fakes have no values to compare.

@@ -59,3 +59,7 @@ class BadRecordError(DataError):
 
 class UnreadColumnError(DataError):
     """A column may change what is to be learned, and nothing reads it. Skipping records is no cure."""
+
+    def __init__(self, message: str, column: str = "") -> None:
+        super().__init__(message)
+        self.column = column

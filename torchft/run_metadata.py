@@ -48,6 +48,8 @@ class RunMetadata(_Stored):
     data: str
     eval_data: str | None
     data_version: int = 1  # of the rules by which records were read: see DATA_VERSION
+    # Ranges of data.train's examples that copy held-out ones. None for a run that began without looking.
+    left_out: list[tuple[int, int]] | None = None
     layout: SavedLayout
     classes: dict[str, str]  # for each of REPLACEABLE: a program's class name, or else the config's value
     replaced_keys: list[str] = []  # config keys that a program's arguments took the place of

@@ -118,7 +118,7 @@ def test_records_may_be_any_iterable():
     data = open_datasets(
         DataConfig(), open_tokenizer(), seed=0, train_records=iter(RECORDS), eval_records=(RECORDS[0],)
     )
-    assert (len(data.train), len(data.eval)) == (40, 1)
+    assert (len(data.train), len(data.eval)) == (39, 1)
     assert len(datasets(records=Subset(RECORDS, [1, 2])).train) == 2
     with pytest.raises(DataError, match="sequence of records, not a str"):
         datasets(records="chats.jsonl")

@@ -1,4 +1,5 @@
 import csv
+import datetime
 import gzip
 import hashlib
 import io
@@ -9,12 +10,16 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import fsspec
 import pytest
+import xlsxwriter
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.data import chat, learned, open_tokenizer, stock_template, texts, tokenize, write_jsonl
+from torchft.config import DataConfig
 from torchft.data import file_formats
+from torchft.data.dataset import open_datasets
 from torchft.errors import DataError
 
 RECORDS = [
@@ -135,7 +140,9 @@ def test_a_json_array_is_read_whatever_the_block_size(tmp_path_factory, records,
         ("a.csv", b"prompt,completion\n", "is empty"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}', mtime=0)[:-9], "cannot read"),
         ("a.parquet", b"nonsense", "cannot read"),
-        ("a.xlsx", b"PK", "must end in .jsonl"),
+        ("a.jsonl.zst", b"nonsense", "cannot read"),
+        ("a.xlsx", b"PK", "cannot read"),
+        ("a.jsonl.zip", b"PK", "must end in .jsonl"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -246,22 +253,6 @@ def test_hub_paths_against_a_local_stand_in(tmp_path):
     assert run("hf://datasets/crew/logs/data/*.jsonl", offline="1").stdout == found.stdout
 
 
-def test_a_folder_is_read_as_its_data_files(tmp_path, caplog):
-    (tmp_path / "part").mkdir()
-    for name in "a.jsonl", "part/b.jsonl", ".hidden.jsonl":
-        write_jsonl(tmp_path / name, [{"text": name}])
-    (tmp_path / "README.md").write_text("About this data")
-    (tmp_path / "photo.png").touch()
-    assert texts(tmp_path) == ["a.jsonl<|im_end|>", "part/b.jsonl<|im_end|>"] and "photo.png" in caplog.text
-    for name in "train.jsonl", "part/test-00000.jsonl":
-        write_jsonl(tmp_path / name, [{"text": name}])
-    with pytest.raises(DataError, match=r"held-out data, such as .*train\.jsonl and .*part\. "):
-        tokenize(tmp_path)
-    (tmp_path / "empty").mkdir()
-    with pytest.raises(DataError, match="has no data file"):
-        tokenize(tmp_path / "empty")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["chat", "tokens", "alpaca"])
 def test_whatever_pandas_and_datasets_write_by_default(tmp_path, kind, caplog):
@@ -314,11 +305,55 @@ def test_records_of_objects_are_not_taken_for_columns(tmp_path):
     assert texts(file) == texts([chat("a", "b")])
 
 
-def test_a_folder_whose_name_starts_with_an_underscore_is_read(tmp_path):
-    for name in "_posts/a.md", "b.md", "_delta_log/0.json":
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(name)
-    assert texts(tmp_path) == texts([{"text": "_posts/a.md"}, {"text": "b.md"}])
+@pytest.mark.parametrize("ending", ["bz2", "xz", "zst", "lz4"])
+def test_compressed_files(tmp_path, ending):
+    with fsspec.open(tmp_path / f"a.jsonl.{ending}", "wb", compression="infer") as file:
+        file.write(LINES.encode())
+    assert (tmp_path / f"a.jsonl.{ending}").read_bytes()[:1] != b"{"
+    assert texts(tmp_path) == texts(RECORDS)
+
+
+def write_workbook(file, **sheets):
+    with xlsxwriter.Workbook(file, {"default_date_format": "dd/mm/yyyy"}) as book:
+        for name, rows in sheets.items():
+            sheet = book.add_worksheet(name)
+            for number, cells in enumerate(rows, 1):  # from B2
+                sheet.write_row(number, 1, cells)
+    return file
+
+
+def test_a_spreadsheets_cells_are_read_as_they_are_typed(tmp_path):
+    typed = {"42": 42, "0.3": 0.1 + 0.2, "007": "007", "TRUE": True, "2024-02-01": datetime.date(2024, 2, 1)}
+    rows = [*(record.values() for record in RECORDS), [], *(["a\r\nb", cell] for cell in typed.values())]
+    sheet = [["A title"], [], ["Prompt", "completion"], *rows, ["Q"]]
+    file = write_workbook(tmp_path / "a.xlsx", Notes=[["Made in May"]], data=sheet, empty=[])
+    assert texts(file) == texts([*RECORDS, *(chat("a\nb", text) for text in typed)])
+
+
+def test_a_merged_cell_belongs_to_each_of_its_rows(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write("A1", "prompt")
+        sheet.merge_range("A2:A3", "Q")
+        sheet.write_column("B1", ["completion", "A", "B"])
+    assert texts(tmp_path / "a.xlsx") == texts([chat("Q", "A"), chat("Q", "B")])
+
+
+def test_what_a_spreadsheet_leaves_open_is_refused(tmp_path):
+    rows = [["prompt", "completion"], ["Q", "A"]]
+    with pytest.raises(DataError, match=r"several sheets \(train, test\)"):
+        tokenize(write_workbook(tmp_path / "a.xlsx", train=rows, test=rows))
+    with pytest.raises(DataError, match=r"row 4: its columns \(prompt\)"):
+        tokenize(write_workbook(tmp_path / "a.xlsx", data=[*rows, ["Q", "#NAME?"]]))
+
+
+def test_a_data_frame_is_its_rows():
+    import pandas
+    import pyarrow
+
+    for table in pandas.DataFrame(RECORDS, index=[3, 7]), pyarrow.Table.from_pylist(RECORDS):
+        dataset = open_datasets(DataConfig(), open_tokenizer(), seed=0, train_records=table).train
+        assert dataset.fingerprint == tokenize(RECORDS).fingerprint
 
 
 @pytest.mark.slow

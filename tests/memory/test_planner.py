@@ -30,7 +30,7 @@ GEMMA_4B = ModelArgs(262208, 2560, 10240, 34, 8, 4, 256, tie_embeddings=True, qk
 def plan_for(name="llama8b", args=LLAMA_8B, gpus=8, gib=80, overrides=None, device_type="cuda"):
     config = Config.from_toml(f"{name}.toml", {"precision.policy": "bf16-mixed"} | (overrides or {}))
     policy = resolve_policy(config.precision, "cpu")
-    return Plan.of(Job(config, args, policy, gpus, device_type, config.data.max_seq_len, gib * GIB))
+    return Plan.of(Job(config, args, policy, gpus, device_type, config.data.assumed_seq_len, gib * GIB))
 
 
 @pytest.mark.parametrize(

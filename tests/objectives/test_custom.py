@@ -119,17 +119,17 @@ class Drift(SupervisedObjective):
 def test_what_prepare_returns_comes_back_with_its_example_also_after_a_resume(tmp_path, tiny_model, ranks):
     config = tiny_config(tmp_path, tiny_model, PLAIN | {"train.global_batch_size": 1, "train.steps": 5})
     for stop_at in 2, None:
-        train(config, ranks, stop_at, train_data=ROWS, eval_data=ROWS[3:], objective=Drift())
+        train(config, ranks, stop_at, train_data=ROWS, eval_data=ROWS, objective=Drift())
     model = load_model(tiny_model)
     expected = [-F.cross_entropy(model.logits(ids[:-1]), torch.tensor(ids[1:])).item() for ids in TOKENS]
     assert logged(tmp_path, "start") == pytest.approx(expected, rel=1e-5)
     assert logged(tmp_path, "eval_start") == pytest.approx(
-        [np.average(expected[3:], weights=[3, 2])] * 2, rel=1e-5
+        [np.average(expected, weights=[len(ids) - 1 for ids in TOKENS])] * 2, rel=1e-5
     )
     before, after = logged(tmp_path, "eval_drift")
     assert abs(before) < 1e-5 < after
     with pytest.raises(ConfigError, match="held-out data has changed"):
-        Trainer(config, train_data=ROWS, eval_data=ROWS, objective=Drift())
+        Trainer(config, train_data=ROWS, eval_data=[{"input_ids": [9, 8, 7]}], objective=Drift())
 
 
 def test_a_wrong_prepare_is_explained(tmp_path, caplog):

@@ -1,5 +1,8 @@
 """Options of the data that show in a run."""
 
+import json
+import shutil
+
 import pytest
 
 from tests.support.data import chat, write_jsonl
@@ -79,3 +82,37 @@ def test_an_old_dpo_run_gets_its_reference_again_from_the_starting_weights(tmp_p
         train(tiny_config(tmp_path / name, None, options), train_data=now)
     old, new = (saved_tensors(tmp_path / name)["objective", "log_probs"] for name in ("old", "new"))
     assert old.equal(new) and logged(tmp_path / "old")[2] < 0.69
+
+
+@pytest.mark.slow
+def test_a_record_may_be_as_long_as_the_context_and_a_run_keeps_its_limit(tmp_path, tiny_model):
+    source = shutil.copytree(tiny_model, tmp_path / "model")
+    settings = json.loads((source / "config.json").read_text()) | {"max_position_embeddings": 4096}
+    (source / "config.json").write_text(json.dumps(settings))
+    records = [{"input_ids": [5] * 2100}, {"input_ids": [6] * 9}]
+    options = {"train.steps": 2, "train.global_batch_size": 2}
+    (step,) = train(tiny_config(tmp_path / "new", source, options), stop_at=1, train_data=records)
+    assert step.tokens == 2109
+
+    cut = {"data.max_seq_len": 8, "data.overlong": "truncate"}
+    train(tiny_config(tmp_path / "cut", source, options | cut), stop_at=1, train_data=records)
+    (step,) = train(tiny_config(tmp_path / "cut", source, options), train_data=records)
+    assert step.tokens == 16
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_split_through_resumes(tmp_path):
+    config = tiny_config(tmp_path, None, {"train.global_batch_size": 20})
+    steps = train(config, stop_at=1, train_data=ROWS, eval_data=ROWS[:3])
+    steps += train(config, stop_at=2, train_data=ROWS) + train(config, stop_at=3, train_data=ROWS)
+    assert [step.examples for step in steps] == [7, 7, 7]
+
+
+@pytest.mark.slow
+def test_an_old_run_that_left_a_column_unread_goes_on_without_it_if_allowed(tmp_path):
+    config, records = tiny_config(tmp_path), [row | {"context": "A passage"} for row in ROWS]
+    train(config, stop_at=2, train_data=ROWS)
+    as_first_release(tmp_path)
+    with pytest.raises(ConfigError, match=r'reads differently: .*ignore_columns = \["context"\]'):
+        train(config, train_data=records)
+    assert len(train(config.replace({"run.allow_changes": True}), train_data=records)) == 2

@@ -185,7 +185,8 @@ def test_a_split_scores_just_the_records_that_it_holds_out(config, tmp_path):
 def test_named_sets_are_scored_apart_and_plotted_and_compared(config, tmp_path, capsys):
     (tmp_path / "mine.py").write_text("def number(reply, record):\n    return record['id']")
     sets = {"a": write(tmp_path / "a.jsonl", RECORDS[:2]), "b": write(tmp_path / "b.jsonl", RECORDS[2:])}
-    settings = {"data.eval": sets, "eval.metrics": [f"{tmp_path}/mine.py:number"], "train.steps": 2}
+    settings = {"data.train": list(sets.values())}
+    settings |= {"data.eval": sets, "eval.metrics": [f"{tmp_path}/mine.py:number"], "train.steps": 2}
     train(config(settings | {"eval.best": "number_b"}))
     train(config(settings | {"optimizer.lr": 1.0, "schedule.kind": "constant"}, "other"))
     runs = [str(tmp_path / "run"), str(tmp_path / "other")]

@@ -49,7 +49,8 @@ def run(args: argparse.Namespace) -> int:
 
     spec = open_spec(config)
     config = spec.config
-    data = open_datasets(config.data, spec.tokenizer, seed=config.run.seed, form=config.objective_kind.form)
+    form, context = config.objective_kind.form, spec.args.max_positions
+    data = open_datasets(config.data, spec.tokenizer, seed=config.run.seed, form=form, context=context)
     if args.json:
         logger.info("train: %s", data.train.summary())
         for id_ in data.train.ids[: args.show]:

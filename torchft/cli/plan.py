@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     if args.config is None and args.overrides:
         args.overrides.setdefault("run.dir", "runs/plan")  # which a plan never touches
     config = load_config(args)
-    if not 0 <= args.shared_prefix < config.data.max_seq_len:
+    if not 0 <= args.shared_prefix < config.data.assumed_seq_len:
         raise UserError(f"--shared-prefix takes a number below data.max_seq_len, not {args.shared_prefix}")
     if not 1 <= args.gpus <= 2**20:
         raise UserError(f"--gpus takes a number from 1 to {2**20}, not {args.gpus}")
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     policy = resolve_policy(config.precision, "cuda")
     refuse_unfit_policy(policy, model, support)
     teacher = open_teacher(config.distill)[1] if config.distill.teacher else None
-    job = Job(config, model, policy, args.gpus, "cuda", config.data.max_seq_len, device_bytes)
+    job = Job(config, model, policy, args.gpus, "cuda", config.data.assumed_seq_len, device_bytes)
     plan = Plan.of(replace(job, shared_prefix=args.shared_prefix, teacher=teacher, capability=gpu.capability))
     # The data sheets' rates are for 16 bits.
     is_timed = plan.fits and policy.compute.itemsize == 2

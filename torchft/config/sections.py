@@ -176,8 +176,8 @@ class DataConfig(Section):
     """Builds the system turn, for chats that have none."""
     ignore_columns: list[Text] = []
     """Columns to read the records without, such as a `context` or a `label` that is no part of the task."""
-    max_seq_len: Annotated[int, Field(ge=2)] = 2048
-    """The most tokens in a sequence; for GRPO, in a prompt."""
+    max_seq_len: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in a sequence; for GRPO, in a prompt. Default: the model's context."""
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
     """The tokens of a chat that the loss covers."""
     special_tokens: Literal["text", "parse"] = "text"
@@ -192,6 +192,11 @@ class DataConfig(Section):
     """The date (YYYY-MM-DD) that a chat template sees. Default: the day the run starts."""
     cache_dir: Text | None = None
     """Where tokenized data is kept. Default: $TORCHFT_CACHE, or ~/.cache/torchft."""
+
+    @property
+    def assumed_seq_len(self) -> int:
+        """The length of sequence to plan for, where no data has been read."""
+        return self.max_seq_len or USUAL_SEQ_LEN
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -58,7 +58,8 @@ class TokenCache:
 
     def __init__(self, entries: list[list[Source]], encoder: RecordEncoder, cache_dir: str | None) -> None:
         self.entries, self._encoder, self.form = entries, encoder, encoder.form
-        self.limit = encoder.limit
+        self.limit = encoder.limit  # the most tokens in a sequence
+        self.width = 2 if self.form == "pairs" else 1  # the sequences in an example
         facts = [_VERSION, encoder.facts(), [[source.digest for source in entry] for entry in entries]]
         key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
         self._folder = cache_root(cache_dir) / "tokens" / key

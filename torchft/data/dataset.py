@@ -1,4 +1,4 @@
-"""The training and evaluation data of a run, and the order in which each epoch takes it."""
+"""The training and evaluation data of a run."""
 
 import datetime
 import hashlib
@@ -6,9 +6,9 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -21,63 +21,22 @@ from torchft.data.cache import TokenCache
 from torchft.data.examples import COUNTS, LOST_THOUSANDTHS, Example, RecordEncoder, SequenceIndex
 from torchft.data.file_formats import Row
 from torchft.data.files import FileSource, MemorySource, Source, find_files, numbered_rows
+from torchft.data.held_out import Ranges, as_ids, as_ranges, draw_held_out, example_hashes, first_copies
+from torchft.data.order import Order
 from torchft.data.prefixes import shared_with_previous
 from torchft.errors import ConfigError, DataError
-from torchft.seeds import derive_seed
 from torchft.tokenizer.chat_masks import UNREAD
 from torchft.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 _MOST_LOST = 0.1  # of the records, to the limit on their length, unless data.overlong is set
+# The counts of COUNTS, and those that depend on the held-out data.
+_COUNTS = COUNTS | {"held_out": "left out as copies of held-out examples", "trained_on": "also trained on"}
 # Keys that name a record, or its format, and say nothing of what to learn.
 _ID_KEY = re.compile(
     r"[ _](u?u?id|idx|index|schemaversion|signature|cache_control)( of a \w+)?$|unnamed: \d+$"
 )
-
-
-def permutation(size: int, *facts: int | str) -> np.ndarray:
-    # RandomState, because NumPy promises that its results never change.
-    return np.random.RandomState(np.random.MT19937(derive_seed(*facts))).permutation(size)
-
-
-class Order:
-    def __init__(
-        self,
-        parts: list[np.ndarray],
-        weights: Sequence[float] | None = None,
-        seed: int = 0,
-        shuffle: bool = False,
-    ) -> None:
-        """`parts` are the example ids of each dataset in the mix."""
-        self.parts, self._seed, self._shuffle = parts, seed, shuffle
-        self.quotas = [len(part) for part in parts]  # how many examples each gives to an epoch
-        if weights is not None:
-            edges = np.round(np.cumsum([0, *weights]) / sum(weights) * sum(self.quotas))
-            self.quotas = [max(1, int(quota)) for quota in np.diff(edges)]
-        self.mix = list(zip(map(len, parts), self.quotas, strict=True)) if weights else []
-
-    def of_epoch(self, epoch: int) -> np.ndarray:
-        ids = np.concatenate([self._draw(index, epoch) for index in range(len(self.parts))])
-        if self._shuffle:
-            return ids[permutation(len(ids), self._seed, "order", epoch)]
-        if not self.mix:
-            return ids
-        evenly = np.concatenate([(np.arange(quota) + 0.5) / quota for quota in self.quotas])
-        return ids[np.argsort(evenly, kind="stable")]
-
-    def _draw(self, index: int, epoch: int) -> np.ndarray:
-        """A part goes round and round through the epochs: no example comes again before all have come."""
-        part, quota = self.parts[index], self.quotas[index]
-        if quota == len(part):
-            return part
-        first, skipped = divmod((epoch - 1) * quota, len(part))
-        rounds = range(first, -(-epoch * quota // len(part)))
-        stream = [
-            part[permutation(len(part), self._seed, "mix", index, number)] if self._shuffle else part
-            for number in rounds
-        ]
-        return np.concatenate(stream)[skipped : skipped + quota]
 
 
 class Dataset:
@@ -85,7 +44,7 @@ class Dataset:
 
     def __init__(self, cache: TokenCache, order: Order, *, split_off: bool = False) -> None:
         self._cache, self._order = cache, order
-        self.form, self.width = cache.form, _width(cache)
+        self.form, self.width = cache.form, cache.width
         self.id_limit = len(cache.lengths) // self.width
         self.ids = np.concatenate(order.parts)
         self.extras: dict[str, np.ndarray] = {}  # from the objective's `prepare`: [id_limit, width, ...]
@@ -139,6 +98,11 @@ class Dataset:
         return self._cache.lengths[self._sequences(self.ids)]
 
     @property
+    def hashes(self) -> np.ndarray:
+        """A number for each example, which its copies share."""
+        return example_hashes(self._cache)[self.ids]
+
+    @property
     def longest(self) -> int:
         return int(self.lengths.max())
 
@@ -179,7 +143,7 @@ class Dataset:
             f"{int(self.lengths.sum()):,} tokens",
         ]
         sizes += [f"{supervised:,} supervised"] * (self.form != "prompts")
-        notes = [f"{count:,} {COUNTS[key]}" for key, count in self.counts.items()]
+        notes = [f"{count:,} {_COUNTS[key]}" for key, count in self.counts.items()]
         if self.form == "labelled":
             good = self.count_good(self.ids)
             notes.insert(0, f"{good:,} good and {len(self.ids) - good:,} bad")
@@ -194,6 +158,7 @@ class Datasets:
     train: Dataset
     eval: Dataset | None
     eval_names: list[str]  # of the entries of `eval`, where they have names
+    left_out: Ranges | None  # the examples of data.train that are copies of held-out ones: see open_datasets
 
     @property
     def longest(self) -> int:
@@ -217,8 +182,14 @@ def open_datasets(
     eval_records: Iterable[Any] | None = None,
     context: int = USUAL_SEQ_LEN,
     resuming: bool = False,
+    left_out: Ranges | None = None,
 ) -> Datasets:
-    """Records that are given stand in for data.train and data.eval. `resuming` allows a blank column."""
+    """Read the training and held-out data. Records that are given stand in for data.train and data.eval.
+
+    `context` is the most tokens that the model attends to. A run that is `resuming` is not refused for what
+    it began with, and keeps its split: `left_out` is that of its Datasets, or None if it began before copies
+    of held-out examples were looked for.
+    """
     if train_records is None and not config.train:
         raise ConfigError('data.train is missing: name the training data, as in train = "chats.jsonl"')
     if train_records is not None and len(config.weights or ()) > 1:
@@ -228,25 +199,85 @@ def open_datasets(
     if eval_records is not None and config.eval_fraction:
         raise ConfigError("give eval_data or set data.eval_fraction, not both")
     encoder = _encoder(config, tokenizer, form, context)
-    train_sources = _sources(config.train, "train_data", train_records)
+    sources = partial(_sources, strict=not resuming)
     if isinstance(config.eval, dict) and eval_records is None:
-        names, eval_sources = (
-            list(config.eval),
-            [list(chain(*_sources(each))) for each in config.eval.values()],
-        )
+        names, eval_sources = list(config.eval), [list(chain(*sources(x))) for x in config.eval.values()]
     else:
-        names, eval_sources = [], _sources(config.eval, "eval_data", eval_records)
+        names, eval_sources = [], sources(config.eval, "eval_data", eval_records)
+    eval_files = {Path(source.name).resolve() for source in chain(*eval_sources)}
+    train_sources = sources(config.train, "train_data", train_records, held_out=eval_files)
     cache, parts = _open(train_sources, encoder, config, resuming)
-    held_out = None
+    hashes, keeps_copies = example_hashes(cache), resuming and left_out is None
+
+    held_out, split_off, held_hashes = None, np.zeros(0, np.int64), hashes[:0]
     if eval_sources:
         held_out = _in_file_order(eval_sources, encoder, config, resuming)
+        held_hashes = _hashes_to_hold_out(held_out, train_sources, are_named=bool(names), warn=not resuming)
     elif config.eval_fraction:
-        parts, held = _split(parts, config, seed)
-        held_out = Dataset(cache, Order([held]), split_off=True)
-    weights = config.weights
+        candidates = np.arange(len(hashes)) if keeps_copies else first_copies(hashes)
+        split_off = draw_held_out(candidates, config.eval_fraction, seed)
+        held_out, held_hashes = Dataset(cache, Order([split_off]), split_off=True), hashes[split_off]
+
+    copies = np.setdiff1d(np.flatnonzero(np.isin(hashes, held_hashes)), split_off)
+    if resuming:
+        before = as_ids(left_out or [])
+        if eval_sources and not keeps_copies:
+            _refuse_trained_on(np.setdiff1d(copies, before))
+        copies = before
+    train = _training_set(cache, parts, np.union1d(copies, split_off), config, seed)
+    if len(copies):
+        train.counts["held_out"] = len(copies)
+    if held_out and (seen := int(np.isin(held_out.hashes, train.hashes).sum())):
+        held_out.counts["trained_on"] = seen
+    return Datasets(train, held_out, names, None if keeps_copies else as_ranges(copies))
+
+
+def _hashes_to_hold_out(
+    held_out: Dataset, train_sources: list[list[Source]], *, are_named: bool, warn: bool
+) -> np.ndarray:
+    """The hashes of the evaluation data, but for a set that is just the training files over again."""
+    entries, training = held_out._cache.entries, _digests(chain(*train_sources))
+    sets = [(held_out, list(chain(*entries)))]
+    if are_named and _digests(chain(*entries)) != training:
+        sets = list(zip(held_out.entries(), entries, strict=True))
+    hashes = [np.zeros(0, np.uint64)]
+    for dataset, sources in sets:
+        if _digests(sources) != training:
+            hashes.append(dataset.hashes)
+        elif warn:
+            logger.warning(
+                "%s is both the training and the evaluation data, so nothing is held out: its figures show "
+                "what was memorised",
+                sources[0].name,
+            )
+    return np.concatenate(hashes)
+
+
+def _digests(sources: Iterable[Source]) -> set[str]:
+    return {source.digest for source in sources}
+
+
+def _refuse_trained_on(ids: np.ndarray) -> None:
+    if len(ids):
+        raise DataError(
+            f"the held-out data has copies of {len(ids):,} examples that this run trains on, and a run that "
+            "has begun keeps its training data. Take them out of data.eval, or choose another run.dir"
+        )
+
+
+def _training_set(
+    cache: TokenCache, parts: list[np.ndarray], held: np.ndarray, config: DataConfig, seed: int
+) -> Dataset:
+    """The examples of `parts` that are not `held`, mixed by data.weights."""
+    parts, weights = [part[~np.isin(part, held)] for part in parts], config.weights
+    if not (all if weights else any)(map(len, parts)):
+        cause, fix = "the evaluation data", "evaluate on other records"
+        if config.eval_fraction:
+            cause, fix = f"data.eval_fraction = {config.eval_fraction}", "lower it, or give data.eval"
+        raise DataError(f"{cause} holds out every example of an entry of data.train, or a copy of it: {fix}")
     if weights and config.weights_by == "tokens":
         weights = [w / _mean_length(cache, part) for w, part in zip(weights, parts, strict=True)]
-    return Datasets(Dataset(cache, Order(parts, weights, seed, config.shuffle)), held_out, names)
+    return Dataset(cache, Order(parts, weights, seed, config.shuffle))
 
 
 def open_dataset(
@@ -266,11 +297,20 @@ def _encoder(config: DataConfig, tokenizer: Tokenizer, form: Form, context: int)
     return RecordEncoder(config.model_copy(update={"template_date": date}), tokenizer, form, context)
 
 
-def _sources(paths: Any, name: str = "", records: Iterable[Any] | None = None) -> list[list[Source]]:
+def _sources(
+    paths: Any,
+    name: str = "",
+    records: Iterable[Any] | None = None,
+    *,
+    strict: bool = True,
+    held_out: Collection[Path] | None = None,
+) -> list[list[Source]]:
+    """The sources of each entry. See find_files for the last two arguments."""
     if records is not None:
         return [[MemorySource(name, records)]]
     entries = [paths] if isinstance(paths, str | Path) else paths or []
-    return [[FileSource(file) for file in find_files(os.fspath(entry))] for entry in entries]
+    found = (find_files(os.fspath(entry), strict=strict, held_out=held_out) for entry in entries)
+    return [list(map(FileSource, files)) for files in found]
 
 
 def _open(
@@ -283,7 +323,7 @@ def _open(
     for fault in cache.faults:
         logger.warning("skipped %s", fault)
     _report_notes(cache.counts, _name(cache))
-    ends = np.cumsum(cache.entry_sizes) // _width(cache)
+    ends = np.cumsum(cache.entry_sizes) // cache.width
     return cache, np.split(np.arange(ends[-1]), ends[:-1])
 
 
@@ -314,26 +354,8 @@ def _in_file_order(
     return Dataset(cache, Order(parts))
 
 
-def _split(parts: list[np.ndarray], config: DataConfig, seed: int) -> tuple[list[np.ndarray], np.ndarray]:
-    """What is left of each part, and the ids that are held out."""
-    total = sum(map(len, parts))
-    held = np.sort(permutation(total, seed, "eval split")[: max(1, round(total * config.eval_fraction))])
-    left = [part[~np.isin(part, held)] for part in parts]
-    if not (all if config.weights else any)(map(len, left)):
-        raise DataError(
-            f"data.eval_fraction = {config.eval_fraction} holds out every example of an entry of data.train: "
-            "lower it, or give data.eval"
-        )
-    return left, held
-
-
-def _width(cache: TokenCache) -> int:
-    """The sequences in an example."""
-    return 2 if cache.form == "pairs" else 1
-
-
 def _mean_length(cache: TokenCache, ids: np.ndarray) -> float:
-    return int(cache.lengths.reshape(-1, _width(cache))[ids].sum()) / max(len(ids), 1)
+    return int(cache.lengths.reshape(-1, cache.width)[ids].sum()) / max(len(ids), 1)
 
 
 def _report_notes(counts: Counter[str], name: str) -> None:

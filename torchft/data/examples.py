@@ -150,7 +150,8 @@ class RecordEncoder:
                 block.counts["skipped"] += 1
                 block.faults = [*block.faults, fault][:FAULTS_KEPT]
             except DataError as error:
-                raise type(error)(f"{chunk.place} {row.number}: {error}") from None
+                error.args = (f"{chunk.place} {row.number}: {error}",)
+                raise
         block.counts["records"] = len(chunk.rows)
         return block
 

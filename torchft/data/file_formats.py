@@ -1,16 +1,19 @@
 """Reads the rows of a data file, one at a time, each with its line."""
 
 import csv
-import gzip
+import datetime
 import io
 import itertools
 import json
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
+
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+from python_calamine import CalamineWorkbook, CellError, SheetVisibleEnum
 
 from torchft.errors import BadRecordError, DataError
 
@@ -21,6 +24,11 @@ _DOCUMENT_SIZE = 2 * 2**20
 _BLOCK_SIZE = 2**16
 _COLUMNS = re.compile(r'\s*{\s*"[^"]*"\s*:\s*[{\[]\s*"')
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
+# Not .zip, of which fsspec reads the first member and passes over the rest.
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4")
+_NOTES_SHEET = re.compile(r"(?i)read ?me|notes|about|info")
+# What a spreadsheet saves of a formula that failed.
+_FORMULA_ERRORS = {"#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"}
 
 
 class Row(NamedTuple):
@@ -34,33 +42,36 @@ class _UnreadableError(Exception):
     """The rest of the file cannot be read. The arguments are the line and the cause."""
 
 
-def _suffix(file: Path) -> str:
-    return Path(file.name.lower().removesuffix(".gz")).suffix
-
-
-def is_data_file(file: Path) -> bool:
-    return _suffix(file) in _READERS
+def format_of(file: Path) -> str | None:
+    """The ending that names a file's format, under that of any compression. None if it is not a known one."""
+    name = Path(file.name.lower())
+    ending = Path(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix
+    return ending if ending in _READERS else None
 
 
 def file_kind(file: Path) -> str:
-    if (kind := _suffix(file)) not in _READERS:
+    if (kind := format_of(file)) is None:
         raise DataError(
             f"cannot tell the format of {file} from its name: it must end in {', '.join(_READERS)}, "
-            "with or without .gz"
+            f"with or without {', '.join(_COMPRESSED)}"
         )
     return kind
 
 
+def row_noun(file: Path) -> str:
+    """What a message calls the number of a row in this file."""
+    return "row" if _READERS[file_kind(file)] in (_arrow, _workbook) else "line"
+
+
 def read_rows(file: Path, raw: IO[bytes]) -> Iterator[Row]:
     """The rows of `file`, which is open as `raw`."""
-    stream: Any = gzip.GzipFile(fileobj=raw) if file.suffix.lower() == ".gz" else raw
     try:
-        yield from _READERS[file_kind(file)](stream)
+        yield from _READERS[file_kind(file)](compr[infer_compression(file.name)](raw, mode="rb"))
     except _UnreadableError as error:
-        raise DataError(f"{file}, line {error.args[0]}: {error.args[1]}") from None
+        raise DataError(f"{file}, {row_noun(file)} {error.args[0]}: {error.args[1]}") from None
     except UnicodeDecodeError:
         raise DataError(f"{file} {_NOT_UTF8}") from None
-    except (OSError, EOFError, ValueError, zlib.error) as error:
+    except Exception as error:  # the errors of the codecs and the readers share no base
         raise DataError(f"cannot read {file}: {error}") from None
 
 
@@ -185,16 +196,63 @@ def _table(stream: IO[bytes], separators: str = ",\t;|") -> Iterator[Row]:
                     f'a cell starts with a quote ("), which joins lines {number} to {reader.line_num} into '
                     'one row, though each looks like a row. Quote that cell, and double its own ("")',
                 )
-            if header and cells != header and any(map(str.strip, cells)):
-                yield Row(number, _table_record(header, cells, separator), sum(map(len, cells)))
-            elif not header and any(map(str.strip, cells)):
-                header = _checked_header(cells, number)
+            yield from _table_row(header, cells, number, separator)
             number = reader.line_num + 1
     except csv.Error as error:
         quoting = 'a cell with a quote in it must be in quotes, with its own doubled ("")'
         raise _UnreadableError(
             number, TOO_LARGE if "limit" in str(error) else f"{error}: {quoting}"
         ) from None
+
+
+def _workbook(stream: IO[bytes]) -> Iterator[Row]:
+    """A spreadsheet's one sheet, read as the same table is in a .csv file."""
+    book = CalamineWorkbook.from_filelike(stream)
+    shown = (sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible)
+    sheets = [
+        sheet for name in shown if (sheet := book.get_sheet_by_name(name, load_merged_cells=True)).height
+    ]
+    if len(sheets) > 1:
+        sheets = [sheet for sheet in sheets if not _NOTES_SHEET.fullmatch(sheet.name)] or sheets
+    if len(sheets) > 1:
+        names = ", ".join(sheet.name for sheet in sheets)
+        raise DataError(f"it has several sheets ({names}). Hide or delete all but the one to read")
+    for sheet in sheets:
+        values = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+        rows = [list(map(_cell_text, row)) for row in values]
+        # A cell that is merged over several rows belongs to each, and is stored in the first.
+        for (first, column), (last, _) in sheet.merged_cell_ranges or []:
+            for cells in rows[first + 1 : last + 1]:
+                cells[column : column + 1] = rows[first][column : column + 1]
+        # Over a table of several columns, rows of one cell are its title.
+        start = next((index for index, cells in enumerate(rows) if sum(map(bool, cells)) > 1), 0)
+        header: list[str] = []
+        for number, cells in enumerate(rows[start:], start + 1):
+            yield from _table_row(header, cells, number)
+
+
+def _cell_text(value: Any) -> str:
+    """A cell as a spreadsheet shows it in its general format."""
+    match value:
+        case CellError():
+            return "#N/A"
+        case bool():
+            return str(value).upper()
+        case float():
+            return f"{value:.15g}"  # a spreadsheet holds 15 digits, and whole numbers as floats
+        case datetime.datetime() if value.time() == datetime.time():
+            return str(value.date())
+    return str(value).replace("\r\n", "\n")
+
+
+def _table_row(header: list[str], cells: list[str], number: int, separator: str = ",") -> Iterator[Row]:
+    """The record in a row, if it has one. The first row that is not blank fills the empty `header`."""
+    if cells == header or not any(map(str.strip, cells)):
+        return
+    if header:
+        yield Row(number, _table_record(header, cells, separator), sum(map(len, cells)))
+    else:
+        header += _checked_header(cells, number)
 
 
 def _has_stray_quote(cells: list[str], columns: int) -> bool:
@@ -224,7 +282,8 @@ def _table_record(header: list[str], cells: list[str], separator: str) -> dict[s
             f"it has {len(cells)} cells, and the first row has {named}. The first row must name the columns, "
             f"and a cell with {separator!r} or a line break in it must be in quotes"
         )
-    return {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+    named_cells = zip(header, cells, strict=False)
+    return {name: cell for name, cell in named_cells if name.strip() and cell not in _FORMULA_ERRORS}
 
 
 def _arrow(stream: IO[bytes]) -> Iterator[Row]:
@@ -285,6 +344,8 @@ _READERS: dict[str, Callable[[IO[bytes]], Iterator[Row]]] = {
     ".json": _json_values,
     ".csv": _table,
     ".tsv": partial(_table, separators="\t,;|"),
+    ".xlsx": _workbook,
+    ".xls": _workbook,
     ".parquet": _arrow,
     ".arrow": _arrow,
     ".feather": _arrow,

@@ -5,74 +5,66 @@ import glob
 import hashlib
 import itertools
 import json
-import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from torchft.data.file_formats import Row, file_kind, is_data_file, read_rows
+from torchft.data.file_formats import Row, file_kind, read_rows, row_noun
+from torchft.data.folders import check_splits, choose_files, names_a_split
 from torchft.errors import DataError
 from torchft.urls import hub_failure, hub_snapshot
 
-logger = logging.getLogger(__name__)
-
 _HUB_PATH = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<pattern>.+)")
-# What a dataset's folder has beside its data. `datasets` leaves the cache files of its maps there.
-_NOT_DATA = re.compile(
-    r"(?i)(readme|license)(\.\w+)?|(state|dataset_infos?|dataset_dict)\.json|cache-\w+\.arrow"
-)
-_HIDDEN = re.compile(r"\..*|__\w+|_(SUCCESS|temporary|delta_log|\w*metadata)")  # the last are Spark's
-_SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?![a-z])")
 _CHUNK_CHARACTERS = 2**18
 # Records that have no length are held in memory, and may have no end.
 _MOST_ITERATED_RECORDS, _MOST_ITERATED_CHARACTERS = 2_000_000, 2**30
 
 
-def find_files(entry: str) -> list[Path]:
-    """The files of one entry of data.train or data.eval, sorted by name."""
+def find_files(entry: str, *, strict: bool = True, held_out: Collection[Path] | None = None) -> list[Path]:
+    """The files of one entry of data.train or data.eval, sorted by name.
+
+    If `strict`, a folder or glob is refused where it mixes splits, or has data that cannot be read. For
+    training data, `held_out` has the resolved paths of data.eval.
+    """
     if "://" in entry:
-        folder, pattern = _download(entry)
-        return _matching(entry, f"{glob.escape(folder)}/{pattern}")
-    if Path(entry).is_dir():
-        return _in_folder(Path(entry))
-    return [Path(entry)] if Path(entry).is_file() else _matching(entry, entry)
-
-
-def _in_folder(folder: Path) -> list[Path]:
-    paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-    paths = [path for path in paths if not any(map(_HIDDEN.fullmatch, path.relative_to(folder).parts))]
-    paths = [path for path in paths if not _NOT_DATA.fullmatch(path.name)]
-    files = [path for path in paths if is_data_file(path)]
-    if not files:
-        held = f"It holds {', '.join(path.name for path in paths[:5])}" if paths else "It is empty"
-        raise DataError(f"the folder {folder} has no data file. {held}")
-    splits: dict[bool, Path] = {}
-    for file in files:
-        if match := _SPLIT.search(str(file.relative_to(folder)).lower()):
-            splits.setdefault(match[0] == "train", folder / file.relative_to(folder).parts[0])
-    if len(splits) > 1:
-        raise DataError(
-            f"the folder {folder} holds training data and held-out data, such as {splits[True]} and "
-            f"{splits[False]}. Name the ones that you mean, in data.train and data.eval"
-        )
-    if others := [path.name for path in paths if not is_data_file(path)]:
-        logger.warning("%s: not read, for want of a known ending: %s", folder, ", ".join(others[:5]))
+        folder, within = _download(entry)
+        pattern = f"{glob.escape(folder)}/{within}"
+    else:
+        pattern = glob.escape(entry) if Path(entry).exists() else entry
+    matches = [Path(name) for name in sorted(glob.glob(pattern, recursive=True))]
+    if not any(match.is_file() or match.is_dir() for match in matches):
+        raise _no_such_file(entry, pattern)
+    parts = Path(pattern).parts
+    depth = len(list(itertools.takewhile(_has_no_wildcard, parts)))
+    top = Path(*matches[0].parts[:depth])
+    if top.is_file():
+        return [top]
+    paths = list(dict.fromkeys(file for match in matches for file in _files_in(match)))
+    files = choose_files(entry, top, paths, strict=strict)
+    if strict and not names_a_split("/".join(parts[depth:])):  # or else the glob has chosen one
+        check_splits(entry, top, files, held_out)
     return files
 
 
-def _matching(entry: str, pattern: str) -> list[Path]:
-    files = [Path(name) for name in sorted(glob.glob(pattern, recursive=True)) if Path(name).is_file()]
-    if not files:
-        if Path(pattern).is_fifo():
-            raise DataError(f"{entry} is a pipe, and the data is read more than once: save it to a file")
-        beside = [str(path) for path in Path(pattern).parent.glob("*")]
-        alike = difflib.get_close_matches(pattern, beside, n=1, cutoff=0.8)
-        raise DataError(
-            f"there is no data file {entry}: " + (f"did you mean {alike[0]}?" if alike else "check the path")
-        )
-    return files
+def _has_no_wildcard(name: str) -> bool:
+    unescaped = re.sub(r"\[[\[*?]\]", "", name)  # as glob.escape writes those characters
+    return glob.escape(unescaped) == unescaped
+
+
+def _files_in(path: Path) -> list[Path]:
+    return [each for each in (sorted(path.rglob("*")) if path.is_dir() else [path]) if each.is_file()]
+
+
+def _no_such_file(entry: str, pattern: str) -> DataError:
+    if Path(pattern).is_fifo():
+        return DataError(f"{entry} is a pipe, and the data is read more than once: save it to a file")
+    beside = [str(path) for path in Path(pattern).parent.glob("*")]
+    alike = difflib.get_close_matches(pattern, beside, n=1, cutoff=0.8)
+    return DataError(
+        f"there is no data file {entry}: " + (f"did you mean {alike[0]}?" if alike else "check the path")
+    )
 
 
 def _download(entry: str) -> tuple[str, str]:
@@ -111,7 +103,7 @@ class FileSource:
 
     def chunks(self) -> Iterator[tuple[Chunk, int]]:
         """Each chunk, and how much of `size` has been read by then."""
-        place = f"{self._file}, {'row' if self._kind in ('.parquet', '.arrow', '.feather') else 'line'}"
+        place = f"{self._file}, {row_noun(self._file)}"
         with self._file.open("rb") as raw:
             for rows in _grouped(read_rows(self._file, raw)):
                 yield Chunk(place, rows), raw.tell()
@@ -123,8 +115,20 @@ class FileSource:
         return status.st_size, status.st_mtime_ns
 
 
+def table_rows(records: Any) -> Any:
+    """The rows of a data frame, whose iteration gives its columns. Anything else is returned as it is."""
+    if hasattr(records, "to_dicts"):  # Polars
+        return records.to_dicts()
+    if hasattr(records, "to_pylist"):  # Arrow
+        return records.to_pylist()
+    if hasattr(records, "itertuples"):  # pandas
+        return records.to_dict("records")
+    return records
+
+
 class MemorySource:
     def __init__(self, name: str, records: Iterable[Any]) -> None:
+        records = table_rows(records)
         indexed = hasattr(records, "__getitem__") and isinstance(records, Sized)  # as torch's Dataset
         if isinstance(records, str | bytes | Mapping) or not (indexed or isinstance(records, Iterable)):
             raise DataError(f"{name} must be a sequence of records, not a {type(records).__name__}")

@@ -60,7 +60,8 @@ def take_label(unread: Fields, exchange: tuple[str, str] | None, notes: set[str]
     if exchange and label == _spelling(exchange[1]):
         return True  # it is a class, and the reply teaches it
     raise UnreadColumnError(
-        f"its label, {reprlib.repr(value)}, may be a class, and nothing would learn it. {ASK_ABOUT_LABEL}"
+        f"its label, {reprlib.repr(value)}, may be a class, and nothing would learn it. {ASK_ABOUT_LABEL}",
+        "label",
     )
 
 
@@ -93,7 +94,8 @@ def take_weight(unread: Fields) -> bool:
             raise UnreadColumnError(
                 f"its {key} is {spelled}, and a record is either learned (1) or not (0). To draw some "
                 "records more often, put them in a file of their own, and set data.weights. To learn every "
-                f"record alike, {how_to_ignore(key)}"
+                f"record alike, {how_to_ignore(key)}",
+                key,
             )
         del unread[key]
         counts = counts and weight == 1

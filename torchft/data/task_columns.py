@@ -26,7 +26,8 @@ def check_task_columns(unread: Fields, content: Content, *, has_scorers: bool) -
         if key in unread:
             raise UnreadColumnError(
                 f"its column {key} is part of the task, and only text can be trained on. To train on the "
-                f"text alone, {how_to_ignore(key)}"
+                f"text alone, {how_to_ignore(key)}",
+                key,
             )
     keys = [] if has_scorers else list(_PARTS_OF_A_PROMPT)
     if isinstance(content, Document):
@@ -36,7 +37,8 @@ def check_task_columns(unread: Fields, content: Content, *, has_scorers: bool) -
             raise UnreadColumnError(
                 f"its column {key} may be part of the task, and the model would never see it. Name the "
                 f"columns of the prompt in data.prompt, with {{{key}}} among them, and those of the reply in "
-                f"data.completion. To train without it, {how_to_ignore(key)}"
+                f"data.completion. To train without it, {how_to_ignore(key)}",
+                key,
             )
 
 

@@ -191,7 +191,10 @@ class Plan(Layout):
         config = job.config.replace({"precision.policy": job.policy.name} | overrides)
         policy = resolve_policy(config.precision, job.device_type)
         changed = replace(
-            job, config=config, policy=policy, longest=min(job.longest, config.data.max_seq_len)
+            job,
+            config=config,
+            policy=policy,
+            longest=min(job.longest, config.data.max_seq_len or job.longest),
         )
         if job.teacher and config.distill.quantize:
             changed = replace(changed, teacher=replace(job.teacher, quantized=True))

@@ -15,14 +15,14 @@ import torch
 from torchft.checkpoint.store import Checkpoint, find_checkpoint
 from torchft.config import Config
 from torchft.config.keys import flatten
-from torchft.config.sections import scorer_name
+from torchft.config.sections import USUAL_SEQ_LEN, scorer_name
 from torchft.data.dataset import Dataset, Datasets, open_datasets
 from torchft.data.loader import Loader
 from torchft.distributed.context_parallel import with_slice
 from torchft.distributed.device import compute_capability, total_memory, use_expandable_segments
 from torchft.distributed.fsdp import Sharding, parallelize
 from torchft.distributed.process_groups import World
-from torchft.errors import BadRecordError, ConfigError
+from torchft.errors import ConfigError
 from torchft.formats.weights import combine_hashes, hash_shard, sample_hash
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.selection import Check, Selection, select_kernels
@@ -146,6 +146,7 @@ class Run:
                 model=self.args,
                 base=base,
                 data_version=DATA_VERSION,
+                left_out=self.datasets.left_out,
                 layout=layout,
                 classes={
                     role: type(parts[role]).__name__ if key in replaced_keys else config.get(key)
@@ -235,7 +236,6 @@ class Run:
 
     def _open_datasets(self, train_data: Records | None, eval_data: Records | None) -> Datasets:
         config, saved = self.config, self.saved
-        older_rules = saved is not None and saved.data_version < DATA_VERSION
         read = partial(
             open_datasets,
             tokenizer=self.tokenizer,
@@ -243,17 +243,12 @@ class Run:
             form=config.objective_kind.form,
             train_records=train_data,
             eval_records=eval_data,
+            context=self.args.max_positions if self.args else USUAL_SEQ_LEN,
             resuming=saved is not None,
+            left_out=saved.left_out if saved else None,
         )
         with self.world.ranks.slow_phase():
-            try:
-                datasets = read(config.data)
-            except BadRecordError as error:
-                if older_rules and not config.run.allow_changes:
-                    resume.check_new_reading(str(error), config)
-                if not (saved and config.run.allow_changes):
-                    raise
-                datasets = read(config.data.model_copy(update={"bad_records": "skip"}))
+            datasets = resume.read_again(read, saved, config) if saved else read(config.data)
         found = self._fingerprints(datasets)
         self.world.check_same(
             found
@@ -264,9 +259,10 @@ class Run:
             resume.check_content("base", saved.describes(self.args), saved, config)
             resume.check_content("tokenizer", saved.tokenizer == found["tokenizer"], saved, config)
             same_data, same_eval = saved.data == found["data"], saved.eval_data == found["eval_data"]
+            older_rules = saved.data_version < DATA_VERSION
             self._reread = older_rules and not (same_data and (same_eval or not self._prepares))
             if self._reread:
-                resume.check_new_reading(datasets.train.summary(), config)
+                resume.check_new_reading(datasets.train.summary(), saved, config)
             else:
                 resume.check_content("data", same_data, saved, config)
                 resume.check_eval_data(saved.eval_data, found["eval_data"], self._prepares)

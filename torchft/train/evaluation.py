@@ -142,11 +142,13 @@ def evaluate_model(
     """
     config = saved.spec.config.with_eval_defaults()
     saved = replace(saved, spec=replace(saved.spec, config=config))
-    read = partial(open_dataset, paths, config.data, saved.spec.tokenizer)
+    read = partial(
+        open_dataset, paths, config.data, saved.spec.tokenizer, context=saved.spec.args.max_positions
+    )
     dataset = read(form=config.objective_kind.form)
     logger.info("data: %s", dataset.summary())
     saved.spec.check_length(dataset.longest)
-    budget = config.train.micro_batch_tokens or config.data.max_seq_len
+    budget = config.train.micro_batch_tokens or config.data.assumed_seq_len
     share, long_after = config.train.share_prefixes, saved.spec.args.long_rope_after
     loader = Loader(ranks.rank, ranks.size, budget, share, config.run.seed, claim_device(), long_after)
     rewards = Rewards(config.grpo) if config.grpo.rewards else None

@@ -3,15 +3,17 @@
 import json
 import logging
 import os
+from collections.abc import Callable
 from typing import Any
 
 from torchft.checkpoint.store import Checkpoint
-from torchft.config import Config, ParallelConfig
+from torchft.config import Config, DataConfig, ParallelConfig
 from torchft.config.keys import all_keys
-from torchft.errors import CheckpointError, ConfigError
+from torchft.data.dataset import Datasets
+from torchft.errors import BadRecordError, CheckpointError, ConfigError, UnreadColumnError
 from torchft.model.args import ModelArgs
 from torchft.optim.schedule import lr_factor
-from torchft.run_metadata import RunMetadata, SavedLayout
+from torchft.run_metadata import DATA_VERSION, RunMetadata, SavedLayout
 from torchft.train.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -48,7 +50,7 @@ _NEW_READINGS = {
     2: "Replies now follow the generation prompt, with the system text and reasoning that a template would "
     "lose; labels, masks and chat_template_kwargs are honoured; `input` joins every prompt; turns in a "
     "table's cells are turns; and a JSON table is read by rows.",
-    3: "Records with a blank reply, a weight of 0 or a label that marks them as bad are dropped; a column "
+    3: "Records with a blank prompt or reply, a weight of 0 or a label of bad are dropped; a column "
     "that carries the task must be read or ignored; an assistant's turn alone is plain text; a glob is read "
     "as a folder is, with compressed files, spreadsheets and README chapters; and text that is rendered "
     "already, or starts the reply, is used as it is.",
@@ -241,9 +243,27 @@ def same_request(saved: SavedLayout, asked: dict[str, Any]) -> bool:
     return all(before.get(key) == value for key, value in asked.items())
 
 
-def check_new_reading(found: str, config: Config, data_version: int = 1) -> None:
+def read_again(read: Callable[[DataConfig], Datasets], saved: RunMetadata, config: Config) -> Datasets:
+    """A saved run's data. With run.allow_changes, it is read without what today's rules refuse."""
+    data = config.data
+    while True:
+        try:
+            return read(data)
+        except (BadRecordError, UnreadColumnError) as error:
+            if not config.run.allow_changes:
+                if saved.data_version < DATA_VERSION:
+                    check_new_reading(str(error), saved, config)
+                raise
+            if isinstance(error, UnreadColumnError):
+                logger.warning("going on without the column %s: %s", error.column, error)
+                data = data.model_copy(update={"ignore_columns": [*data.ignore_columns, error.column]})
+            else:
+                data = data.model_copy(update={"bad_records": "skip"})
+
+
+def check_new_reading(found: str, saved: RunMetadata, config: Config) -> None:
     """The run began under older rules for reading records, and its data now gives other tokens or fails."""
-    corrections = " ".join(text for version, text in _NEW_READINGS.items() if version > data_version)
+    corrections = " ".join(text for version, text in _NEW_READINGS.items() if version > saved.data_version)
     difference = (
         f"the run in {config.run.dir} began with an earlier torchft, and its data now reads "
         f"differently: {found}\n"
@@ -251,7 +271,7 @@ def check_new_reading(found: str, config: Config, data_version: int = 1) -> None
     )
     if not config.run.allow_changes:
         raise ConfigError(
-            f"{difference}\nTo go on with the new reading, without any records that it refuses, set "
+            f"{difference}\nTo go on with the new reading, without the records and columns it refuses, set "
             "run.allow_changes = true. `torchft data` shows it."
         )
     logger.warning("%s\nGoing on with the new reading, from the same position in the epoch.", difference)
