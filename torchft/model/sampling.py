@@ -24,14 +24,17 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0  # 0: no limit
     measured: bool = False  # whether requests get their log-probabilities and entropies
+    vocab_size: int | None = None  # the tokenizer's. Logits past it are of padding rows, and are never drawn
 
 
 def sample(logits: Tensor, sampling: Sampling, draw: Draw) -> Tensor:
     """A token for each row. `draw` gets scores whose highest in each row is 0."""
+    of_tokens = logits[:, : sampling.vocab_size]
     if not sampling.temperature:
-        return logits.argmax(-1)
+        return of_tokens.argmax(-1)
     # Beyond these bounds nothing changes, except that fp32 overflows.
-    scores = (logits - logits.amax(-1, keepdim=True)).div_(min(max(sampling.temperature, 1e-30), 1e30))
+    scores = (logits - of_tokens.amax(-1, keepdim=True)).div_(min(max(sampling.temperature, 1e-30), 1e30))
+    scores[:, of_tokens.shape[1] :] = -inf
     if 0 < sampling.top_k < scores.shape[1] or sampling.top_p < 1:
         best = scores.topk(min(sampling.top_k or scores.shape[1], scores.shape[1])).values
         probs = best.softmax(-1)

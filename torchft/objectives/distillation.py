@@ -8,14 +8,17 @@ from torchft.config import DistillConfig
 from torchft.model.batch import MicroBatch
 from torchft.model.head import Head
 
+_NEVER = -1e30  # a logit of probability 0. It is finite, so that a difference of two is not NaN
+
 
 class DistillationObjective:
     """It is no `nn.Module`, so that the teacher is neither trained nor saved."""
 
     teacher: nn.Module  # loaded after the student
 
-    def __init__(self, config: DistillConfig) -> None:
-        self._config = config
+    def __init__(self, config: DistillConfig, left_out: Tensor) -> None:
+        """`left_out` marks the rows of the teacher's head that are not a token of both models."""
+        self._config, self._left_out = config, left_out
 
     def weights(self, supervised_tokens: np.ndarray) -> np.ndarray:
         return supervised_tokens
@@ -28,9 +31,10 @@ class DistillationObjective:
 
         def divergence(logits: Tensor, targets: slice) -> Tensor:
             wanted = teacher_head.logits_of(targets)
-            tokens = min(logits.shape[1], wanted.shape[1])  # further rows are padding
+            rows = min(logits.shape[1], wanted.shape[1])  # further ones are padding
             student, teacher = (
-                (x[:, :tokens] / config.temperature).log_softmax(-1) for x in (logits, wanted)
+                (x[:, :rows] / config.temperature).masked_fill_(self._left_out[:rows], _NEVER).log_softmax(-1)
+                for x in (logits, wanted)
             )
             p, q = (teacher, student) if config.divergence == "forward" else (student, teacher)
             return (p.exp() * (p - q)).sum(-1)

@@ -123,7 +123,13 @@ class Generator:
 
     def _in_step(self, requests: list[Request], options: Options) -> Iterator[list[Request]]:
         """A sharded model's forward pass is a collective, so a rank that has finished goes on making them."""
-        sampling = Sampling(options.temperature, options.top_p, options.top_k, options.measured)
+        sampling = Sampling(
+            options.temperature,
+            options.top_p,
+            options.top_k,
+            options.measured,
+            self._spec.tokenizer.vocab_size,
+        )
         stops = partial(
             self._stops, options.stop, max((len(each.encode()) for each in options.stop), default=0)
         )
