@@ -18,6 +18,7 @@ from torchft.data.loader import build_micro_batch
 from torchft.kernels.fused_loss import FusedLoss, chunk_rows
 
 BATCH = random_batch(lengths=(540, 2, 530))
+WITH_ROWS = {"train_tokens": sorted(set(BATCH.target_labels[:3].tolist()))}
 
 
 def whole_log_probs(batch, head):
@@ -41,7 +42,9 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("options", [{}, {"tie_embeddings": True}, {"adapter": {}}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"tie_embeddings": True}, {"adapter": {}}, {"adapter": WITH_ROWS}], ids=str
+)
 @pytest.mark.parametrize("chunked, whole", FORMS.values(), ids=FORMS)
 @pytest.mark.parametrize("kernels", [PLAIN, FUSED], ids=["plain", "fused"])
 def test_chunks_equal_whole_logits(chunked, whole, options, kernels):

@@ -19,7 +19,7 @@ from torchft.formats.weights import combine_hashes, fingerprint, hash_shard
 from torchft.model.args import EMBEDDING, HEAD
 from torchft.model.build import build_model
 from torchft.precision import resolve_policy
-from torchft.pretrained.loading import load_weights, open_base, warn_of_untrained_stop_token
+from torchft.pretrained.loading import load_weights, open_base
 from torchft.pretrained.saved_model import load_model
 from torchft.pretrained.spec import open_spec
 
@@ -125,25 +125,3 @@ def test_a_weight_that_overflows_fp16_is_refused(tiny_model, tmp_path, overrides
     source = with_tensors(tiny_model, tmp_path / "large", tensors)
     with pytest.raises(ModelError, match=r"up_proj\.weight holds 7e\+04.*bf16-mixed"):
         starting_weights(tiny_config("run", source, {"precision.policy": "fp16-mixed"} | overrides))
-
-
-def test_tokens_that_an_adapter_cannot_learn_get_a_warning(tiny_model, tmp_path, caplog):
-    def warns(source, overrides):
-        caplog.clear()
-        spec = open_spec(tiny_config("run", source, overrides))
-        warn_of_untrained_stop_token(open_base(spec), spec)
-        return "adapter.also_train" in caplog.text
-
-    tensors = tensors_in(tiny_model)
-    tensors[HEAD][258] = tensors[HEAD][257] + 1e-4
-    untrained = with_tensors(tiny_model, tmp_path / "untrained", tensors)
-    assert warns(untrained, {"adapter.rank": 2}) and "<|im_end|>" in caplog.text
-    tensors[HEAD][258] = 0
-    assert warns(with_tensors(tiny_model, tmp_path / "zeros", tensors), {"adapter.rank": 2})
-    assert not warns(tiny_model, {"adapter.rank": 2})
-    assert not warns(untrained, {})
-    assert not warns(untrained, {"adapter.also_train": ["lm_head"]})
-    assert warns(tiny_model, {"adapter.rank": 2, "model.add_tokens": ["<a>"]})
-    assert not warns(
-        tiny_model, {"adapter.also_train": ["embed_tokens", "lm_head"], "model.add_tokens": ["<a>"]}
-    )

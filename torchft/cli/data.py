@@ -46,8 +46,9 @@ def run(args: argparse.Namespace) -> int:
 
     from torchft.data.dataset import open_datasets
     from torchft.pretrained.spec import open_spec
+    from torchft.train.second_stage import as_it_would_start
 
-    spec = open_spec(config)
+    spec = open_spec(as_it_would_start(config))
     config = spec.config
     form, context = config.objective_kind.form, spec.args.max_positions
     data = open_datasets(config.data, spec.tokenizer, seed=config.run.seed, form=form, context=context)

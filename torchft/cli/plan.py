@@ -4,7 +4,6 @@ import argparse
 import json
 import re
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchft.cli.options import add_config_argument, load_config
@@ -48,7 +47,6 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"--gpus takes a number from 1 to {2**20}, not {args.gpus}")
     Mesh.of(config.parallel, args.gpus)
 
-    from torchft.checkpoint.store import find_checkpoint
     from torchft.formats.peft import open_adapter
     from torchft.formats.source import open_source
     from torchft.memory.job import Job
@@ -56,17 +54,19 @@ def run(args: argparse.Namespace) -> int:
     from torchft.model.policy import refuse_unfit_policy, settle_precision
     from torchft.precision import DtypeSupport, resolve_policy
     from torchft.train.distillation import open_teacher
-    from torchft.train.resume import take_adapter_settings
+    from torchft.train.second_stage import as_it_would_start
 
     gpu, device_bytes = _choose_gpu(args.gpu or _DEFAULT_GPU, args.gpu_memory)
+    config = as_it_would_start(config)
     model = open_source(config.model.source, config.model.revision).args
     if config.adapter and config.adapter.init_from:
         given = config.adapter.model_dump(exclude_unset=True)
         config = config.replace(
             {"adapter": open_adapter(config.adapter.init_from).settings(model).model_dump() | given}
         )
-    if config.adapter and config.checkpoint.init_from and Path(config.checkpoint.init_from).exists():
-        config = take_adapter_settings(config, find_checkpoint(config.checkpoint.init_from))
+    if config.adapter and config.adapter.train_tokens is None and config.model.add_tokens:
+        # Only their number counts here, and their ids would need the tokenizer.
+        config = config.replace({"adapter.train_tokens": list(range(len(config.model.add_tokens)))})
     support = DtypeSupport.of_nvidia(args.gpu or _DEFAULT_GPU, gpu.capability)
     config = settle_precision(config, model, support)
     policy = resolve_policy(config.precision, "cuda")

@@ -132,6 +132,8 @@ class AdapterConfig(Section):
     """Also train the length of each row of the adapted weights (DoRA)."""
     also_train: list[Literal["embed_tokens", "lm_head", "norm"]] = []
     """Base weights that train beside the adapter."""
+    train_tokens: list[NonNegativeInt] | None = None
+    """Ids whose embedding and head rows train. Default: added tokens, and any the base never learned."""
     init_from: Text | None = None
     """A PEFT adapter (folder or hub name) to go on training. Its settings are the defaults here."""
 
@@ -144,6 +146,11 @@ class AdapterConfig(Section):
             names = targets[0].removeprefix("[").removesuffix("]")  # a flag's q_proj,v_proj is one text
             return re.split(", *", names) if re.fullmatch(r"[\w.]+(, *[\w.]+)*", names) else targets
         return targets
+
+    @field_validator("train_tokens")
+    @classmethod
+    def _drop_repeats(cls, ids: list[int] | None) -> list[int] | None:
+        return ids and list(dict.fromkeys(ids))
 
     @field_validator("targets")
     @classmethod
@@ -283,7 +290,7 @@ class GRPOConfig(Section):
     epsilon_high: PositiveFloat | None = None
     """Another bound above 1, such as DAPO's 0.28. Default: grpo.epsilon."""
     beta: NonNegativeFloat = 0.0
-    """The KL penalty, toward the starting model; with an adapter, toward its base."""
+    """The KL penalty, toward the model that the run starts from."""
     log_groups: NonNegativeInt = 1
     """How many of each step's groups are kept in rollouts.jsonl."""
 
@@ -384,7 +391,7 @@ class CheckpointConfig(Section):
     missing_optimizer: Literal["error", "reset"] = "error"
     """What a resume does when the checkpoint has no optimizer state."""
     init_from: Text | None = None
-    """A checkpoint or run whose weights start this new run. Its adapter's settings are the defaults."""
+    """A checkpoint or run whose model starts this new run. Its [model] and [adapter] are the defaults."""
     mirror: Text | None = Field(default=None, repr=False)
     """An fsspec URL, such as s3://bucket/run, that gets a copy of the run. An empty disk resumes from it."""
 

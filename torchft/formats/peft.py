@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt
+from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 from safetensors import SafetensorError, safe_open
 
 from torchft.config import AdapterConfig
@@ -17,7 +17,7 @@ from torchft.errors import ModelError
 from torchft.formats.hub import Location, locate, read_json, validate
 from torchft.formats.source import ModelSource
 from torchft.formats.tensor_names import from_multimodal, is_vision, to_multimodal
-from torchft.model.args import EMBEDDING, HEAD, ModelArgs
+from torchft.model.args import EMBEDDING, HEAD, TOKEN_ROWS, ModelArgs
 from torchft.model.targets import (
     adapted_layers,
     first_match,
@@ -33,8 +33,11 @@ logger = logging.getLogger(__name__)
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MERGE_WITH_PEFT = "Merge the adapter into its base with PEFT, and give the result as model.source"
+# In the header of ADAPTER_WEIGHTS, since PEFT warns of a key that it does not know in ADAPTER_CONFIG.
+BASE_FORMAT_KEY = "torchft_base_format"
 
 _PREFIX = "base_model.model."
+_OUR_ROWS, _PEFT_ROWS = ".tokens.rows", ".token_adapter.trainable_tokens_delta"  # rows, despite the name
 _LORA_KEY = re.compile(r"(.*)\.(lora_A|lora_B|lora_magnitude|lora_embedding_[AB])(?:_vector)?(?:\.weight)?")
 # An adapter from transformers 4 has a module for each expert: its stacked projection, and its place in that.
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)")
@@ -75,6 +78,7 @@ class _Config(BaseModel):
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
     modules_to_save: list[str] | None = None
+    trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] | None = None
     ensure_weight_tying: bool = False
     base_model_name_or_path: str | None = None
     revision: str | None = None
@@ -103,7 +107,9 @@ class PeftAdapter(Location):
     keys: dict[str, str]  # by our name for the tensor
     separate_experts: dict[str, list[list[str]]]  # for a stacked projection, each expert's modules
     vision_keys: list[str]
-    vocab_size: int  # the rows of the embeddings that it carries; 0 without any
+    vocab_size: int  # how many rows its embeddings have, or its tokens' rows need; 0 without either
+    token_ids: list[int]  # of the tokens whose rows it holds, in the order of those rows
+    quantize: Literal["nf4"] | None  # the form in which its base was held, if torchft has recorded that
 
     @property
     def base(self) -> str | None:
@@ -147,6 +153,7 @@ class PeftAdapter(Location):
             "rslora": config.use_rslora,
             "dora": config.use_dora,
             "also_train": [part for part, end in ends.items() if any(key.endswith(end) for key in self.keys)],
+            "train_tokens": self.token_ids or None,
         }
         return AdapterConfig.model_validate(settings)
 
@@ -159,7 +166,7 @@ def open_adapter(name: str) -> PeftAdapter:
         raise ModelError(f"{name} is not a PEFT adapter: it has no {ADAPTER_CONFIG}")
     values = read_json(file)
     _refuse_options(values, file)
-    config, shapes = validate(_Config, values, file), _tensor_shapes(place)
+    config, (shapes, header) = validate(_Config, values, file), _read_header(place)
 
     keys, layers, vision, separate = {}, {}, [], set()
     for key in shapes:
@@ -167,7 +174,7 @@ def open_adapter(name: str) -> PeftAdapter:
         if is_vision(tensor):
             vision.append(key)
         elif lora is None:
-            keys[from_multimodal(tensor)] = key
+            keys[from_multimodal(tensor).replace(_PEFT_ROWS, _OUR_ROWS)] = key
         elif _EXPERT.fullmatch(lora[1]):
             separate.add(lora[1])
         else:
@@ -191,13 +198,28 @@ def open_adapter(name: str) -> PeftAdapter:
     separate_experts = {
         module: [[_PREFIX + part for part in parts] for parts in stack] for module, stack in stacks.items()
     }
-    vocab_size = max((shapes[keys[matrix]][0] for matrix in (EMBEDDING, HEAD) if matrix in keys), default=0)
+    token_ids = _token_ids(config, file)
+    if token_ids and keys.keys().isdisjoint(TOKEN_ROWS.values()):
+        raise ModelError(
+            f"{file} sets trainable_token_indices = {token_ids}, but the adapter has no such rows"
+        )
+    sizes = [shapes[keys[matrix]][0] for matrix in (EMBEDDING, HEAD) if matrix in keys]
     return PeftAdapter(
-        place.name, place.folder, place.revision, config, layers, keys, separate_experts, vision, vocab_size
+        place.name,
+        place.folder,
+        place.revision,
+        config,
+        layers,
+        keys,
+        separate_experts,
+        vision,
+        vocab_size=max([*sizes, max(token_ids, default=-1) + 1]),
+        token_ids=token_ids,
+        quantize="nf4" if header.get(BASE_FORMAT_KEY) == "nf4" else None,
     )
 
 
-def peft_config(settings: AdapterConfig, source: ModelSource, names: Iterable[str]) -> dict[str, Any]:
+def peft_config(settings: AdapterConfig, source: ModelSource, names: Collection[str]) -> dict[str, Any]:
     """The adapter_config.json for the tensors of these `names`. It holds few keys, so old PEFTs read it."""
     layers = adapted_layers(settings, source.args)
     modules = [name for name in layers if not in_moe(name)]
@@ -215,6 +237,11 @@ def peft_config(settings: AdapterConfig, source: ModelSource, names: Iterable[st
         },
         "alpha_pattern": {
             re.escape(targets[n]): lora.alpha for n, lora in layers.items() if lora.alpha != settings.alpha
+        },
+        "trainable_token_indices": {
+            kind_of(matrix.removesuffix(".weight")): settings.train_tokens
+            for matrix, rows in TOKEN_ROWS.items()
+            if rows in names
         },
         "use_rslora": settings.rslora,
         "use_dora": settings.dora,
@@ -244,10 +271,23 @@ def peft_names(names: Collection[str], source: ModelSource) -> dict[str, str]:
         inside = name.replace(".gate_up_proj.", ".down_proj.") in names
         key = key.replace(".experts.gate_up_proj.", ".experts.base_layer." if inside else ".experts.")
         key = key.replace(".experts.down_proj.", ".experts.")
-        keys[name] = (
-            _PREFIX + key.removesuffix(".weight") + ("_vector" if key.endswith("magnitude") else ".weight")
-        )
+        if key.endswith(_OUR_ROWS):
+            keys[name] = _PREFIX + key.replace(_OUR_ROWS, _PEFT_ROWS)
+        else:
+            ending = "_vector" if key.endswith("magnitude") else ".weight"
+            keys[name] = _PREFIX + key.removesuffix(".weight") + ending
     return keys
+
+
+def _token_ids(config: _Config, file: Path) -> list[int]:
+    given = config.trainable_token_indices or []
+    first, *others = given.values() if isinstance(given, dict) else [given]
+    if any(ids != first for ids in others):
+        raise ModelError(
+            f"{file} has other trainable_token_indices for the head than for the embedding, and torchft "
+            f"trains the same tokens in both. {MERGE_WITH_PEFT}"
+        )
+    return first
 
 
 def _peft_target(name: str, source: ModelSource) -> str:
@@ -318,11 +358,13 @@ def _refuse_options(values: dict[str, Any], file: Path) -> None:
         )
 
 
-def _tensor_shapes(place: Location) -> dict[str, list[int]]:
+def _read_header(place: Location) -> tuple[dict[str, list[int]], dict[str, str]]:
+    """The tensors' shapes, and the file's metadata."""
     place.fetch([ADAPTER_WEIGHTS])
     try:
         with safe_open(place.folder / ADAPTER_WEIGHTS, "numpy") as opened:
-            return {key: opened.get_slice(key).get_shape() for key in opened.keys()}  # noqa: SIM118
+            shapes = {key: opened.get_slice(key).get_shape() for key in opened.keys()}  # noqa: SIM118
+            return shapes, opened.metadata() or {}
     except (SafetensorError, OSError) as error:
         raise ModelError(
             f"cannot read {ADAPTER_WEIGHTS} of {place.name} ({error}). Download it again; "

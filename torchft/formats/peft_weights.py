@@ -11,6 +11,7 @@ from torchft.formats.hub import write_json
 from torchft.formats.peft import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    BASE_FORMAT_KEY,
     MERGE_WITH_PEFT,
     PeftAdapter,
     peft_config,
@@ -19,7 +20,7 @@ from torchft.formats.peft import (
 from torchft.formats.source import ModelSource
 from torchft.formats.weight_files import SafetensorsFile, write_safetensors
 from torchft.formats.weights import InMemoryWeights, Weights, overlay, rename, tie
-from torchft.model.args import EMBEDDING, HEAD, ModelArgs
+from torchft.model.args import EMBEDDING, HEAD, TOKEN_ROWS, ModelArgs
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,11 @@ def open_peft_weights(adapter: PeftAdapter, args: ModelArgs) -> Weights:
         weights = overlay(weights, InMemoryWeights(_experts_from_peft(weights, args.n_experts)))
         weights = overlay(weights, InMemoryWeights(_stack_experts(file, adapter, args.n_experts)))
     if not args.tie_embeddings:
+        if adapter.token_ids and not all({*names} & weights.shapes.keys() for names in TOKEN_ROWS.items()):
+            raise ModelError(
+                f"{adapter.name} has trainable_token_indices for only one of the embedding and the head, and "
+                f"torchft trains tokens in both. {MERGE_WITH_PEFT}"
+            )
         return weights
     conflict = (
         f"{adapter.name} unties the embedding from the head (modules_to_save without ensure_weight_tying), "
@@ -48,13 +54,17 @@ def open_peft_weights(adapter: PeftAdapter, args: ModelArgs) -> Weights:
     return tie(weights, conflict)
 
 
-def write_peft_adapter(folder: Path, weights: Weights, settings: AdapterConfig, source: ModelSource) -> None:
+def write_peft_adapter(
+    folder: Path, weights: Weights, settings: AdapterConfig, source: ModelSource, quantize: str | None = None
+) -> None:
+    """`quantize` is the form in which the base was held while the adapter trained."""
     weights = overlay(weights, InMemoryWeights(_experts_to_peft(weights, source.args.n_experts)))
     names = {name: name for name in weights.shapes}
     if source.args.tie_embeddings and EMBEDDING in names:
         names[HEAD] = EMBEDDING  # PEFT wraps the two modules separately, and looks for both
     tensors = rename(weights, {key: names[name] for name, key in peft_names(names, source).items()})
-    write_safetensors(folder / ADAPTER_WEIGHTS, tensors, list(tensors.shapes))
+    metadata = {BASE_FORMAT_KEY: quantize} if quantize else None
+    write_safetensors(folder / ADAPTER_WEIGHTS, tensors, list(tensors.shapes), metadata)
     write_json(folder / ADAPTER_CONFIG, peft_config(settings, source, names))
 
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Collection
 
-from torchft.model.args import HEAD
-
 # Where a multimodal model keeps its text model: in files from transformers 4, and in transformers 5 itself.
 _OLD_TEXT, TEXT = "language_model.", "model.language_model."
 _VISION = tuple(
@@ -24,4 +22,4 @@ def to_multimodal(name: str, like: Collection[str] = ()) -> str:
     """The reverse, in the style of the names in `like`, or else of transformers 5."""
     if any(other.startswith(_OLD_TEXT + "model.") for other in like):
         return _OLD_TEXT + name
-    return name if name == HEAD else TEXT + name.removeprefix("model.")
+    return name if name.startswith("lm_head.") else TEXT + name.removeprefix("model.")

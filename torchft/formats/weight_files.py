@@ -90,10 +90,12 @@ def byte_size(weights: Weights, name: str) -> int:
     return math.prod(weights.shapes[name]) * weights.dtypes[name].itemsize
 
 
-def write_safetensors(file: Path, weights: Weights, names: Sequence[str]) -> None:
+def write_safetensors(
+    file: Path, weights: Weights, names: Sequence[str], metadata: dict[str, str] | None = None
+) -> None:
     """Write the tensors piece by piece. The library's own writer wants a whole file in memory."""
     names = sorted(names, key=lambda name: -weights.dtypes[name].itemsize)  # keeps each one aligned
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"} | (metadata or {})}
     end = 0
     for name in names:
         start, end = end, end + byte_size(weights, name)

@@ -4,9 +4,9 @@ from functools import lru_cache
 
 from torchft.distributed.fsdp import fsdp_groups
 from torchft.distributed.mesh import Mesh
-from torchft.memory.job import Job, stored_bytes
+from torchft.memory.job import Job, stored_bytes, trainable
 from torchft.model.args import ModelArgs
-from torchft.model.build import FrozenModel
+from torchft.model.build import FrozenModel, keeps_starting_adapter
 from torchft.model.head import CHUNK_TARGETS
 from torchft.precision import DtypePolicy
 
@@ -16,11 +16,11 @@ _LOGIT_COPIES = 7  # of a chunk, in the divergence's backward: both models' log-
 
 def frozen_bytes(job: Job) -> int:
     """Its shards, its embeddings and head, which stay gathered, and the blocks in flight."""
-    frozen = job.teacher or FrozenModel.reference(job.config, job.args)
-    if frozen is None:
-        return 0
-    offload = job.config.parallel.cpu_offload
-    shards, gathered = _sizes(frozen, job.policy, job.mesh, offload)
+    offload, shards, gathered = job.config.parallel.cpu_offload, 0, 0
+    if frozen := job.teacher or FrozenModel.reference(job.config, job.args):
+        shards, gathered = _sizes(frozen, job.policy, job.mesh, offload)
+    elif keeps_starting_adapter(job.config):  # the rest of that reference is the model's own base
+        shards = sum(stored_bytes(trainable(job.weights), job.mesh.shard))
     return shards * (job.device_type == "cpu" or not offload) + gathered
 
 

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+# For each of the two, the parameter that holds its rows of adapter.train_tokens.
+TOKEN_ROWS = {EMBEDDING: "model.embed_tokens.tokens.rows", HEAD: "lm_head.tokens.rows"}
 
 
 @dataclass(frozen=True)

@@ -43,9 +43,8 @@ class FrozenModel:
 
     @classmethod
     def reference(cls, config: Config, args: ModelArgs) -> Self | None:
-        """None where there is no penalty, or where turning the adapter off gives the base."""
-        is_needed = config.grpo.beta and (config.adapter is None or config.adapter.also_train)
-        return cls(args, config.model.quantize is not None) if is_needed else None
+        """None where there is no penalty, or where an adapter shares its base with the reference."""
+        return cls(args, quantized=False) if config.grpo.beta and config.adapter is None else None
 
     def build(self, args: ModelArgs, policy: DtypePolicy) -> Llama:
         """On the meta device. `args` are its own, or smaller ones for a kernel's check."""
@@ -55,6 +54,14 @@ class FrozenModel:
             use_nf4(model)
         use_float8(model, policy.float8)
         return model.eval().requires_grad_(False)
+
+
+def keeps_starting_adapter(config: Config) -> bool:
+    """Whether a KL penalty needs a copy of what trains, since turning the adapter off is not the start."""
+    adapter = config.adapter
+    if not (adapter and config.grpo.beta):
+        return False
+    return bool(adapter.also_train or adapter.init_from or config.checkpoint.init_from)
 
 
 def trainable_shapes(args: ModelArgs, adapter: AdapterConfig | None) -> dict[str, tuple[int, ...]]:

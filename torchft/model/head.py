@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torchft.model.batch import MicroBatch
+from torchft.model.token_rows import TokenRows, rows_of
 
 CHUNK_TARGETS = {"cpu": 512, "cuda": 1024}
 
@@ -21,11 +22,18 @@ def even_slices(count: int, longest: int) -> list[slice]:
 
 
 class LossKernel(Protocol):
-    """`Head`'s methods of the same names, from the hidden states and the output layer's weight."""
+    """`Head`'s methods of the same names, from the hidden states and the output layer's weight.
 
-    def loss_sum(self, hidden: Tensor, weight: Tensor, batch: MicroBatch) -> Tensor: ...
+    `tokens` are rows that take the place of some in `weight`.
+    """
 
-    def log_probs(self, hidden: Tensor, weight: Tensor, batch: MicroBatch) -> Tensor: ...
+    def loss_sum(
+        self, hidden: Tensor, weight: Tensor, batch: MicroBatch, tokens: TokenRows | None
+    ) -> Tensor: ...
+
+    def log_probs(
+        self, hidden: Tensor, weight: Tensor, batch: MicroBatch, tokens: TokenRows | None
+    ) -> Tensor: ...
 
 
 class Head:
@@ -45,15 +53,17 @@ class Head:
         `matmul` stands in for the output layer where the loss kernel may: not if that has hooks.
         """
         if matmul and self._kernel:
-            return matmul(
-                self._hidden.index_select(0, self._batch.target_rows), self._lm_head.weight.T
-            ).float()
+            hidden, tokens = self._hidden.index_select(0, self._batch.target_rows), rows_of(self._lm_head)
+            logits = matmul(hidden, self._lm_head.weight.T)
+            return (tokens.score(hidden, logits) if tokens else logits).float()
         return self.logits_of(slice(None))
 
     def loss_sum(self) -> Tensor:
         """The cross-entropy of each target, times its weight, summed."""
         if self._kernel:
-            return self._kernel.loss_sum(self._hidden, self._lm_head.weight, self._batch)
+            return self._kernel.loss_sum(
+                self._hidden, self._lm_head.weight, self._batch, rows_of(self._lm_head)
+            )
         return -(self.log_probs() * self._batch.target_weights).sum()
 
     def log_probs(self, temperature: float = 1.0) -> Tensor:
@@ -63,7 +73,8 @@ class Head:
             return x if temperature == 1 else x / temperature
 
         if self._kernel:  # the output layer is then linear
-            return self._kernel.log_probs(cooled(self._hidden), self._lm_head.weight, self._batch)
+            weight, tokens = self._lm_head.weight, rows_of(self._lm_head)
+            return self._kernel.log_probs(cooled(self._hidden), weight, self._batch, tokens)
         labels = self._batch.target_labels
         return -self._scores(
             lambda logits, targets: F.cross_entropy(cooled(logits), labels[targets], reduction="none")

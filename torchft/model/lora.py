@@ -13,6 +13,7 @@ from torchft.config import AdapterConfig
 from torchft.model import float8, nf4
 from torchft.model.args import ModelArgs
 from torchft.model.targets import adapted_layers, kind_of
+from torchft.model.token_rows import TokenRows, add_token_rows
 from torchft.seeds import derive_seed
 
 
@@ -111,19 +112,25 @@ def seeded_dropout(block: nn.Module, seed: int, rows: Tensor | None) -> Iterator
 def adapter_off(model: nn.Module) -> Iterator[None]:
     """Compute what the base does. The adapter's weights stay in place, where FSDP expects them."""
     scales = {layer: layer.lora_scale for layer in linears(model)}
+    token_rows = [part for part in model.modules() if isinstance(part, TokenRows)]
     for layer in scales:
         layer.lora_scale = 0.0
+    for rows in token_rows:
+        rows.enabled = False
     try:
         yield
     finally:
         for layer, scale in scales.items():
             layer.lora_scale = scale
+        for rows in token_rows:
+            rows.enabled = True
 
 
 def add_adapter(model: nn.Module, config: AdapterConfig) -> None:
-    """Freeze the model, give each target `lora_A` and `lora_B`, and unfreeze what `also_train` names."""
+    """Freeze the model, give each target `lora_A` and `lora_B`, and let what else `config` names train."""
     model.requires_grad_(False)
-    layers = adapted_layers(config, cast(ModelArgs, model.args))
+    args = cast(ModelArgs, model.args)
+    layers = adapted_layers(config, args)
     for name, module in model.named_modules():
         kind = "norm" if isinstance(module, nn.RMSNorm) else kind_of(name)
         if kind in config.also_train:
@@ -136,6 +143,9 @@ def add_adapter(model: nn.Module, config: AdapterConfig) -> None:
             if config.dora:
                 module.lora_magnitude = nn.Parameter(torch.linalg.vector_norm(module.weight, dim=1))
             module.lora_scale, module.lora_dropout, module.lora_name = scale, config.dropout, name
+    # A model that is built to check a kernel may have a smaller vocabulary.
+    if ids := [id_ for id_ in config.train_tokens or [] if id_ < args.vocab_size]:
+        add_token_rows(model, ids)
 
 
 def use_nf4(model: nn.Module) -> None:

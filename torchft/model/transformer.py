@@ -35,6 +35,7 @@ from torchft.model.recompute import (
     recomputed_indices,
 )
 from torchft.model.rope import query_scale, rotate, rotation
+from torchft.model.token_rows import HeadWithRows
 from torchft.torch_private import has_global_hooks
 
 CutPass = Callable[[Callable[[], None]], Tensor]  # a pass that calls its argument between its pieces
@@ -288,9 +289,8 @@ class Llama(nn.Module):
     def head(self, hidden: Tensor, batch: MicroBatch) -> Head:
         """The output layer on the decoder's result. It is for use where no FSDP hook has to gather it."""
         hidden = _scaled(hidden, self.args.logit_scale)
-        fusable = (
-            type(self.lm_head) is nn.Linear and self.lm_head.bias is None and not _has_hooks(self.lm_head)
-        )
+        is_linear = type(self.lm_head) in (nn.Linear, HeadWithRows) and self.lm_head.bias is None
+        fusable = is_linear and not _has_hooks(self.lm_head)
         return Head(hidden, self.lm_head, batch, self.kernels.loss if fusable else None)
 
     def logits(self, tokens: Tensor | Sequence[int]) -> Tensor:
@@ -329,7 +329,7 @@ class Llama(nn.Module):
         super().to_empty(device=device, recurse=recurse)
         self._tie()
         if self.model.embedding_on_host:
-            self.model.embed_tokens.to_empty(device="cpu")
+            self.model.embed_tokens.to_empty(device="cpu", recurse=False)  # rows that train stay
         return self
 
     def _tie(self) -> None:

@@ -17,8 +17,8 @@ from torchft.formats.hub import PROCESSOR_FILES, read_json, write_json
 from torchft.formats.ollama import modelfile, sample_prompt
 from torchft.formats.peft_weights import write_peft_adapter
 from torchft.formats.weight_files import with_expert_layout, with_vision, write_hf_weights
-from torchft.formats.weights import Weights, overlay, rename
-from torchft.model.args import EMBEDDING, HEAD
+from torchft.formats.weights import Weights, rename
+from torchft.model.args import EMBEDDING, HEAD, TOKEN_ROWS
 from torchft.model.targets import adapted_layers
 from torchft.precision import DTYPES
 from torchft.pretrained.loading import log_narrowing, main_dtype
@@ -26,7 +26,7 @@ from torchft.pretrained.model_card import merge_advice, model_card
 from torchft.pretrained.replies import system_turns
 from torchft.pretrained.saved_model import Overrides, SavedModel, open_saved
 from torchft.pretrained.spec import ModelSpec
-from torchft.pretrained.transforms import CastWeights, MergedWeights, ResizedWeights
+from torchft.pretrained.transforms import CastWeights, MergedTokenRows, MergedWeights, ResizedWeights
 from torchft.run_dir import EXPORT_RECORD
 from torchft.tokenizer.chat_template import ChatTemplate
 from torchft.tokenizer.reply_spans import Render
@@ -114,7 +114,8 @@ def _merged(saved: SavedModel) -> Weights:
     if config.adapter is None:
         return saved.weights
     layers = adapted_layers(config.adapter, saved.spec.args)
-    return MergedWeights(saved.weights, layers, quantized=config.model.quantize is not None)
+    weights = MergedTokenRows(saved.weights, config.adapter.train_tokens)
+    return MergedWeights(weights, layers, quantized=config.model.quantize is not None)
 
 
 def _write_gguf(file: Path, saved: SavedModel, dtype: str) -> None:
@@ -172,14 +173,15 @@ def _write_adapter(folder: Path, saved: SavedModel, dtype: torch.dtype | None) -
     assert saved.trained and config.adapter
     saved.check_base()
     weights: Weights = ResizedWeights(saved.trained, spec.args.vocab_size)
-    if spec.args.vocab_size > spec.source.args.vocab_size:
-        # The base lacks the added tokens' rows, so even frozen embeddings are saved with the adapter.
+    trained_ids = config.adapter.train_tokens or []
+    if set(range(spec.source.args.vocab_size, spec.args.vocab_size)) - set(trained_ids):
+        # Neither the base nor the adapter has those added tokens' rows, so the whole matrices go along.
         matrices = [EMBEDDING] if spec.args.tie_embeddings else [EMBEDDING, HEAD]
-        if frozen := {name: name for name in matrices if name not in weights.shapes}:
-            weights = overlay(weights, rename(saved.weights, frozen))
+        names = [name for name in [*weights.shapes, *matrices] if name not in TOKEN_ROWS.values()]
+        weights = rename(MergedTokenRows(saved.weights, trained_ids), {name: name for name in names})
     if dtype:
         weights = _cast(weights, dict.fromkeys(weights.shapes, dtype))
-    write_peft_adapter(folder, weights, config.adapter, spec.source)
+    write_peft_adapter(folder, weights, config.adapter, spec.source, config.model.quantize)
     _write_generation_config(folder, spec)
     if config.model.init == "random" or spec.source.is_meta:
         logger.info("this adapter's base is not a Hugging Face model: for transformers, export with --merge")

@@ -9,24 +9,30 @@ from dataclasses import replace
 import torch
 from torch.distributed.tensor import DTensor, Shard
 
+from torchft.checkpoint.reader import TensorReader
+from torchft.checkpoint.store import Checkpoint
+from torchft.checkpoint.tensor_index import verify_parts
 from torchft.formats.peft import PeftAdapter
 from torchft.formats.peft_weights import open_peft_weights
 from torchft.formats.weight_files import MetaWeights, open_hf_weights
 from torchft.formats.weights import Weights, check_weights, overlay, row_slices, tie
 from torchft.model import nf4
-from torchft.model.args import EMBEDDING, HEAD
+from torchft.model.args import TOKEN_ROWS
 from torchft.model.build import trainable_shapes
 from torchft.model.lora import packed_weights
 from torchft.precision import DtypePolicy, dtype_name, narrows
 from torchft.pretrained.spec import ModelSpec
-from torchft.pretrained.transforms import RandomWeights, ResizedWeights, StartingMagnitudes, refuse_overflow
+from torchft.pretrained.transforms import (
+    MergedTokenRows,
+    RandomWeights,
+    ResizedWeights,
+    StartingMagnitudes,
+    StartingTokenRows,
+    refuse_overflow,
+)
+from torchft.run_metadata import RunMetadata
 
 logger = logging.getLogger(__name__)
-
-# Cosine of <|im_end|>'s row with its nearest: 0.9999 in SmolLM2-135M (untrained), 0.991 in the Instruct
-# model.
-_DUPLICATE_COSINE = 0.999
-_FIX = 'Set adapter.also_train = ["embed_tokens", "lm_head"]'
 
 
 def open_base(spec: ModelSpec) -> Weights:
@@ -69,23 +75,51 @@ def main_dtype(weights: Weights) -> torch.dtype:
     return elements.most_common(1)[0][0]
 
 
-def load_weights(model: torch.nn.Module, base: Weights, spec: ModelSpec, policy: DtypePolicy) -> None:
+def load_weights(
+    model: torch.nn.Module,
+    base: Weights,
+    spec: ModelSpec,
+    policy: DtypePolicy,
+    start: Checkpoint | None = None,
+) -> None:
     """Give an allocated model a run's starting weights. `base` is from `open_base`. No collectives."""
-    copy_weights(model, starting_weights(base, spec), policy)
+    copy_weights(model, starting_weights(base, spec, start), policy)
 
 
-def starting_weights(base: Weights, spec: ModelSpec) -> Weights:
-    if spec.adapter:
-        adapter = open_adapter_weights(spec.adapter, spec)
-    else:
-        shapes = trainable_shapes(spec.args, spec.config.adapter) if spec.config.adapter else {}
-        lora = {name: shape for name, shape in shapes.items() if name.endswith(("lora_A", "lora_B"))}
-        dora = {name: shape for name, shape in shapes.items() if name.endswith("lora_magnitude")}
-        adapter = overlay(
-            RandomWeights(lora, spec.args, spec.config.run.seed),
-            StartingMagnitudes(base, dora, quantized=spec.config.model.quantize is not None),
+def starting_weights(base: Weights, spec: ModelSpec, start: Checkpoint | None = None) -> Weights:
+    """Every parameter before a run's first step. `start` is the checkpoint that its adapter comes from."""
+    settings = spec.config.adapter
+    if settings is None:
+        return ResizedWeights(base, spec.args.vocab_size)
+    shapes = trainable_shapes(spec.args, settings)
+    if start:
+        adapter, trained_ids = (
+            open_part(start, "adapter"),
+            RunMetadata.of(start).config.get("adapter.train_tokens"),
         )
-    return ResizedWeights(overlay(base, adapter), spec.args.vocab_size)
+    elif spec.adapter:
+        adapter, trained_ids = open_adapter_weights(spec.adapter, spec), spec.adapter.token_ids
+    else:
+        adapter, trained_ids = _new_adapter(base, spec, shapes), []
+    # This run may train more tokens than the adapter has, or their whole matrices.
+    weights = MergedTokenRows(ResizedWeights(overlay(base, adapter), spec.args.vocab_size), trained_ids)
+    rows = {name: shape for name, shape in shapes.items() if name in TOKEN_ROWS.values()}
+    return overlay(weights, StartingTokenRows(weights, rows, settings.train_tokens or []))
+
+
+def open_part(checkpoint: Checkpoint, part: str) -> Weights:
+    """A checkpoint's "model" or "adapter", once its hashes have been checked."""
+    verify_parts(checkpoint, [part])
+    return TensorReader(checkpoint, part)
+
+
+def _new_adapter(base: Weights, spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> Weights:
+    lora = {name: shape for name, shape in shapes.items() if name.endswith(("lora_A", "lora_B"))}
+    dora = {name: shape for name, shape in shapes.items() if name.endswith("lora_magnitude")}
+    return overlay(
+        RandomWeights(lora, spec.args, spec.config.run.seed),
+        StartingMagnitudes(base, dora, quantized=spec.config.model.quantize is not None),
+    )
 
 
 @torch.no_grad()
@@ -131,34 +165,3 @@ def _own_rows(parameter: torch.Tensor) -> tuple[torch.Tensor, int]:
             skipped = per_rank * mesh.get_local_rank(dim)
             first, rows = first + skipped, max(0, min(per_rank, rows - skipped))
     return parameter.to_local(), first
-
-
-def warn_of_untrained_stop_token(base: Weights, spec: ModelSpec) -> None:
-    config, tied = spec.config, spec.args.tie_embeddings
-    if config.adapter is None:
-        return
-    frozen = {"embed_tokens", "lm_head"} - set(config.adapter.also_train)
-    if len(frozen) < (2 if tied else 1):
-        return
-    if config.model.add_tokens:
-        logger.warning(f"the embeddings of model.add_tokens are frozen, so they cannot be learned. {_FIX}")
-    elif "lm_head" in frozen and config.model.init == "pretrained":
-        for token in spec.chat.stop_ids:
-            if _has_duplicate_row(base, EMBEDDING if tied else HEAD, token):
-                logger.warning(
-                    f"{spec.source.name} was never trained on {spec.tokenizer.decode([token])}, and LoRA "
-                    f"alone cannot teach it, so replies may not stop. {_FIX}, or use an instruct model"
-                )
-
-
-def _has_duplicate_row(weights: Weights, head: str, token: int) -> bool:
-    """Tokens that were never a label all got the same gradient, so their rows point the same way."""
-    if token >= weights.shapes[head][0]:
-        return False
-    row, alike = weights.read(head, slice(token, token + 1))[0].float(), 0
-    if not row.any():  # a row of zeros has no direction
-        return True
-    for rows in row_slices(weights.shapes[head]):
-        others = weights.read(head, rows).float()
-        alike += int((others @ row > _DUPLICATE_COSINE * row.norm() * others.norm(dim=1)).sum())
-    return alike > 1  # one of them is the row itself

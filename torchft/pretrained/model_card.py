@@ -76,14 +76,14 @@ def _without_effect(config: dict[str, Any]) -> set[str]:
 
 def merge_advice(saved: SavedModel) -> str | None:
     """For an adapter that is more than LoRA matrices."""
-    spec = saved.spec
+    spec, adapter = saved.spec, saved.spec.config.adapter
     grown = spec.args.vocab_size > spec.source.args.vocab_size
-    if spec.config.adapter and (spec.config.adapter.also_train or spec.tokenizer.added_ids or grown):
+    if adapter and (adapter.also_train or adapter.train_tokens or spec.tokenizer.added_ids or grown):
         return (
-            "vLLM and llama.cpp refuse an adapter with also_train weights or added tokens. "
+            "vLLM and llama.cpp refuse an adapter with also_train weights, added tokens or trained rows. "
             "For them, merge it: export with `--merge`, or with `--format gguf`."
         )
-    if spec.config.adapter and spec.config.adapter.dora:
+    if adapter and adapter.dora:
         return (
             "For a server that does not run DoRA, merge it: export with `--merge`, or with `--format gguf`."
         )
@@ -114,7 +114,8 @@ def _caveats(saved: SavedModel, as_adapter: bool) -> list[str]:
         caveats.append("The weights started random: only the base's config and tokenizer were used.")
     if model.quantize and as_adapter:
         caveats.append(
-            "It was trained on the base in NF4, so on the unquantized base its outputs differ a little."
+            "It was trained on the base in NF4, and torchft loads it so. On the unquantized base its outputs "
+            "differ: for other programs, export with `--merge`, which gives the model as it was trained."
         )
     elif model.quantize:
         caveats.append("The adapter was merged into the base as training saw it: quantized to NF4 and back.")

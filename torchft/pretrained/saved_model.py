@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from torchft.checkpoint.reader import TensorReader
 from torchft.checkpoint.store import Checkpoint, find_checkpoint, is_checkpoint
-from torchft.checkpoint.tensor_index import verify_parts
 from torchft.config import Config
 from torchft.distributed.device import claim_device
 from torchft.errors import ModelError, UserError
@@ -29,7 +27,13 @@ from torchft.model.lora import cast_weights
 from torchft.model.policy import automatic_policy, policy_fault, refuse_unfit_policy, settle_precision
 from torchft.model.transformer import Llama
 from torchft.precision import DTYPES, DtypePolicy, DtypeSupport, resolve_policy
-from torchft.pretrained.loading import copy_weights, open_adapter_weights, open_base, starting_weights
+from torchft.pretrained.loading import (
+    copy_weights,
+    open_adapter_weights,
+    open_base,
+    open_part,
+    starting_weights,
+)
 from torchft.pretrained.spec import ModelSpec, has_tokenizer, open_spec
 from torchft.pretrained.transforms import ResizedWeights
 from torchft.run_dir import RunDirectory
@@ -123,10 +127,11 @@ class SavedModel:
             raise UserError(f"{self.spec.source.name} is not a run")
         config, device = self.spec.config, claim_device()
         policy = self.policy(device)
-        if start := self.metadata.started_from or config.checkpoint.init_from:
-            checkpoint, part = find_checkpoint(start), "adapter" if config.adapter else "model"
-            verify_parts(checkpoint, [part])
-            weights = replace(self, trained=TensorReader(checkpoint, part)).weights
+        if path := self.metadata.started_from or config.checkpoint.init_from:
+            start = find_checkpoint(path)
+            weights = (
+                starting_weights(self.base, self.spec, start) if config.adapter else open_part(start, "model")
+            )
         else:
             adapter = self.metadata.config.get("adapter.init_from")
             spec = (
@@ -236,14 +241,13 @@ def _open_checkpoint(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Sa
             "give its config and factory to a Trainer"
         )
     config, part = metadata.config, "adapter" if metadata.config.adapter else "model"
-    verify_parts(checkpoint, [part])
+    trained = open_part(checkpoint, part)
     # The checkpoint supersedes the initial adapter, which may no longer exist.
     started_from = {"adapter.init_from": None} if config.adapter else {}
     moved = {"model.revision": None} if "model.source" in overrides else {}
     if overrides.get("train.objective", config.train.objective) != config.train.objective:
         config = config.as_supervised()
     config = config.replace(started_from | moved | dict(overrides))
-    trained = TensorReader(checkpoint, part)
     try:
         spec = open_spec(config, trained_vocab_size=metadata.model.vocab_size, begun=True)
     except ModelError as error:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torchft.config import AdapterConfig, Config, ModelConfig
 from torchft.errors import ConfigError, ModelError
-from torchft.formats.hub import locate
-from torchft.formats.peft import PeftAdapter, open_adapter
+from torchft.formats.hub import locate, read_json
+from torchft.formats.peft import ADAPTER_CONFIG, PeftAdapter, open_adapter
 from torchft.formats.source import ModelSource, open_source
 from torchft.model.args import ModelArgs
 from torchft.model.targets import adapted_layers
@@ -33,10 +33,17 @@ class ModelSpec:
             self.tokenizer, self.config.data.template_date, parse=self.config.data.special_tokens == "parse"
         )
 
-    @property
+    @cached_property
     def stop_ids(self) -> list[int]:
-        """The tokens that end a reply. The source's stop ids are dropped if the tokenizer is replaced."""
-        inherited = [] if self.config.model.tokenizer else self.source.stop_ids
+        """The tokens that end a reply: the template's, and those of the tokenizer's source or adapter."""
+        inherited = self.source.stop_ids
+        if self.config.model.tokenizer:
+            folder = self.tokenizer.file.parent
+            inherited = []
+            if (folder / ADAPTER_CONFIG).exists() and (file := folder / "generation_config.json").exists():
+                inherited = replace(
+                    self.source, args=self.args, config={}, generation=read_json(file)
+                ).stop_ids
         return list(dict.fromkeys([*self.chat.stop_ids, *inherited]))
 
     def check_length(self, longest: int) -> None:
@@ -67,8 +74,8 @@ def open_spec(config: Config, *, trained_vocab_size: int = 0, begun: bool = Fals
         trained_vocab_size = adapter.vocab_size
         if tokenizer.vocab_size <= source.args.vocab_size < adapter.vocab_size:
             logger.warning(
-                f"{adapter.name} has embeddings for tokens that the tokenizer lacks: "
-                "set model.tokenizer to the adapter, or model.add_tokens to its tokens"
+                f"{adapter.name} has embeddings for tokens that the tokenizer lacks. Unless they are "
+                "padding, set model.tokenizer to its own, or model.add_tokens to its tokens"
             )
 
     rows = max(source.args.vocab_size, trained_vocab_size)
@@ -81,6 +88,11 @@ def open_spec(config: Config, *, trained_vocab_size: int = 0, begun: bool = Fals
     config = config.model_copy(update=pins)
     if config.adapter:
         adapted_layers(config.adapter, args)  # refuses targets that this model lacks
+        if (largest := max(config.adapter.train_tokens or [0])) >= args.vocab_size:
+            raise ConfigError(
+                f"adapter.train_tokens has the id {largest}, but the model has only {args.vocab_size:,} "
+                "tokens. Name new ones in model.add_tokens, which trains their rows by default"
+            )
     return ModelSpec(config, source, adapter, tokenizer, args)
 
 
@@ -104,7 +116,9 @@ def _tokenizer_path(source: ModelSource) -> Path:
 
 
 def _continued_settings(given: AdapterConfig, adapter: PeftAdapter, args: ModelArgs) -> AdapterConfig:
-    """The adapter's settings, overridden by the config. Only dropout may differ, and also_train may grow."""
+    """The adapter's settings, overridden by the config. Only dropout may differ, and what trains beside
+    LoRA may grow.
+    """
     saved = adapter.settings(args)
     settings = saved.model_copy(update=given.model_dump(exclude_unset=True))
     trained: set[str] = set(settings.also_train)
@@ -116,6 +130,7 @@ def _continued_settings(given: AdapterConfig, adapter: PeftAdapter, args: ModelA
         for key in ("rank", "alpha", "targets", "rank_pattern", "alpha_pattern", "rslora")
     }
     agrees |= {"dora": settings.dora == saved.dora, "also_train": trained >= set(saved.also_train)}
+    agrees["train_tokens"] = set(settings.train_tokens or []) >= set(adapter.token_ids)
     for key, same in agrees.items():
         if not same:
             raise ConfigError(

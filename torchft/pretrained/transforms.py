@@ -1,6 +1,6 @@
-"""Weights that are computed as they are read: random, resized, quantized, merged and cast."""
+"""Weights that are computed as they are read: random, resized, quantized, merged, picked and cast."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from torchft.errors import ModelError
 from torchft.formats.weights import ALL_ROWS, Weights, overlaps, row_slices
 from torchft.model import nf4
-from torchft.model.args import EMBEDDING, HEAD, ModelArgs
+from torchft.model.args import EMBEDDING, HEAD, TOKEN_ROWS, ModelArgs
 from torchft.model.build import initial_value
 from torchft.model.targets import Lora
 from torchft.precision import dtype_name, narrows
@@ -31,6 +31,7 @@ class ResizedWeights:
 
     def __init__(self, weights: Weights, vocab_size: int) -> None:
         self._weights = weights
+        self._means: dict[str, torch.Tensor] = {}
         self.dtypes = weights.dtypes
         self.shapes = {
             name: (vocab_size, shape[1]) if name in (EMBEDDING, HEAD) else shape
@@ -42,12 +43,53 @@ class ResizedWeights:
         start, stop, _ = rows.indices(self.shapes[name][0])
         if stop <= shape[0]:
             return self._weights.read(name, slice(start, stop))
-        sums = [self._weights.read(name, piece).sum(0, dtype=torch.float64) for piece in row_slices(shape)]
-        mean = (torch.stack(sums).sum(0) / shape[0]).to(self.dtypes[name])
-        new = mean.expand(stop - max(start, shape[0]), -1)
+        if name not in self._means:
+            sums = [
+                self._weights.read(name, piece).sum(0, dtype=torch.float64) for piece in row_slices(shape)
+            ]
+            self._means[name] = (torch.stack(sums).sum(0) / shape[0]).to(self.dtypes[name])
+        new = self._means[name].expand(stop - max(start, shape[0]), -1)
         return (
             new if start >= shape[0] else torch.cat([self._weights.read(name, slice(start, shape[0])), new])
         )
+
+
+class MergedTokenRows:
+    """Puts the trained rows of the tokens `ids` into their matrices, which are then fp32."""
+
+    def __init__(self, weights: Weights, ids: Sequence[int] | None) -> None:
+        self._weights, self._ids = weights, torch.tensor(ids or [], dtype=torch.int64)
+        self._rows_of = {matrix: name for matrix, name in TOKEN_ROWS.items() if name in weights.shapes}
+        self.shapes = {
+            name: shape for name, shape in weights.shapes.items() if name not in TOKEN_ROWS.values()
+        }
+        self.dtypes = {name: weights.dtypes[name] for name in self.shapes}
+        self.dtypes |= dict.fromkeys(self._rows_of, torch.float32)
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        values = self._weights.read(name, rows).to(self.dtypes[name])
+        if name not in self._rows_of:
+            return values
+        start, stop, _ = rows.indices(self.shapes[name][0])
+        inside = (start <= self._ids) & (self._ids < stop)
+        if not inside.any():
+            return values
+        trained = self._weights.read(self._rows_of[name])[inside].float()
+        return values.index_copy(0, self._ids[inside] - start, trained)
+
+
+class StartingTokenRows:
+    """The rows of the tokens `ids` at which they change nothing: those that the matrices have."""
+
+    def __init__(self, weights: Weights, shapes: Mapping[str, tuple[int, ...]], ids: Sequence[int]) -> None:
+        self._weights, self._ids = weights, ids
+        self._matrices = {name: matrix for matrix, name in TOKEN_ROWS.items()}
+        self.shapes = shapes
+        self.dtypes = {name: weights.dtypes[self._matrices[name]] for name in shapes}
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        matrix = self._matrices[name]
+        return torch.cat([self._weights.read(matrix, slice(id_, id_ + 1)) for id_ in self._ids[rows]])
 
 
 class MergedWeights:

@@ -3,7 +3,7 @@
 import datetime
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import asdict, replace
@@ -43,9 +43,10 @@ from torchft.optim.adamw import rounds_stochastically
 from torchft.optim.loss_scaling import LossScale
 from torchft.optim.registry import OptimizerFactory, make_optimizer
 from torchft.precision import DtypePolicy, DtypeSupport, dtype_name, resolve_policy
-from torchft.pretrained.loading import load_weights, main_dtype, open_base, warn_of_untrained_stop_token
+from torchft.pretrained.loading import load_weights, main_dtype, open_base
 from torchft.pretrained.replies import read_prompts
 from torchft.pretrained.spec import ModelSpec, open_spec
+from torchft.pretrained.untrained_tokens import report_token_rows, trains_whole_embeddings, untrained_tokens
 from torchft.run_dir import RunDirectory
 from torchft.run_metadata import DATA_VERSION, REPLACEABLE, BaseWeights, RunMetadata, SavedLayout
 from torchft.tokenizer.tokenizer import Tokenizer
@@ -56,6 +57,7 @@ from torchft.train.evaluation import prepare_pass
 from torchft.train.registry import make_method, with_objective_defaults
 from torchft.train.reporting import Reporter
 from torchft.train.scoring import Scoring, check_eval_settings
+from torchft.train.second_stage import check_same_model, with_first_stage
 
 logger = logging.getLogger(__name__)
 
@@ -115,12 +117,17 @@ class Run:
         # All that can be refused is refused before any weights are read.
         self._start = None if saved else self._find_start(config.checkpoint.init_from)
         self.started_from = saved.started_from if saved else str(self._start.path) if self._start else None
+        self._chooses_tokens = (
+            not saved and config.adapter is not None and config.adapter.train_tokens is None
+        )
         self._asked_revision = saved.base.asked_revision if saved else config.model.revision
         self._open_model(self._with_defaults(config))
         self._choose_policy()
         if saved:
             resume.check_model(saved, self.args, self.config)
             resume.check_changes(saved, self.config)
+        elif self._start:
+            check_same_model(self._start, self.config, self.args, self.tokenizer)
         self.method = method = make_method(self, objective, rewards)
         objective, self._prepares, self._reread = method.objective, method.prepares, False
         self.datasets = self._open_datasets(train_data, eval_data)
@@ -185,8 +192,8 @@ class Run:
         world, saved = self.world, self.saved
         if saved and config.precision.policy == "auto" and config.precision.frozen is None:
             config = config.replace({"precision.frozen": saved.config.precision.frozen})  # auto may set it
-        config = resume.inherit(config, saved) if saved else config
-        config = resume.take_adapter_settings(config, self._start) if self._start else config
+        with world.ranks.slow_phase():
+            config = resume.inherit(config, saved) if saved else with_first_stage(config, self._start)
         config = with_objective_defaults(config)
         self._check_device(config)
         defaults = {
@@ -231,8 +238,27 @@ class Run:
                 spec = open_spec(without, trained_vocab_size=saved.model.vocab_size, begun=True)
                 spec = replace(spec, config=spec.config.replace({"adapter.init_from": adapter}))
             else:
-                spec = open_spec(config, begun=saved is not None)
+                trained = saved or (self._start and RunMetadata.of(self._start))
+                rows = trained.model.vocab_size if trained and trained.model and config.adapter else 0
+                spec = open_spec(config, trained_vocab_size=rows, begun=saved is not None)
         self.spec, self.config, self.tokenizer, self.args = spec, spec.config, spec.tokenizer, spec.args
+        added = map(spec.tokenizer.backend.token_to_id, config.model.add_tokens)
+        self._train_tokens(id_ for id_ in added if id_ is not None)
+
+    def _train_tokens(self, ids: Iterable[int]) -> None:
+        """Add to adapter.train_tokens, where a new run has left that open."""
+        adapter = self.config.adapter
+        if not (adapter and self._chooses_tokens) or trains_whole_embeddings(adapter, self.spec.args):
+            return
+        if ids := sorted({*ids, *(adapter.train_tokens or [])}):
+            self.config = self.config.replace({"adapter.train_tokens": ids})
+            self.spec = replace(self.spec, config=self.spec.config.replace({"adapter.train_tokens": ids}))
+
+    def _train_untrained_tokens(self) -> None:
+        """It reads the base's embeddings, so it comes after all that can be refused."""
+        with self.world.ranks.slow_phase():
+            found = untrained_tokens(self.spec, self.datasets.train) if self.world.rank == 0 else set()
+        self._train_tokens(self.world.ranks.broadcast(found))
 
     def _open_datasets(self, train_data: Records | None, eval_data: Records | None) -> Datasets:
         config, saved = self.config, self.saved
@@ -319,6 +345,9 @@ class Run:
         self, objective: Objective, optimizer: OptimizerFactory | None
     ) -> tuple[BaseWeights, dict[str, str]]:
         """Make the engine with the starting weights. Return what identifies them, and the kernels' names."""
+        if self._chooses_tokens:
+            self._train_untrained_tokens()
+        report_token_rows(self.spec)
         kernels = self._select_kernels(custom_optimizer=optimizer is not None)
         self.engine = build_engine(self.config, self.plan, self.world, kernels, objective, optimizer)
         base = self._load_base()
@@ -376,9 +405,7 @@ class Run:
             if config.model.init == "random":
                 hashing.result()  # random weights are drawn one at a time, and two readers would redraw them
             if not all_saved:
-                load_weights(self.engine.model, base, self.spec, self.policy)
-            if world.rank == 0 and not saved:
-                warn_of_untrained_stop_token(base, self.spec)
+                load_weights(self.engine.model, base, self.spec, self.policy, self._start)
             hashes = hashing.result()
         fingerprint, dtype = combine_hashes(world.ranks.all_gather(hashes)), main_dtype(base)
         if saved:
@@ -415,7 +442,7 @@ class Run:
     ) -> None:
         """From the newest checkpoint, or else from checkpoint.init_from."""
         config, saved = self.config, self.saved
-        self.checkpointer.track(metadata, self.engine, prepared, callbacks)
+        self.checkpointer.track(metadata, self.engine, prepared, callbacks, self.method.states)
         self.unprepared = [] if latest else list(prepared.values())  # the `prepare` pass has yet to run on
         self.new_eval = saved is not None and (
             metadata.eval_data not in (None, saved.eval_data) or metadata.best_metric != saved.best_metric
@@ -436,11 +463,12 @@ class Run:
 
     def _prepare_again(self, datasets: list[Dataset]) -> None:
         """The saved results of the `prepare` pass are for other examples. It needs the starting weights."""
+        start = self._find_start(self.config.checkpoint.init_from)
         if self.args:  # a user's model has them still
             with self.world.ranks.slow_phase():
                 spec = open_spec(self.config, begun=True)
-                load_weights(self.engine.model, open_base(spec), spec, self.policy)
-        if start := self._find_start(self.config.checkpoint.init_from):
+                load_weights(self.engine.model, open_base(spec), spec, self.policy, start)
+        if start:
             self.checkpointer.start_from(start)
         with self.engine.inference():
             for dataset in datasets:

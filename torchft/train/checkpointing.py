@@ -93,6 +93,7 @@ class Checkpointer:
         engine: Engine,
         prepared: Mapping[str, Dataset],
         callbacks: Sequence[object],
+        method_states: Mapping[str, Stateful],
     ) -> None:
         """`prepared` are the datasets that the objective's `prepare` pass covers, as "train" and "eval"."""
         states = callback_states(callbacks)
@@ -110,7 +111,7 @@ class Checkpointer:
         self._optimizer = _RunOptimizerState(
             _as_module(engine.model_parameters | engine.objective_parameters), engine.optimizer
         )
-        self._states |= states
+        self._states |= {**states, **method_states}
         self._states[self._weights_part] = ModelState(_as_module(engine.model_parameters))
         self._states["optimizer"] = self._optimizer
         if (buffers := _Buffers(engine.model)).state_dict():
@@ -158,20 +159,15 @@ class Checkpointer:
             self.progress.forget_evaluations()
 
     def start_from(self, checkpoint: Checkpoint) -> None:
-        """Take the weights of another run's checkpoint, and nothing else."""
+        """Take the weights of another run's checkpoint, and nothing else. An adapter has them already."""
         ours, theirs = self._metadata, RunMetadata.of(checkpoint)
         has_base = ours.config.adapter or ours.model is None
-        # What gives weights their meaning, beyond the names and shapes that loading checks.
-        agrees = {
-            "model configuration": theirs.describes(ours.model),
-            "base model": not has_base or theirs.base.fingerprint == ours.base.fingerprint,
-        }
-        for name, same in agrees.items():
-            if not same:
-                raise CheckpointError(
-                    f"checkpoint.init_from: {checkpoint.path} was trained with another {name}."
-                )
-        self.manager.load(checkpoint, parts=[self._weights_part, *self._states.keys() & {"buffers"}])
+        if has_base and theirs.base.fingerprint != ours.base.fingerprint:
+            raise CheckpointError(
+                f"checkpoint.init_from: {checkpoint.path} was trained with another base model."
+            )
+        if ours.config.adapter is None:
+            self.manager.load(checkpoint, parts=[self._weights_part, *self._states.keys() & {"buffers"}])
         logger.info("starting from the weights of %s", checkpoint.path)
 
     def begin(self) -> None:

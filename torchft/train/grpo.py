@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,9 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import nn
 
-from torchft.checkpoint.reader import TensorReader
 from torchft.checkpoint.store import find_checkpoint
-from torchft.checkpoint.tensor_index import verify_parts
 from torchft.data.dataset import Dataset
 from torchft.data.examples import Example, TokenSequence
 from torchft.data.loader import Batch, step_ids
@@ -24,12 +21,12 @@ from torchft.distributed.device import peak_memory
 from torchft.errors import CheckpointError, ConfigError
 from torchft.formats.weights import Weights
 from torchft.metrics.scorers import RewardFunctions, Rewards
-from torchft.model.build import FrozenModel
+from torchft.model.build import FrozenModel, keeps_starting_adapter
 from torchft.model.generation import Request
 from torchft.model.lora import adapter_off
 from torchft.model.transformer import Llama
 from torchft.objectives.grpo import GRPOObjective, group_advantages
-from torchft.pretrained.loading import open_base
+from torchft.pretrained.loading import open_base, open_part
 from torchft.pretrained.replies import Options, prompt_reader
 from torchft.pretrained.transforms import ResizedWeights
 from torchft.seeds import derive_seed
@@ -38,6 +35,7 @@ from torchft.train.evaluation import CheckStop, generating
 from torchft.train.frozen import load_frozen
 from torchft.train.method import Method, Step
 from torchft.train.scoring import check_references, score_replies
+from torchft.train.starting_adapter import StartingAdapter
 
 if TYPE_CHECKING:
     from torchft.train.build import Run
@@ -45,10 +43,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _QUIET_STEPS = 10  # in a row without an advantage, before a warning
+_SAVED_REFERENCE = "the KL reference"  # in `depends_on`, where checkpoints hold the starting adapter
 
 
 class GRPO(Method):
-    """It has no state: a step follows from the weights, the seed and the position in the data."""
+    """A step follows from the weights, the reference, the seed and the position in the data."""
 
     objective: GRPOObjective
     rewards: Rewards
@@ -58,17 +57,12 @@ class GRPO(Method):
         if run.args is None:
             raise ConfigError('"grpo" is for torchft\'s own models: it cannot sample from Trainer(model=...)')
         self._config, self._quiet_steps = run.config.grpo, 0
-        self._reference: Llama | None = None
+        self._reference: Llama | StartingAdapter | None = None  # without one, the adapter is turned off
         with run.world.ranks.slow_phase():
             self.rewards = Rewards(self._config, functions)
         run.world.check_same({"grpo.rewards": list(self.rewards.scorers)})
         self.figures = ("reward", *self.rewards.scorers)
-        adapter = run.config.adapter
-        if self._config.beta and adapter and (adapter.init_from or run.config.checkpoint.init_from):
-            logger.warning(
-                "grpo.beta pulls toward the base, without the adapter that this run starts from. To stay "
-                "near that adapter, merge it with `torchft export --merge`, and make the result model.source"
-            )
+        self._saves_reference = self._is_reference_saved()
 
     def open_data(self) -> dict[str, Dataset]:
         run = self._run
@@ -89,6 +83,10 @@ class GRPO(Method):
             self._reference, facts["the weights of the KL reference"] = load_frozen(
                 run, frozen, self._starting_weights
             )
+        elif self._saves_reference or keeps_starting_adapter(run.config):
+            self._reference = StartingAdapter(run.engine.model_parameters)  # no checkpoint is loaded yet
+            if self._saves_reference:
+                self.states["reference"], facts[_SAVED_REFERENCE] = self._reference, "the starting adapter"
         return facts
 
     def steps(self, numbers: range, check_stop: CheckStop) -> Iterator[Callable[[float], Step]]:
@@ -98,6 +96,28 @@ class GRPO(Method):
 
     def evaluate(self, check_stop: CheckStop) -> dict[str, float]:
         return {}  # prompts have no loss
+
+    def _is_reference_saved(self) -> bool:
+        """Whether the reference is an adapter that was trained before, which a resume could not make anew."""
+        config, saved = self._run.config, self._run.saved
+        first = saved.config if saved else config
+        if not (self._config.beta and config.adapter):
+            return False
+        if saved and _SAVED_REFERENCE in saved.depends_on:
+            return True
+        continues = bool(first.get("adapter.init_from") or first.checkpoint.init_from)
+        if not (saved and continues):
+            return continues
+        if not saved.config.grpo.beta:
+            raise ConfigError(
+                f"the run in {config.run.dir} has had no grpo.beta, so it has not kept the adapter that it "
+                "started from. For a penalty, start a new run from its weights, with checkpoint.init_from"
+            )
+        logger.warning(
+            "this run began with torchft 0.1, whose grpo.beta pulls toward the base and not toward the "
+            "adapter that the run started from. It goes on so. A new run stays near its start"
+        )
+        return False
 
     def _sample_and_train(self, step: int, ids: np.ndarray, check_stop: CheckStop, lr_factor: float) -> Step:
         run, config, began = self._run, self._config, time.perf_counter()
@@ -113,7 +133,11 @@ class GRPO(Method):
         supervised = lengths * [reply.stopped or not config.mask_truncated for reply in replies]
         # With no advantage and no penalty, a reply would add nothing to the gradient.
         trained = np.flatnonzero((supervised > 0) & ((advantages.ravel() != 0) | (config.beta > 0)))
-        examples = [_example(index, replies[index], advantages.flat[index]) for index in trained.tolist()]
+        examples = [
+            Example(index, (sequence,), {"advantage": np.array([advantages.flat[index]], np.float32)})
+            for index in trained.tolist()
+            for sequence in _sequences(replies[index], run.spec.args.long_rope_after)
+        ]
         if all(np.isfinite(reply.log_probs).all() for reply in replies):
             result = self._train(examples, supervised, step, lr_factor)
         else:  # a model that has diverged gives equal replies, which would pass for a step without signal
@@ -157,8 +181,7 @@ class GRPO(Method):
         share = int(batch.supervised_tokens.sum()) / int(supervised.sum())
         batch = replace(batch, supervised_tokens=supervised)
         if self._config.beta:
-            with nullcontext() if self._reference else adapter_off(run.engine.model):
-                self._add_log_probs(batch, "reference", self._reference or run.engine.model)
+            self._add_reference(batch)
         if self._config.iterations > 1:  # not the sampler's, whose rounding would be clipped as a change
             self._add_log_probs(batch, "old", run.engine.model)
         results: list[StepResult] = []
@@ -190,6 +213,14 @@ class GRPO(Method):
             expert_load={},
         )
 
+    def _add_reference(self, batch: Batch) -> None:
+        model, reference = self._run.engine.model, self._reference
+        if isinstance(reference, nn.Module):
+            self._add_log_probs(batch, "reference", reference)
+        else:
+            with reference.in_place() if reference else adapter_off(model):
+                self._add_log_probs(batch, "reference", model)
+
     def _add_log_probs(self, batch: Batch, name: str, model: nn.Module) -> None:
         """Once, for all the step's updates."""
         with self._run.engine.inference():
@@ -200,7 +231,7 @@ class GRPO(Method):
     def _starting_weights(self) -> Weights:
         """No checkpoint of this run holds them, so a resume reads them again."""
         run = self._run
-        if run.config.adapter or (path := run.started_from) is None:
+        if (path := run.started_from) is None:
             return ResizedWeights(open_base(run.spec), run.spec.args.vocab_size)
         if not Path(path).exists():  # it may have moved. The fingerprint will tell
             path = run.config.checkpoint.init_from or path
@@ -208,8 +239,7 @@ class GRPO(Method):
             checkpoint = find_checkpoint(path)
         except CheckpointError as error:
             raise CheckpointError(f"grpo.beta needs the weights that the run started from: {error}") from None
-        verify_parts(checkpoint, ["model"])
-        return TensorReader(checkpoint, "model")
+        return open_part(checkpoint, "model")
 
     def _rollout(
         self, prompt: Prompt, reply: Request, text: str, scores: dict[str, float], advantage: float
@@ -227,8 +257,20 @@ class GRPO(Method):
             )
 
 
-def _example(id_: int, reply: Request, advantage: float) -> Example:
+def _sequences(reply: Request, long_after: int | None) -> list[TokenSequence]:
+    """A reply as it is trained on: one sequence, or two where it outgrows LongRoPE's short factors.
+
+    All positions of a sequence longer than `long_after` have the long factors. So the tokens that were
+    sampled under the short ones are a sequence of their own. The one token that makes a sequence long was
+    sampled under the short factors and could be trained only under the long ones, so it is left out.
+    """
     tokens, start = np.array(reply.prompt + reply.reply), len(reply.prompt)
     sampled = np.array([0.0] * start + reply.log_probs, np.float32)
-    sequence = TokenSequence(tokens, np.arange(len(tokens)) >= start, {"sampled": sampled})
-    return Example(id_, (sequence,), {"advantage": np.array([advantage], np.float32)})
+    spans = [(start, len(tokens))]
+    if long_after is not None and start <= long_after < len(tokens):
+        spans = [(start, long_after), (long_after + 1, len(tokens))]
+    return [
+        TokenSequence(tokens[:stop], np.arange(stop) >= first, {"sampled": sampled[:stop]})
+        for first, stop in spans
+        if first < stop
+    ]

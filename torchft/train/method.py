@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from torch.distributed.checkpoint.stateful import Stateful
 
 from torchft.data.dataset import Dataset
 from torchft.data.loader import Batch, step_ids
@@ -37,6 +38,7 @@ class Method:
 
     def __init__(self, run: "Run", objective: Objective) -> None:
         self._run, self.objective, self.prepares = run, objective, has_prepare_pass(objective)
+        self.states: dict[str, Stateful] = {}  # its own parts of a checkpoint, which `load` may add
 
     def open_data(self) -> dict[str, Dataset]:
         """Refuse data that will not do, and name the datasets that the `prepare` pass covers."""

@@ -4,13 +4,13 @@ import json
 import logging
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from torchft.checkpoint.store import Checkpoint
 from torchft.config import Config, DataConfig, ParallelConfig
 from torchft.config.keys import all_keys
 from torchft.data.dataset import Datasets
-from torchft.errors import BadRecordError, CheckpointError, ConfigError, UnreadColumnError
+from torchft.errors import BadRecordError, ConfigError, UnreadColumnError
 from torchft.model.args import ModelArgs
 from torchft.optim.schedule import lr_factor
 from torchft.run_metadata import DATA_VERSION, RunMetadata, SavedLayout
@@ -39,6 +39,7 @@ _FIXED = {
     *("adapter.rank", "adapter.alpha", "adapter.targets", "adapter.also_train", "data.shuffle"),
     *("adapter.rank_pattern", "adapter.alpha_pattern", "adapter.rslora", "adapter.dora", "optimizer.name"),
     "model.tokenizer_version",
+    "adapter.train_tokens",
     "train.dpo_loss",  # a loss that had no reference could not get one
 }
 _OR_NEW_RUN = (
@@ -71,8 +72,10 @@ def inherit(config: Config, saved: RunMetadata) -> Config:
         pins += [key for key in ("optimizer.lr", "train.dpo_beta") if not config.is_set(key)]
         if not config.kto.model_fields_set:
             pins += [f"kto.{key}" for key, _ in before.kto]
-    if config.adapter and before.adapter and (config.adapter.init_from or config.checkpoint.init_from):
-        pins += [f"adapter.{key}" for key, _ in before.adapter if key not in config.adapter.model_fields_set]
+    if config.adapter and config.adapter.train_tokens is None:
+        pins.append("adapter.train_tokens")
+    if config.get("adapter.init_from") or config.checkpoint.init_from:
+        pins += _first_stage_pins(config, before)
     if not config.is_set("model.tokenizer_version"):
         pins.append("model.tokenizer_version")
     # A branch may have moved on since.
@@ -82,28 +85,17 @@ def inherit(config: Config, saved: RunMetadata) -> Config:
     return config.replace({key: before.get(key) for key in pins})
 
 
-def take_adapter_settings(config: Config, start: Checkpoint) -> Config:
-    """For checkpoint.init_from: the settings of the adapter in `start`, wherever the config leaves them."""
-    ours, theirs = config.adapter, RunMetadata.of(start).config.adapter
-    if ours is None and theirs is None:
-        return config
-    if ours is None or theirs is None:
-        raise CheckpointError(
-            f"checkpoint.init_from: this run trains the {'adapter' if ours else 'model'}, and {start.path} "
-            f"holds none. Make a model of it with `torchft export {config.checkpoint.init_from} --to DIR "
-            "--merge`, and use that as model.source."
-            + " To go on with its adapter, add an empty [adapter] section."
-            * (ours is None)
-        )
-    given = ours.model_dump(exclude_unset=True)
-    for name in sorted(given.keys() - {"dropout", "init_from"}):
-        key, trained = f"adapter.{name}", getattr(theirs, name)
-        if _canonical(key, given[name]) != _canonical(key, trained):
-            raise CheckpointError(
-                f"checkpoint.init_from: {key} is {given[name]}, but {start.path} was trained with another "
-                f"{key}, {trained}. Leave the key out to take that value"
-            )
-    return config.replace({"adapter": theirs.model_dump(exclude={"init_from"}) | given})
+def _first_stage_pins(config: Config, before: Config) -> list[str]:
+    """The keys that a second stage took over from the first, which may be gone or have gone on since."""
+    sections = {"model": before.model, "adapter": before.adapter if config.adapter else None}
+    keys = [f"{section}.{key}" for section, table in sections.items() for key, _ in table or ()]
+    pins = [key for key in keys if not config.is_set(key) and key != "model.revision"]
+    if set(config.model.add_tokens) <= set(before.model.add_tokens):
+        pins.append("model.add_tokens")
+    given, taken = config.checkpoint.init_from, before.checkpoint.init_from
+    if given and taken and Path(taken).is_relative_to(given):  # a run, and the checkpoint that it led to
+        pins.append("checkpoint.init_from")
+    return pins
 
 
 def changes_between(before: Config, after: Config) -> Changes:
@@ -225,6 +217,8 @@ def _among(changes: Changes, names: set[str]) -> Changes:
 def _canonical(key: str, value: Any) -> Any:
     if key == "grpo.rewards":  # their folder may have moved
         return [os.path.basename(entry) for entry in value]
+    if key == "adapter.train_tokens":  # their order is that of the saved rows
+        return value or []
     return set(value or ()) if key in ("adapter.targets", "adapter.also_train") else value
 
 

@@ -1,0 +1,84 @@
+"""Finds the tokens whose rows an adapter must train, because its base has never learned them."""
+
+import logging
+from collections.abc import Collection
+
+import torch
+
+from torchft.config import AdapterConfig
+from torchft.data.dataset import Dataset
+from torchft.data.token_use import find_token_use
+from torchft.formats.weights import Weights, row_slices
+from torchft.model.args import EMBEDDING, HEAD, ModelArgs
+from torchft.pretrained.loading import open_base
+from torchft.pretrained.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+# Cosine of <|im_end|>'s row with its nearest: 0.9999 in SmolLM2-135M (untrained), 0.991 in the Instruct
+# model.
+_DUPLICATE_COSINE = 0.999
+_VANISHED = 1e-3  # of the mean length of a row
+_MOST_EXAMPLES = 4096  # enough to meet every marker that a template writes in more than a few of them
+
+
+def untrained_tokens(spec: ModelSpec, data: Dataset) -> set[int]:
+    """The special tokens of `data` that the base cannot read, or that it must write and cannot.
+
+    A base model's end-of-turn token is the usual one. Tokens that the data lacks are left alone, so that an
+    ordinary run's adapter holds nothing but LoRA matrices.
+    """
+    assert spec.config.adapter
+    if spec.config.model.init == "random" or trains_whole_embeddings(spec.config.adapter, spec.args):
+        return set()
+    special = spec.tokenizer.backend.get_added_tokens_decoder()
+    read, written = find_token_use(data, special, _MOST_EXAMPLES)
+    if spec.config.samples:  # the data has no replies
+        written.update(spec.chat.stop_ids)
+    base = open_base(spec)
+    if spec.args.tie_embeddings:
+        return _untrained_rows(base, EMBEDDING, read | written)
+    return _untrained_rows(base, EMBEDDING, read) | _untrained_rows(base, HEAD, written)
+
+
+def _untrained_rows(weights: Weights, matrix: str, tokens: Collection[int]) -> set[int]:
+    """A row is untrained if the base lacks it, if it is all but zero, or if another points the same way.
+
+    Tokens that were never a label all got the same gradient, which is why their rows point the same way.
+    """
+    shape = weights.shapes[matrix]
+    ids = sorted(token for token in tokens if token < shape[0])
+    lacking = set(tokens) - set(ids)
+    if not ids:
+        return lacking
+    rows = torch.cat([weights.read(matrix, slice(id_, id_ + 1)) for id_ in ids]).float()  # [ids, width]
+    lengths, alike, total_length = rows.norm(dim=1), torch.zeros(len(ids)), 0.0
+    for piece in row_slices(shape):
+        others = weights.read(matrix, piece).float()
+        other_lengths = others.norm(dim=1, keepdim=True)
+        alike += (others @ rows.T > _DUPLICATE_COSINE * other_lengths * lengths).sum(0)
+        total_length += float(other_lengths.sum())
+    untrained = (alike > 1) | (lengths <= _VANISHED * total_length / shape[0])  # each is like itself
+    return lacking | {id_ for id_, is_untrained in zip(ids, untrained, strict=True) if is_untrained}
+
+
+def trains_whole_embeddings(adapter: AdapterConfig, args: ModelArgs) -> bool:
+    """Whether adapter.also_train covers every row of the embedding and of the head."""
+    matrices = {"embed_tokens", "lm_head"} & set(adapter.also_train)
+    return len(matrices) >= (1 if args.tie_embeddings else 2)
+
+
+def report_token_rows(spec: ModelSpec) -> None:
+    """Say which tokens' rows train with the adapter, and warn of added ones that do not."""
+    adapter = spec.config.adapter
+    if adapter is None or trains_whole_embeddings(adapter, spec.args):
+        return
+    ids = adapter.train_tokens or []
+    if ids:
+        shown = " ".join(spec.tokenizer.decode([id_]) for id_ in ids[:8])
+        logger.info(f"the rows of {len(ids):,} tokens train with the adapter, among them: {shown}")
+    if set(spec.tokenizer.added_ids) - set(ids):
+        logger.warning(
+            "adapter.train_tokens lacks some of model.add_tokens, so their rows are frozen and they cannot "
+            "be learned. A new run that leaves that key out trains them"
+        )

@@ -1,0 +1,123 @@
+"""What a new run takes over from the run or adapter that it starts from, so that it is the same model."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torchft.checkpoint.store import Checkpoint, find_checkpoint
+from torchft.config import Config
+from torchft.errors import CheckpointError
+from torchft.formats.peft import PeftAdapter, open_adapter
+from torchft.model.args import ModelArgs
+from torchft.pretrained.spec import has_tokenizer, open_spec
+from torchft.run_metadata import RunMetadata
+from torchft.tokenizer.tokenizer import Tokenizer, load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+_TOKENIZER_KEYS = ("model.tokenizer", "model.chat_template", "model.add_tokens")
+
+
+def with_first_stage(config: Config, start: Checkpoint | None) -> Config:
+    """Fill in the keys that `config` leaves open from what it starts from.
+
+    That is `start`, the checkpoint of checkpoint.init_from, or else adapter.init_from.
+    """
+    if start:
+        first = RunMetadata.of(start).config
+        taken = _model_settings(config, first)
+        config = _with_adapter_settings(config, first, start)
+        # By its own folder, since that run may go on to later steps.
+        config = config.replace({"checkpoint.init_from": str(start.path)})
+    elif name := config.get("adapter.init_from"):
+        taken = _recorded_settings(config, open_adapter(name))
+    else:
+        return config
+    if changed := [key for key, value in taken.items() if config.get(key) != value]:
+        logger.info(f"taken from the first stage: {', '.join(changed)}")
+    return config.replace(taken)
+
+
+def as_it_would_start(config: Config) -> Config:
+    """`with_first_stage`, for a command that only looks ahead. The first run need not exist yet."""
+    path = config.checkpoint.init_from
+    return with_first_stage(config, find_checkpoint(path) if path and Path(path).exists() else None)
+
+
+def check_same_model(start: Checkpoint, config: Config, args: ModelArgs | None, tokenizer: Tokenizer) -> None:
+    """Refuse a model or a tokenizer under which the weights of `start` would mean something else."""
+    first = RunMetadata.of(start)
+    if config.adapter and args and first.model:  # an adapter may add tokens
+        args = replace(args, vocab_size=first.model.vocab_size)
+    if not first.describes(args):
+        raise CheckpointError(
+            f"checkpoint.init_from: {start.path} was trained with another model configuration."
+        )
+    is_chosen = any(config.get(key) != first.config.get(key) for key in _TOKENIZER_KEYS)
+    if tokenizer.fingerprint != first.tokenizer and not is_chosen:
+        raise CheckpointError(
+            f"checkpoint.init_from: the tokenizer or its chat template is no longer what {start.path} was "
+            "trained with. Restore it, or name the one to train with in model.tokenizer or "
+            "model.chat_template. That run's export/ has its own"
+        )
+
+
+def _model_settings(config: Config, first: Config) -> dict[str, Any]:
+    """The first run's tokenizer, template, tokens and quantization. Its tokens keep their ids."""
+    keys = [f"model.{name}" for name, _ in first.model if name not in ("source", "revision", "init")]
+    if config.model.source == first.model.source:
+        keys += ["model.revision", "model.init"]
+    taken = {key: first.get(key) for key in keys if not config.is_set(key)}
+    return taken | {"model.add_tokens": list(dict.fromkeys(first.model.add_tokens + config.model.add_tokens))}
+
+
+def _with_adapter_settings(config: Config, first: Config, start: Checkpoint) -> Config:
+    ours, theirs = config.adapter, first.adapter
+    if ours is None and theirs is None:
+        return config
+    if ours is None or theirs is None:
+        other_way = " To go on with its adapter, add an empty [adapter] section." if theirs else ""
+        raise CheckpointError(
+            f"checkpoint.init_from: this run trains the {'adapter' if ours else 'model'}, and {start.path} "
+            f"holds none. Make a model of it with `torchft export {config.checkpoint.init_from} --to DIR "
+            f"--merge`, and use that as model.source.{other_way}"
+        )
+    given = ours.model_dump(exclude_unset=True)
+    for name in sorted(given.keys() - {"dropout", "init_from"}):
+        key, trained = f"adapter.{name}", getattr(theirs, name)
+        if name == "train_tokens":  # more may train
+            agrees = set(given[name]) >= set(trained or [])
+        else:
+            agrees = set(given[name]) == set(trained) if isinstance(trained, list) else given[name] == trained
+        if not agrees:
+            raise CheckpointError(
+                f"checkpoint.init_from: {key} is {given[name]}, but {start.path} was trained with another "
+                f"{key}, {trained}. Leave the key out to take that value"
+            )
+    return config.replace({"adapter": theirs.model_dump(exclude={"init_from"}) | given})
+
+
+def _recorded_settings(config: Config, adapter: PeftAdapter) -> dict[str, Any]:
+    """What an adapter's folder says of its base: the quantization, the revision and the tokenizer."""
+    recorded: dict[str, Any] = {"model.quantize": adapter.quantize}
+    if config.model.source == adapter.base:
+        recorded["model.revision"] = adapter.base_revision
+    if not config.model.tokenizer and _has_own_tokenizer(adapter, config):
+        recorded["model.tokenizer"] = adapter.name
+    return {key: value for key, value in recorded.items() if value and not config.is_set(key)}
+
+
+def _has_own_tokenizer(adapter: PeftAdapter, config: Config) -> bool:
+    """Where it has only a copy of the base's, the run need not depend on the adapter's folder."""
+    if not has_tokenizer(adapter.folder):
+        return False
+    theirs = load_tokenizer(adapter.folder, config.model)
+    ours = open_spec(config.replace({"adapter": None, "model.quantize": None})).tokenizer
+    if set(theirs.user_tokens) - set(ours.user_tokens):
+        return True
+    if (
+        config.model.chat_template
+    ):  # which was written for the base's eos_token, and an export may change that
+        return theirs.backend.get_vocab() != ours.backend.get_vocab()
+    return theirs.fingerprint != ours.fingerprint
