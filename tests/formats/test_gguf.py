@@ -250,3 +250,19 @@ def test_a_split_that_keeps_only_its_matches_is_recognised(source):
         source / "tokenizer.json", pre_tokenizer={"type": "Sequence", "pretokenizers": [split, to_bytes]}
     )
     assert fields(to_gguf(source))["pre"] == "dbrx"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("bos", "legacy", "expected"),
+    [
+        ("<s>", True, (True, True, False)),
+        ("<s>", False, (True, False, False)),
+        ("", False, (False, False, True)),
+    ],
+)
+def test_a_chats_ids_decide_what_llama_cpp_adds(public_data, tmp_path, bos, legacy, expected):
+    template = bos + "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
+    written = fields(to_gguf(tiny_llama2(tmp_path / "a", public_data, chat_template=template, legacy=legacy)))
+    writes_space = written["tokenizer.chat_template"].startswith("{{ ' ' }}")
+    assert (written["add_bos_token"], written["add_space_prefix"], writes_space) == expected

@@ -1,7 +1,6 @@
 """GGUF exports in the real llama.cpp. TORCHFT_TEST_LLAMA_CPP names the folder that has llama-server."""
 
 import json
-import re
 import shutil
 
 import pytest
@@ -36,6 +35,7 @@ AWKWARD = [
     "你好 🦙🦙 Привет",
     "a" + " " * 37 + "b\n\n1. one  2",
 ]
+WITHOUT_BOS = OWN_TEMPLATE.replace("{{ bos_token }}", "")
 ASKED = [{"role": "user", "content": QUESTION}]
 
 
@@ -167,7 +167,7 @@ def test_the_smaller_dtypes_stay_near(serve, tmp_path, dtype, ffn_dim):
 
 
 @pytest.mark.parametrize("kind", ["bpe", "sentencepiece"])
-def test_a_reply_stops_at_the_users_own_token(serve, request, tmp_path, caplog, kind):
+def test_a_reply_stops_at_the_users_own_token(serve, request, tmp_path, kind):
     if kind == "bpe":
         smollm2 = request.getfixturevalue("smollm2")
         files = smollm2.glob("tokenizer*.json")
@@ -177,11 +177,7 @@ def test_a_reply_stops_at_the_users_own_token(serve, request, tmp_path, caplog, 
     lora = {"adapter.rank": 8, "adapter.also_train": ["embed_tokens", "lm_head"]}
     run = run_with_own_end_of_turn(tmp_path / "work", source, lora)
     file, prompt = to_gguf(run, tmp_path), open_saved(run).spec.chat.encode_prompt(ASKED)[0]
-    advice = "".join(re.findall(r"--override-kv \S+", caplog.text)).split()
-    assert bool(advice) == (kind == "sentencepiece")
     with serve(file) as llama:
-        assert reply_of(llama, ASKED, 20)[:2] == (f" {ANSWER}", "stop")
-    with serve(file, *advice) as llama:
         assert reply_of(llama, ASKED, 20) == (f" {ANSWER}", "stop", len(prompt))
         assert ids_in(llama, [llama("/apply-template", messages=ASKED)["prompt"]]) == [prompt]
 
@@ -195,10 +191,10 @@ def test_the_template_has_the_runs_arguments(serve, tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["prepend", "replace", "always", "never"])
-def test_a_tokenizer_json_marks_spaces_as_ours(serve, public_data, questions, tmp_path, caplog, form):
+def test_a_tokenizer_json_marks_spaces_as_ours(serve, public_data, questions, tmp_path, form):
     """Llama 2's and Mistral's hub forms, with no tokenizer.model to take scores from."""
     source = with_tokenizer(tmp_path / "source", [], 32_000, eos_token_id=2)
-    (tmp_path / "own.jinja").write_text(OWN_TEMPLATE.replace("{{ bos_token }}", ""))
+    (tmp_path / "own.jinja").write_text(WITHOUT_BOS)
     open_tokenizer(public_data / "tokenizers/mistral_v1", tmp_path / "own.jinja").save(source)
     (source / "tokenizer.model").unlink()
     steps = [{"type": "Prepend", "prepend": "▁"}] * (form == "prepend")
@@ -210,9 +206,14 @@ def test_a_tokenizer_json_marks_spaces_as_ours(serve, public_data, questions, tm
     edit_json(source / "tokenizer.json", **marking)
     texts, tokenizer = [*questions, *AWKWARD, "a</s>b<s>c"], open_tokenizer(source)
     with serve(to_gguf(source, tmp_path)) as llama:
-        assert ids_in(llama, texts) == [[1, *tokenizer.encode(text)] for text in texts]
-    advice = re.findall(r"--override-kv \S+", caplog.text)
-    assert advice == ["--override-kv tokenizer.ggml.add_bos_token=bool:false"]
-    with serve(tmp_path / "model.gguf", *advice[0].split()) as llama:
+        assert ids_in(llama, texts) == [tokenizer.encode(text) for text in texts]  # the chat has no BOS
         prompt = llama("/apply-template", messages=ASKED)["prompt"]
         assert ids_in(llama, [prompt]) == [open_saved(source).spec.chat.encode_prompt(ASKED)[0]]
+
+
+def test_a_chat_with_a_space_at_its_start_alone_has_our_ids(serve, public_data, tmp_path):
+    source = tiny_llama2(tmp_path / "source", public_data, chat_template=WITHOUT_BOS)
+    messages = [*ASKED, {"role": "assistant", "content": ANSWER}, *ASKED]
+    with serve(to_gguf(source, tmp_path)) as llama:
+        prompt = llama("/apply-template", messages=messages)["prompt"]
+        assert ids_in(llama, [prompt]) == [open_saved(source).spec.chat.encode_prompt(messages)[0]]

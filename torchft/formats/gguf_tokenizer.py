@@ -56,7 +56,10 @@ _BYTE_TOKENS = {f"<0x{byte:02X}>" for byte in range(256)}
 def add_tokenizer(
     writer: GGUFWriter, tokenizer: Tokenizer, rows: int, stop_ids: Sequence[int], chat_prompt: str | None
 ) -> None:
-    """`rows` is the embedding's size. `chat_prompt` is any that the template renders, if there is one."""
+    """`rows` is the embedding's size. `chat_prompt` is any that the template renders, if there is one.
+
+    llama.cpp adds BOS and spaces by one setting each, for plain text and chats alike. A chat's ids decide.
+    """
     spec = json.loads(tokenizer.backend.to_str())
     model, steps = spec["model"], _steps(spec["normalizer"]) + _steps(spec["pre_tokenizer"])
     _refuse_options(tokenizer, spec)
@@ -64,29 +67,43 @@ def add_tokenizer(
     types = _token_types(tokenizer, model, rows, stop_ids)
     if model["byte_fallback"]:
         prefixed = _add_sentencepiece(writer, tokenizer, model, steps, tokens, types)
+        writer.add_add_space_prefix(_adds_spaces(tokenizer, chat_prompt) if chat_prompt else prefixed)
     else:
-        prefixed = False
         _add_byte_level(writer, tokenizer, model, steps)
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     _add_special_ids(writer, tokenizer, stop_ids)
+    chat_has_bos = not chat_prompt or tokenizer.encode(chat_prompt)[:1] == tokenizer.start_ids
+    writer.add_add_bos_token(bool(tokenizer.start_ids) and chat_has_bos)
+    writer.add_add_eos_token(False)
 
     # llama.cpp gives a template these variables itself, with values that may not be those of training.
     given = dict.fromkeys(("bos_token", "eos_token"), "") | tokenizer.template_tokens
     for name, id_ in ("bos_token", tokenizer.bos_id), ("eos_token", stop_ids[0]):
         if id_ is not None and given[name] == tokens[id_]:
             del given[name]
+    fixed = given | tokenizer.template_args
+    opening = "{{ ' ' }}" if opening_space(tokenizer, chat_prompt) else ""
     writer.add_chat_template(
         [
-            {
-                "name": name,
-                "template": with_variables(text, fixed=given | tokenizer.template_args, defaults={}),
-            }
+            {"name": name, "template": opening + with_variables(text, fixed=fixed, defaults={})}
             for name, text in tokenizer.templates.items()
         ]
     )
-    if chat_prompt:
-        _warn_of_additions(tokenizer, chat_prompt, prefixed)
+
+
+def opening_space(tokenizer: Tokenizer, chat_prompt: str | None) -> str:
+    """The space that a served template must write first, or nothing.
+
+    Zephyr's chats, for one, get a space at their start and none after a special token. llama.cpp adds
+    both or neither, so it is told to add neither.
+    """
+    if not chat_prompt or not getattr(tokenizer.backend.model, "byte_fallback", False):
+        return ""
+    ids = tokenizer.encode(chat_prompt)
+    if any(_sentencepiece_ids(tokenizer, chat_prompt, prefixed=each) == ids for each in (True, False)):
+        return ""
+    return " "
 
 
 def _steps(stage: Step | None) -> list[Step]:
@@ -175,7 +192,6 @@ def _add_sentencepiece(
     writer.add_tokenizer_model("llama")
     writer.add_tokenizer_pre("default")
     writer.add_token_scores([-float(ranks.get(token, len(ranks))) for token in tokens])
-    writer.add_add_space_prefix(prefixed)
     return prefixed
 
 
@@ -200,23 +216,15 @@ def _add_special_ids(writer: GGUFWriter, tokenizer: Tokenizer, stop_ids: Sequenc
     for name, add in named.items():
         if (named_id := tokenizer.named_id(name)) is not None:
             add(named_id)
-    writer.add_add_bos_token(bool(tokenizer.start_ids))
-    writer.add_add_eos_token(False)
 
 
-def _warn_of_additions(tokenizer: Tokenizer, prompt: str, prefixed: bool) -> None:
-    """llama.cpp has one setting for plain text and for chats, and the file has that of plain text."""
-    ids, additions, keys = tokenizer.encode(prompt), [], []
-    if tokenizer.start_ids and ids[:1] != tokenizer.start_ids:
-        additions.append("BOS at the start")
-        keys.append("add_bos_token")
-    if prefixed and _sentencepiece_ids(tokenizer, prompt, prefixed=True) != ids:
-        additions.append("a space after each special token")
-        keys += ["add_space_prefix"] * (_sentencepiece_ids(tokenizer, prompt, prefixed=False) == ids)
-    if additions:
-        overrides = ",".join(f"tokenizer.ggml.{key}=bool:false" for key in keys)
-        fix = f". For chats, give llama.cpp: --override-kv {overrides}" if keys else ""
-        logger.warning(f"llama.cpp and Ollama add {' and '.join(additions)}, unlike this chat template{fix}")
+def _adds_spaces(tokenizer: Tokenizer, chat_prompt: str) -> bool:
+    """Whether llama.cpp must put a space before each text between special tokens, to get a chat's ids."""
+    served = opening_space(tokenizer, chat_prompt) + chat_prompt
+    for prefixed in True, False:
+        if _sentencepiece_ids(tokenizer, served, prefixed=prefixed) == tokenizer.encode(chat_prompt):
+            return prefixed
+    raise _refusal(tokenizer, "a way to add a space after only some of the chat template's special tokens")
 
 
 def _sentencepiece_ids(tokenizer: Tokenizer, text: str, *, prefixed: bool) -> list[int]:
