@@ -2,8 +2,22 @@
 
 import pytest
 
-from torchft import DataError
+from tests.support.data import open_tokenizer, stock_template
+from torchft import ConfigError, DataError
 from torchft.tokenizer.chat_template import ChatTemplate
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [("enable_thinkng", "Did you mean enable_thinking"), ("message", ""), ("tools", ""), ("think", "")],
+)
+def test_an_argument_that_the_template_does_not_read_is_refused(key, advice):
+    with pytest.raises(ConfigError, match=f"model.template_args has {key}, .*{advice}"):
+        open_tokenizer(template=stock_template("qwen3"), template_args={key: False})
+
+
+def test_a_run_that_began_with_such_an_argument_still_opens():
+    assert open_tokenizer(template_args={"typo": 1}, tokenizer_version=1).template_args == {"typo": 1}
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.data import chat, write_jsonl
+from tests.support.data import chat, open_tokenizer, write_jsonl
 from tests.support.runs import edit_manifest, logged, saved_tensors, status, tiny_config, train
 from torchft import Config, ConfigError, DataError, export
 
@@ -19,6 +19,8 @@ def test_each_named_set_has_its_own_loss(tmp_path):
         "long": [write_jsonl(tmp_path / "b.jsonl", [chat("a", "b" * 30)])],
     }
     options = {"train.steps": 1, "model.template_args": {"mode": {"on": [1, True]}}}
+    (tmp_path / "t.jinja").write_text("{{ mode.on }}" + open_tokenizer().templates["default"])
+    options["model.chat_template"] = str(tmp_path / "t.jinja")
     train(tiny_config(tmp_path / "named", None, options | {"data.eval": sets}))
     for name, paths in (sets | {"both": [sets["short"], *sets["long"]]}).items():
         train(tiny_config(tmp_path / name, None, options | {"data.eval": paths}))

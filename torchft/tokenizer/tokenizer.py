@@ -1,5 +1,6 @@
 """A model's tokenizer, with its special tokens and chat template."""
 
+import difflib
 import hashlib
 import json
 import logging
@@ -17,7 +18,8 @@ from tokenizers import AddedToken
 from tokenizers.pre_tokenizers import ByteLevel
 
 from torchft.config.sections import ModelConfig
-from torchft.errors import DataError
+from torchft.errors import ConfigError, DataError
+from torchft.tokenizer.chat_template import arguments_of
 from torchft.tokenizer.classes import apply_class, apply_class_as_version_1
 from torchft.tokenizer.vocabularies import SAMPLE_TEXT, Settings, is_sentencepiece, read_vocabulary
 
@@ -162,7 +164,21 @@ def load_tokenizer(path: Path, model: ModelConfig) -> Tokenizer:
     tokenizer = _read_tokenizer(file, model)
     if model.tokenizer_version == 1:
         _tell_what_changed(tokenizer, model)
+    elif model.template_args:  # a run of version 1 has begun with whatever arguments it has
+        _refuse_unread_arguments(model.template_args, tokenizer.templates)
     return tokenizer
+
+
+def _refuse_unread_arguments(arguments: Iterable[str], templates: Mapping[str, str]) -> None:
+    read = sorted({name for template in templates.values() for name in arguments_of(template)})
+    for key in arguments:
+        if key not in read:
+            alike = difflib.get_close_matches(key, read, n=1)
+            advice = f"Did you mean {alike[0]}?" if alike else "Take it out."
+            known = f"It reads {', '.join(read) or 'none'}" if templates else "The tokenizer has no template"
+            raise ConfigError(
+                f"model.template_args has {key}, which the chat template does not read. {advice} {known}"
+            )
 
 
 def _tell_what_changed(kept: Tokenizer, model: ModelConfig) -> None:
