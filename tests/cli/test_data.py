@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.data import BYTE_TOKENIZER, chat, open_tokenizer, write_jsonl
 from torchft.cli.main import main
+from torchft.tokenizer.tokenizer import Tokenizer
 
 
 @pytest.fixture
@@ -60,3 +61,11 @@ def test_a_bad_record_is_a_users_mistake(run):
     code, output, errors = run([chat("Q", "A"), {"messages": 3}])
     assert (code, output) == (2, "")
     assert "data.jsonl, line 2: the turns must be a list" in errors
+
+
+def test_the_preview_decodes_each_token_about_once(run, monkeypatch):
+    decoded, decode = [], Tokenizer.decode
+    monkeypatch.setattr(Tokenizer, "decode", lambda self, ids: decoded.append(len(ids)) or decode(self, ids))
+    code, output, _ = run([chat(*["Q", "é"] * 40)])
+    assert code == 0 and output.count("assistant\n⟦é<|im_end|>⟧\n") == 40
+    assert sum(decoded) < 2 * len(output)

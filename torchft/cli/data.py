@@ -116,11 +116,12 @@ def _print_example(example: Example, tokenizer: Tokenizer) -> None:
 
 def _marked(sequence: TokenSequence, tokenizer: Tokenizer) -> str:
     opening, closing = ("\x1b[32m⟦", "⟧\x1b[0m") if sys.stdout.isatty() else "⟦⟧"
-    parts, end, shown = [], 0, 0
+    parts, end = [], 0
     for supervised, group in itertools.groupby(sequence.supervised):
-        end += len(list(group))
-        # Decoded from the start, because SentencePiece drops a space at the front of what it is given.
-        text = tokenizer.decode(sequence.tokens[:end])
-        part, shown = text[shown:].translate(_ESCAPES), len(text)
+        start, end = end, end + len(list(group))
+        # Decoded with the token before it, because SentencePiece drops a space at the front of a text.
+        before = max(start - 1, 0)
+        shown = len(tokenizer.decode(sequence.tokens[before:start]))
+        part = tokenizer.decode(sequence.tokens[before:end])[shown:].translate(_ESCAPES)
         parts.append(opening + part + closing if supervised else part)
     return "".join(parts)
