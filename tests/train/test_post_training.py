@@ -93,7 +93,7 @@ def test_three_ranks_with_small_micro_batches_give_the_same_run(tmp_path, models
             assert found == pytest.approx(expected, rel=1e-4, abs=1e-4), run.name
         assert rollouts(run) == rollouts(undisturbed / name)
         assert max(logged(undisturbed / name, "grad_norm")) > 0
-    assert len(rollouts(undisturbed / "grpo")) == 3 * 3 * 4
+    assert len(rollouts(undisturbed / "grpo")) == (3 + 1 + 3) * 4  # an epoch has four prompts
     assert max(logged(tmp_path / "grpo", "log_prob_difference")) < 1e-5
     for name in "grpo", "grpo-lora":
         first, *_, last = logged(tmp_path / name, "kl")
