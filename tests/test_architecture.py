@@ -13,7 +13,8 @@ from torchft import torch_private
 
 PACKAGE = Path(torchft.__file__).parent
 LAYERS = [
-    {"errors", "seeds", "file_lock", "urls"},
+    {"urls"},
+    {"errors", "seeds", "file_lock", "permissions"},
     {"config", "torch_private"},
     {"precision", "run_dir", "tokenizer"},
     {"model", "metrics"},

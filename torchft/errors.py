@@ -4,7 +4,10 @@ import errno
 import os
 import re
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from torchft.urls import hide_credentials
+
+# With what is not text at all, such as the bytes of a file's name that are not UTF-8.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _ESCAPES = re.compile(r"[\x1b\x80-\x9f]")
 
 
@@ -13,11 +16,16 @@ def printable(text: str, *, escapes_only: bool = False) -> str:
     return (_ESCAPES if escapes_only else _CONTROL_CHARACTERS).sub(lambda match: repr(match[0])[1:-1], text)
 
 
+def safe_message(text: str) -> str:
+    """A message as it may be shown or logged: printable, and without the credentials of any URL."""
+    return printable(hide_credentials(text))
+
+
 class TorchftError(Exception):
     """The base class. The command line prints these errors without a traceback."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return safe_message(super().__str__())
 
 
 class UserError(TorchftError):

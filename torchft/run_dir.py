@@ -10,6 +10,7 @@ from typing import Any, Literal
 from torchft.config import Config
 from torchft.errors import ConfigError, StorageError
 from torchft.file_lock import file_lock
+from torchft.permissions import OWNER_ONLY_FOLDER, make_private
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +77,19 @@ class RunDirectory:
 
     def replies_file(self, step: int) -> Path:
         return self.path / "evals" / f"step-{step:06d}.jsonl"
+
+    def keep_data_private(self, config: Config) -> None:
+        """Close to other users whatever will quote the run's records: evals/ and rollouts.jsonl."""
+        evals = self.path / "evals"
+        try:
+            if config.eval.metrics or config.samples:
+                evals.mkdir(OWNER_ONLY_FOLDER, exist_ok=True)
+            if evals.exists():
+                make_private(evals)
+            if config.samples:
+                make_private(self.path / "rollouts.jsonl")
+        except OSError as error:
+            raise StorageError.writing(self.path, error) from None
 
     def drop_replies(self, first_step: int) -> None:
         """Those of the evaluations that will be taken again, or never."""

@@ -12,6 +12,10 @@ from urllib.parse import unquote
 
 logger = logging.getLogger(__name__)
 
+# A URL in a message. One that has been taken for a path has lost a slash.
+_URL = re.compile(r"(?P<scheme>\b\w{2,16}:)(?P<slashes>//?)(?P<rest>\S+)")
+_QUERY = re.compile(r"\?[\w.%-]+=[^'\"]*[^'\".,:)]")  # without the punctuation around a URL
+
 
 def credentials_in(url: str) -> str:
     """Its "user:password" or its token, or nothing. A secret key may itself contain / and @."""
@@ -23,6 +27,16 @@ def credentials_in(url: str) -> str:
 def without_credentials(url: str) -> str:
     """A query goes too, since it may hold a token."""
     return url.replace(f"://{credentials_in(url)}@", "://").partition("?")[0] if "://" in url else url
+
+
+def hide_credentials(text: str) -> str:
+    """A message without the login and the query of any URL that it quotes."""
+
+    def hide(url: re.Match[str]) -> str:
+        login = credentials_in(f"{url['scheme']}//{url['rest']}")
+        return url["scheme"] + url["slashes"] + _QUERY.sub("", url["rest"].removeprefix(f"{login}@"))
+
+    return _URL.sub(hide, text)
 
 
 def describe_error(error: Exception, url: str) -> str:
@@ -80,4 +94,5 @@ def hub_snapshot(
 
 def hub_failure(error: Exception) -> str:
     """One line. The hub's client wraps the cause in advice of its own."""
-    return str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+    cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    return hide_credentials(cause) or type(error).__name__

@@ -45,6 +45,14 @@ def test_a_column_name_cannot_command_the_terminal(tmp_path, capsys):
         assert r"\x1b]0;title" in said and not {"\x1b", "\x07", "\x9b"} & set(said)
 
 
+def test_a_folders_name_cannot_command_the_terminal(tiny_model, tmp_path, capsys):
+    folder = str(tmp_path / "out\x1b[31m")
+    for words in (["export", str(tiny_model), "--to", folder], ["cache", "--dir", folder]):
+        assert main(words) == 0
+        said = capsys.readouterr().out
+        assert r"out\x1b[31m" in said and "\x1b" not in said
+
+
 @pytest.mark.parametrize("terminal", [False, True])
 def test_a_reply_cannot_command_the_terminal(tiny_model, capsys, monkeypatch, terminal):
     monkeypatch.setattr(Tokenizer, "decode", lambda *_: "\x1b[2J\x9b\x08é")

@@ -152,6 +152,16 @@ def cut_off(hub, monkeypatch, cause):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", cause == "offline mode")
 
 
+def test_a_login_in_the_endpoint_is_not_logged(hub, monkeypatch, caplog):
+    open_source("open/tiny")
+    hub.fault = 403
+    monkeypatch.setattr(constants, "ENDPOINT", f"http://me:SECRET@127.0.0.1:{hub.server_port}")
+    open_source("open/tiny")
+    with pytest.raises(ModelError, match="403") as refusal:
+        open_source("other/tiny")
+    assert "403" in caplog.text and "SECRET" not in caplog.text + str(refusal.value)
+
+
 @pytest.mark.parametrize("cause", OUTAGES)
 def test_without_the_hub_a_cached_dataset_serves(hub, monkeypatch, caplog, cause):
     files = find_files("hf://datasets/open/tiny/**/tokenizer*.json")

@@ -32,6 +32,14 @@ def test_runs_are_overlaid_under_their_own_names(tmp_path):
 
 
 @pytest.mark.slow
+def test_control_characters_in_names_are_spelled_out(tmp_path, capsys):
+    run, picture = write_run(tmp_path / "run\x1b[31m\udcff", 3), tmp_path / "\x1b[2J.svg"
+    assert main(["plot", run, "--to", str(picture)]) == 0
+    assert r"run\x1b[31m\udcff" in {each.text for each in ElementTree.parse(picture).iterfind(".//{*}text")}
+    assert r"\x1b[2J.svg" in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_a_dpo_run_gets_panels_for_its_rewards(tmp_path):
     run = write_run(tmp_path / "run", 3, torn='{"step": 4, "reward_margin": 0.5}\n')
     assert main(["plot", run, "--to", str(tmp_path / "run.svg")]) == 0

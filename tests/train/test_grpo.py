@@ -95,7 +95,7 @@ def test_it_learns_and_the_best_step_goes_by_the_reward(tmp_path, source, capsys
     assert len({each["reply"] for each in kept[:8]}) > 4
     assert [each["reward_letters"] for each in kept] == [sum(map(str.isalpha, x["reply"])) / 4 for x in kept]
     capsys.readouterr()
-    assert main(["eval", str(run), "--data", str(file), "--json"]) == 0
+    assert main(["eval", str(run), "--data", str(file), "--json", "--config", str(run / "config.toml")]) == 0
     found = json.loads(capsys.readouterr().out)
     assert (found["eval_loss"], found["eval_reward"]) == (None, rewards[-1])
     assert main(["generate", str(run), "--data", str(file), "--to", str(tmp_path / "out.jsonl")]) == 0

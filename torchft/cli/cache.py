@@ -43,5 +43,6 @@ def run(args: argparse.Namespace) -> int:
         names = [*map(printable, entry.sources[:2])] + ["..."] * (len(entry.sources) > 2)
         sources = ", ".join(names) or "(old or unfinished)"
         print(f"{entry.folder.name[:8]}  {used}  {decimal(entry.size):>9}  {sources}{'  deleted' * removed}")
-    print(f"{cache_root(folder)} holds {decimal(kept)}" + (f"; {decimal(freed)} deleted" if freed else ""))
+    root = printable(str(cache_root(folder)))
+    print(f"{root} holds {decimal(kept)}" + (f"; {decimal(freed)} deleted" if freed else ""))
     return exit_codes.FINISHED

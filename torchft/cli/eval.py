@@ -2,16 +2,29 @@
 
 import argparse
 import json
+import logging
 import math
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from torchft.cli.options import check_output
+from torchft.config import Config
+from torchft.config.sections import SCORERS
 from torchft.errors import UserError
 from torchft.launcher import exit_codes
 from torchft.launcher.process import reuse_host_memory
 from torchft.metrics.replies import as_json_line, check_replies_file, open_replies
+from torchft.permissions import is_public, make_private
+
+if TYPE_CHECKING:
+    from torchft.pretrained.saved_model import SavedModel
+
+logger = logging.getLogger(__name__)
+
+_SCORER_KEYS = ("eval.metrics", "grpo.rewards", "grpo.reward_weights")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,28 +32,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="RUN_OR_MODEL", help="a run, checkpoint, adapter, folder or hub name"
     )
     parser.add_argument("--data", metavar="FILE", nargs="+", required=True, help="paths or globs")
+    parser.add_argument("--config", metavar="FILE", help="take the scorers that this TOML file names")
     parser.add_argument("--best", action="store_true", help="take the run's best checkpoint, not its newest")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
         "--to", metavar="OUT.jsonl", type=Path, help="keep each record with its reply and scores"
     )
-    parser.epilog = "A run's own settings apply. Keys such as --eval.metrics exact_match override them."
+    parser.epilog = (
+        "A run's own settings apply. Keys such as --eval.metrics exact_match override them.\n"
+        "A scorer's file is run only if this command or its --config names it."
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     reuse_host_memory()
     from torchft.data.files import find_files
     from torchft.distributed.process_groups import launched_ranks
-    from torchft.pretrained.saved_model import open_saved
     from torchft.train.evaluation import evaluate_model
 
-    saved = open_saved(args.model, overrides=args.overrides, best=args.best)
+    saved = _open_with_named_code(args)
+    files = [file for entry in args.data for file in find_files(entry)] if args.to else []
     if args.to and not (saved.spec.config.eval.metrics or saved.spec.config.grpo.rewards):
         raise UserError(
             "--to keeps the replies that are scored: add a scorer, as in --eval.metrics exact_match"
         )
     if args.to:
-        check_output(args.to, [file for entry in args.data for file in find_files(entry)])
+        check_output(args.to, files)
         check_replies_file(args.to)
     # What a scorer prints must not mix with the figures.
     with launched_ranks(saved.spec.config.parallel) as ranks, redirect_stdout(sys.stderr):
@@ -58,5 +75,30 @@ def run(args: argparse.Namespace) -> int:
         print(f"{losses}{figures}over {examples:,} examples")
     if args.to:
         with open_replies(args.to) as out:
+            if not all(map(is_public, files)):
+                make_private(args.to)
             out.writelines(map(as_json_line, replies))
     return exit_codes.FINISHED
+
+
+def _open_with_named_code(args: argparse.Namespace) -> "SavedModel":
+    """Open the model, without the scorers' files that only its checkpoint names: it may be a stranger's."""
+    from torchft.pretrained.saved_model import open_saved
+
+    named = dict(args.overrides)
+    if args.config:
+        given = Config.from_toml(args.config, {"model.source": args.model})
+        named = {key: given.get(key) for key in _SCORER_KEYS if given.is_set(key)} | named
+    saved = open_saved(args.model, overrides=named, best=args.best)
+
+    config, changes = saved.spec.config, dict[str, Any]()
+    for key in sorted({"eval.metrics", "grpo.rewards"} - named.keys()):
+        if files := [entry for entry in config.get(key) if entry not in SCORERS]:
+            logger.warning(
+                f"the run's {key} names {', '.join(files)}, which is not run. If you trust that code, name "
+                f"it in --{key}, or give the run's config file with --config"
+            )
+            changes[key] = [entry for entry in config.get(key) if entry in SCORERS]
+    if "grpo.rewards" in changes:  # the sum of some of the rewards would not be the run's reward
+        changes |= {"grpo.rewards": None, "grpo.reward_weights": None}
+    return replace(saved, spec=replace(saved.spec, config=config.replace(changes)))

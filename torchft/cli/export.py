@@ -3,6 +3,7 @@
 import argparse
 import shlex
 
+from torchft.errors import printable
 from torchft.launcher import exit_codes
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         overrides=args.overrides,
         replace=args.replace,
     )
-    print(f"Exported to {path}")
+    print(printable(f"Exported to {path}"))
     if args.format == "gguf":
-        print(f"For Ollama: ollama create NAME -f {shlex.quote(str(modelfile_path(path)))}")
+        print(printable(f"For Ollama: ollama create NAME -f {shlex.quote(str(modelfile_path(path)))}"))
     return exit_codes.FINISHED

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from torchft import __version__
 from torchft.cli.options import keys_help, refuse_unknown, split_overrides
-from torchft.errors import TorchftError, UserError, printable
+from torchft.errors import TorchftError, UserError, safe_message
 from torchft.launcher import exit_codes
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
@@ -77,7 +77,7 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         # sys.stderr is looked up each time, because a progress bar swaps it to print above itself.
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        print(prefix + safe_message(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def show_logs() -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchft.cli.options import add_config_argument, load_config
 from torchft.distributed.mesh import Mesh
-from torchft.errors import UserError
+from torchft.errors import UserError, printable
 from torchft.launcher import exit_codes
 
 if TYPE_CHECKING:
@@ -154,7 +154,9 @@ def _show(plan: "Plan", facts: dict[str, Any]) -> None:
     from torchft.memory.preflight import format_size
 
     job, size = plan.job, {key: format_size(value) for key, value in facts.items() if key.endswith("_bytes")}
-    print(f"{job.config.model.source} on {job.ranks} x {size['gpu_memory_bytes']}, {job.policy.name}")
+    print(
+        f"{printable(job.config.model.source)} on {job.ranks} x {size['gpu_memory_bytes']}, {job.policy.name}"
+    )
     print(
         f"sequences of up to {job.longest + job.sampled_tokens} tokens, "
         f"micro_batch_tokens {plan.micro_batch_tokens}, "

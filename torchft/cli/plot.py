@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from torchft.errors import UserError
+from torchft.errors import UserError, printable
 from torchft.launcher import exit_codes
 
 
@@ -18,5 +18,5 @@ def run(args: argparse.Namespace) -> int:
     if args.overrides:
         raise UserError(f"torchft plot reads no config, so it does not take --{next(iter(args.overrides))}")
     plot(args.runs, args.to)
-    print(f"wrote {args.to}")
+    print(printable(f"wrote {args.to}"))
     return exit_codes.FINISHED

@@ -17,6 +17,7 @@ from torchft.config.sections import Section
 from torchft.errors import ConfigError
 from torchft.urls import without_credentials
 
+_ESCAPES = {code: f"\\u{code:04x}" for code in range(0x7F, 0xA0)}
 # What other trainers call some keys.
 _SYNONYMS = {
     "learning_rate": "optimizer.lr",
@@ -90,8 +91,8 @@ def as_toml(value: Any) -> str:
         )
     if isinstance(value, list):
         return f"[{', '.join(map(as_toml, value))}]"
-    # JSON's numbers and strings are TOML too, once DEL is escaped.
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    # JSON's numbers and strings are TOML too, once DEL is escaped. A terminal obeys the codes after DEL.
+    return json.dumps(value, ensure_ascii=False).translate(_ESCAPES)
 
 
 def _unwrap(annotation: Any) -> list[Any]:

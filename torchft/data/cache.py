@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchft.data.examples import COUNTS, FAULTS_KEPT, RecordEncoder, TokenizedChunk, TokenSequence
-from torchft.data.files import Chunk, Source
+from torchft.data.files import Chunk, FileSource, Source
 from torchft.data.labels import ASK_ABOUT_LABEL, labels_may_be_classes
 from torchft.data.prefixes import TOKEN, sort_sequences
 from torchft.data.records import BLANK, FILLED
@@ -27,6 +27,7 @@ from torchft.data.workers import Workers, worker_count
 from torchft.errors import DataError, StorageError
 from torchft.file_lock import file_lock
 from torchft.metrics.progress_bar import show_progress
+from torchft.permissions import OWNER_ONLY_FOLDER, is_public
 
 logger = logging.getLogger(__name__)
 _VERSION = 5  # raise it whenever the same records and options would give other files
@@ -54,6 +55,7 @@ class TokenCache:
 
     The index, a few numbers for each sequence, is verified and held in memory. A sequence's tokens are
     verified each time that they are read. Nothing is mapped, where a file cut short would mean SIGBUS.
+    Tokens decode to the text, so those of data that not everyone can read are for their owner alone.
     """
 
     def __init__(self, entries: list[list[Source]], encoder: RecordEncoder, cache_dir: str | None) -> None:
@@ -61,8 +63,14 @@ class TokenCache:
         self.limit = encoder.limit  # the most tokens in a sequence
         self.width = 2 if self.form == "pairs" else 1  # the sequences in an example
         facts = [_VERSION, encoder.facts(), [[source.digest for source in entry] for entry in entries]]
-        key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
-        self._folder = cache_root(cache_dir) / "tokens" / key
+        self._folder = _folder_for(facts, cache_dir)
+        sources = [source for entry in entries for source in entry]
+        # Nothing says who may read a program's records.
+        self.is_private = not all(isinstance(x, FileSource) and is_public(Path(x.name)) for x in sources)
+        if self.is_private:
+            if _sources_of(self._folder) == [source.name for source in sources]:
+                shutil.rmtree(self._folder, ignore_errors=True)  # made while these files were public
+            self._folder = _folder_for([facts, os.getuid()], cache_dir)  # users may share a cache
         if not self._try_open():
             self._open_or_build(self._try_open)
 
@@ -145,7 +153,7 @@ class TokenCache:
         builder = socket.gethostname() + ("" if locked else f"-{os.getpid()}")
         staging = folder.with_name(f"{folder.name}.staging-{builder}")
         shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir()
+        staging.mkdir(OWNER_ONLY_FOLDER if self.is_private else 0o777)
         try:
             _write(CacheWriter(staging), self.entries, self._encoder)
             try:
@@ -159,6 +167,11 @@ class TokenCache:
 
 def cache_root(cache_dir: str | None) -> Path:
     return Path(cache_dir or os.environ.get("TORCHFT_CACHE") or "~/.cache/torchft").expanduser()
+
+
+def _folder_for(facts: object, cache_dir: str | None) -> Path:
+    key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+    return cache_root(cache_dir) / "tokens" / key
 
 
 class CacheEntry(NamedTuple):
@@ -180,13 +193,16 @@ def list_cache(cache_dir: str | None) -> list[CacheEntry]:
     """The most recently used first."""
     entries = []
     for folder in cache_root(cache_dir).glob("tokens/" + "[0-9a-f]" * 32 + "*"):
-        sources = []
-        with suppress(OSError, ValueError):
-            sources = json.loads((folder / _FACTS).read_bytes().partition(b"\n")[2])["sources"]
-        with suppress(FileNotFoundError, NotADirectoryError):
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):  # or another user's
             size = sum(file.stat().st_size for file in folder.iterdir())
-            entries.append(CacheEntry(folder, size, folder.stat().st_mtime, sources))
+            entries.append(CacheEntry(folder, size, folder.stat().st_mtime, _sources_of(folder)))
     return sorted(entries, key=lambda entry: -entry.last_used)
+
+
+def _sources_of(folder: Path) -> list[str]:
+    with suppress(OSError, ValueError):
+        return json.loads((folder / _FACTS).read_bytes().partition(b"\n")[2])["sources"]
+    return []
 
 
 def _checksum(tokens: bytes | memoryview, mask: bytes | memoryview) -> int:

@@ -44,7 +44,7 @@ class Dataset:
 
     def __init__(self, cache: TokenCache, order: Order, *, split_off: bool = False) -> None:
         self._cache, self._order = cache, order
-        self.form, self.width = cache.form, cache.width
+        self.form, self.width, self.is_private = cache.form, cache.width, cache.is_private
         self.id_limit = len(cache.lengths) // self.width
         self.ids = np.concatenate(order.parts)
         self.extras: dict[str, np.ndarray] = {}  # from the objective's `prepare`: [id_limit, width, ...]
@@ -163,6 +163,11 @@ class Datasets:
     @property
     def longest(self) -> int:
         return max(self.train.longest, self.eval.longest if self.eval else 0)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether some user of the machine cannot read some of the data."""
+        return self.train.is_private or (self.eval is not None and self.eval.is_private)
 
     @property
     def eval_sets(self) -> dict[str, Dataset]:

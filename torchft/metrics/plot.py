@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from torchft.errors import StorageError, UserError
+from torchft.errors import StorageError, UserError, printable
 from torchft.metrics.logger import EVENTS_FILE, METRICS_FILE, Record, read_json_lines
 
 # Field, title, and the unit that values are divided by.
@@ -105,7 +105,8 @@ def _read_runs(run_dirs: Sequence[Path]) -> list[_Run]:
             raise UserError(f"{given} has no {METRICS_FILE}: give the directory of a run, as in run.dir")
         if not (metrics := read_json_lines(folder / METRICS_FILE)):
             raise UserError(f"{given} has recorded nothing yet: try again after its first step")
-        runs.append(_Run(str(folder.relative_to(parent)), metrics, read_json_lines(folder / EVENTS_FILE)))
+        name = printable(str(folder.relative_to(parent)))
+        runs.append(_Run(name, metrics, read_json_lines(folder / EVENTS_FILE)))
     return runs
 
 
@@ -142,7 +143,7 @@ def _draw(runs: list[_Run]) -> Any:
 
 
 def _draw_panel(axes: Any, runs: list[_Run], field: str, title: str, unit: int) -> None:
-    axes.set_title(title)
+    axes.set_title(printable(title))
     for number, run in enumerate(runs):
         color, (steps, values) = f"C{number}", run.curve(field)
         values = values / unit

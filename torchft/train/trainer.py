@@ -206,6 +206,8 @@ class Trainer:
             run.reporter.open(
                 self.config, run.progress, self.total_steps, run.saved is not None, run.new_eval
             )
+            if self.rank == 0 and run.datasets.is_private:
+                run.directory.keep_data_private(self.config)
         run.checkpointer.begin()
         if self._handle_signals:
             self._stack.enter_context(self._stop.catching_signals())
