@@ -30,7 +30,7 @@ def stopped(tmp_path, tiny_model):
 def test_resume_from_every_step_of_three_epochs(tmp_path, tiny_model, method, ranks):
     rows = [{"prompt": f"Count to {n}.", "completion": " ".join(map(str, range(n)))} for n in range(1, 8)]
     options = method | {"train.steps": None, "train.epochs": 3, "train.global_batch_size": 4}
-    data = {"train_data": rows, "eval_data": rows[:2]}
+    data = {"train_data": rows, "eval_data": [{"prompt": "Count to none.", "completion": "Done"}]}
     whole = train(tiny_config(tmp_path / "whole", tiny_model, options), ranks, **data)
     assert [(metrics.epoch, metrics.examples) for metrics in whole] == [
         (e, n) for e in (1, 2, 3) for n in (4, 3)
