@@ -168,6 +168,7 @@ class MicroBatch(Movable):
     row_nodes: Tensor
     target_rows: Tensor
     row_offsets: np.ndarray  # each row's first target, and the target count; stays on the host
+    host_tokens: np.ndarray | None = None  # `tokens`, so that an embedding on the host need not fetch them
     example_ids: tuple[int, ...] = ()
     sequences: int = 1
     shared_tokens: int = 0  # how many more nodes there would be without sharing
@@ -205,6 +206,7 @@ def make_batch(tokens: Tensor, positions: Tensor, paths: Paths, targets: np.ndar
         row_nodes=torch.from_numpy(row_nodes),
         target_rows=torch.from_numpy(rows),
         row_offsets=np.append(row_starts, len(labels)),
+        host_tokens=tokens.numpy() if tokens.is_cpu else None,
     )
 
 

@@ -98,3 +98,10 @@ class HostOffload:
             yield
         for each in previous:
             each.take()
+
+
+def from_host(x: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to the device, unless it is there. Through pinned memory, the host need not wait."""
+    if x.is_cpu and device.type == "cuda":
+        x = x.pin_memory()
+    return x.to(device, non_blocking=True)

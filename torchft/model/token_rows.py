@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchft.model.offload import from_host
+
 
 class TokenRows(nn.Module):
     """This holds `rows`, [len(ids), width]. A tied embedding and head share one such module."""
@@ -28,9 +30,9 @@ class TokenRows(nn.Module):
     def embed(self, tokens: Tensor, frozen: Tensor) -> Tensor:
         """Replace these tokens' embeddings in `frozen`, [tokens, width], which may come from the host."""
         device = self.rows.device
-        places = _lookup_tables(self.ids, self._vocab_size, device)[1][tokens.to(device)]
+        places = _lookup_tables(self.ids, self._vocab_size, device)[1][from_host(tokens, device)]
         own = F.embedding(places.clamp(min=0), self.rows)
-        return torch.where(places[..., None] >= 0, own, frozen.to(device))
+        return torch.where(places[..., None] >= 0, own, from_host(frozen, device))
 
     def score(self, hidden: Tensor, logits: Tensor) -> Tensor:
         """Overwrite these tokens' columns in `logits`, [rows, vocabulary], which the frozen head gave."""

@@ -25,7 +25,7 @@ from torchft.model.kv_cache import KVCache
 from torchft.model.layers import activate, make_norm
 from torchft.model.lora import Linear, linears, seeded_dropout
 from torchft.model.moe import MoE, forget_routes
-from torchft.model.offload import HostOffload
+from torchft.model.offload import HostOffload, from_host
 from torchft.model.recompute import (
     Index,
     Recomputation,
@@ -240,8 +240,7 @@ class Decoder(nn.Module):
     def forward(self, batch: MicroBatch, kernels: Kernels, caches: Sequence[Attend] | None = None) -> Tensor:
         """The final hidden state of each of the batch's rows. `caches` are KV caches, for generation."""
         args = self.args
-        tokens = batch.tokens.cpu() if self.embedding_on_host else batch.tokens
-        x = _scaled(self.embed_tokens(tokens).to(batch.tokens.device), args.embedding_scale)
+        x = _scaled(self._embed(batch), args.embedding_scale)
         offload = HostOffload() if self.recompute and self.recompute.offload else None
         scale, tables = query_scale(args, batch.positions), {}
         for index, block in enumerate(self.layers):
@@ -255,6 +254,12 @@ class Decoder(nn.Module):
         if self.recompute and isinstance(self.norm, nn.RMSNorm) and not _has_hooks(self.norm):
             return Tiled(lambda _, x: [self.norm(x)], self.norm, self.recompute.tile_tokens)(x)[0]
         return self.norm(x)
+
+    def _embed(self, batch: MicroBatch) -> Tensor:
+        if not self.embedding_on_host:
+            return self.embed_tokens(batch.tokens)
+        tokens = batch.tokens.cpu() if batch.host_tokens is None else torch.from_numpy(batch.host_tokens)
+        return from_host(self.embed_tokens(tokens), batch.tokens.device)
 
 
 class Llama(nn.Module):
