@@ -59,6 +59,13 @@ def test_a_label_that_may_be_a_class_is_asked_about(records):
     assert len(tokenize(records, ignore_columns=["label"])) == len(records)
 
 
+def test_a_pairs_label_is_a_mark_only_if_it_is_true_or_false():
+    pairs = [{"prompt": "Q", "chosen": "A", "rejected": "B", "label": label} for label in (True, False, 0)]
+    assert tokenize(pairs[:2], pairs=True).counts == {"labelled_bad": 1}
+    with pytest.raises(DataError, match="index 2: its label, 0, may be a class"):
+        tokenize(pairs, pairs=True)
+
+
 def test_a_class_that_is_learned_is_no_mark():
     records = [{"text": "dull", "label": 0}, {"text": "fine", "label": 1}]
     assert learned(records, prompt="{text}", completion="{label}") == [[f"0{END}"], [f"1{END}"]]

@@ -198,9 +198,10 @@ class RecordEncoder:
         is_good = take_weight(unread)
         if self.form == "labelled":
             unread = {key: value for key, value in unread.items() if key not in ("label", "kto_tag")}
-        elif self.form == "single" and unread:
+        elif unread:
             texts = texts_of(first)
-            exchange = ("".join(texts[:-1]), texts[-1]) if len(texts) > 1 else None
+            has_one_reply = self.form == "single" and len(texts) > 1
+            exchange = ("".join(texts[:-1]), texts[-1]) if has_one_reply else None
             is_good = take_label(unread, exchange, notes) and is_good
         if is_good:
             check_task_columns(unread, first, has_scorers=False)

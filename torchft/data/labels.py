@@ -39,9 +39,10 @@ def read_label(fields: Fields) -> bool:
 
 
 def take_label(unread: Fields, exchange: tuple[str, str] | None, notes: set[str]) -> bool:
-    """Pop the label of a record for supervised training, and return False if it marks the record as bad.
+    """Pop the label of a record outside KTO, and return False if it marks the record as bad.
 
     `exchange` is the record's prompt and last reply. A text has none, and its label is usually its class.
+    Nor has a pair, whose label often numbers the side that was preferred.
     """
     if "kto_tag" in unread:
         is_good = read_label(unread)

@@ -10,7 +10,7 @@ from torchft.errors import BadRecordError, UnreadColumnError
 from torchft.tokenizer.messages import Conversation, Fields, parsed
 
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-_PARTS_OF_A_PROMPT = ("context", "passage", "documents", "input", "choices", "options")
+_PARTS_OF_A_PROMPT = ("context", "passage", "documents", "input", "history", "choices", "options")
 _PROMPTS = ("prompt", "instruction", "question")  # which a `text` column would take the place of
 _CHOICE_KEYS = ("label", "labels")  # a prompt may number the choices in its own way
 
