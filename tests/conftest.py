@@ -16,6 +16,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests of the device on a GPU, and no others")
+    parser.addoption("--simulated", action="store_true", help="run tests/simulated_gpu too, on a CUDA build")
 
 
 def pytest_configure(config):
@@ -27,6 +28,8 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     if config.getoption("gpu") and collection_path.is_file() and collection_path.name != "test_device.py":
+        return True
+    if collection_path.name == "simulated_gpu" and not config.getoption("simulated"):
         return True
 
 

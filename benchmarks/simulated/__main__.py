@@ -7,7 +7,8 @@
 
 A config runs on the card and the number of ranks that its header names, on records of its full length.
 `lora` and `fp8` are 8B LoRA at 4 x 4,096 tokens on an H100, with the step's time on paper. `generation` and
-`grpo` use that model too. It needs a CUDA build of torch and no download. See docs/simulated-gpu.md.
+`grpo` use that model too. `quickstart` trains SmolLM2 with values and compares its losses with the CPU's.
+Only that one downloads anything. It needs a CUDA build of torch. See docs/simulated-gpu.md.
 """
 
 import argparse
@@ -15,13 +16,15 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.simulated import describe, judge
+from benchmarks.simulated import describe, judge, quickstart
 from benchmarks.simulated.parts import PARTS, Part, config_part
 from benchmarks.simulated.run import PartFailed, run_part
 from simulated_gpu.build import CannotSimulate
 from simulated_gpu.cards import CARDS
 from torchft.cli.options import split_overrides
 from torchft.errors import UserError
+
+NAMES = [*PARTS, "quickstart"]
 
 
 def make_parser():
@@ -31,7 +34,7 @@ def make_parser():
         formatter_class=argparse.RawDescriptionHelpFormatter,
         epilog="Any config key may be given as --section.key VALUE.",
     )
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"a config file, or: {', '.join(PARTS)}")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"a config file, or: {', '.join(NAMES)}")
     parser.add_argument("--card", choices=CARDS, help="in place of the part's own")
     parser.add_argument("--ranks", type=int, help="in place of the part's own")
     parser.add_argument("--steps", type=int, help="how many to take; 3 by default")
@@ -44,7 +47,7 @@ def make_parser():
 
 def find_part(name, options, overrides):
     if name not in PARTS and not Path(name).is_file():
-        raise UserError(f"{name} is neither a config file nor one of {', '.join(PARTS)}")
+        raise UserError(f"{name} is neither a config file nor one of {', '.join(NAMES)}")
     part = PARTS.get(name) or config_part(name) or Part(name)
     given = {key: getattr(options, key) for key in ("card", "ranks", "steps", "varied")}
     return replace(
@@ -80,8 +83,11 @@ def main():
     try:
         overrides, words = split_overrides(sys.argv[1:])
         options = parser.parse_args(words)
-        parts = {name: find_part(name, options, overrides) for name in options.parts or PARTS}
+        names = options.parts or NAMES
+        parts = {name: find_part(name, options, overrides) for name in names if name != "quickstart"}
         passed = [run_and_print(name, part, options) for name, part in parts.items()]
+        if "quickstart" in names:
+            passed.append(quickstart.run_and_print(options.card or "H100", overrides))
     except (UserError, CannotSimulate) as error:
         parser.exit(2, f"error: {error}\n")
     sys.exit(0 if all(passed) else 1)

@@ -32,23 +32,13 @@ def summary(part, result):
         else:
             yield (
                 f"round {number}: {each['captures']} captures, {each['replays']} replays, "
-                f"{_launches_between_replays(each['events'])} launches from one to the next, "
+                f"{each['decoding_launches']} launches beside them a token "
+                f"({each['sampling_launches']} for the head and sampling), "
                 f"{each['cudnn_calls']} cuDNN attention calls in {each['new_cudnn_shapes']} new shapes, "
                 f"{each['launches']:,} launches, {each['syncs']} syncs, {each['new_graphs']} new graphs"
             )
     if part.on_paper:
         yield from _on_paper(result)
-
-
-def _launches_between_replays(events):
-    """The median: what a step of decoding launches outside its graph, which is mostly sampling."""
-    gaps = []
-    for event in events:
-        if event.startswith("replay"):
-            gaps.append(0)
-        elif gaps and event.startswith(("kernel", "matmul")):
-            gaps[-1] += 1
-    return sorted(gaps)[len(gaps) // 2] if gaps else "no"
 
 
 def _on_paper(result):

@@ -4,6 +4,7 @@ from benchmarks.simulated import paper
 
 PLAN_TOLERANCE = 0.05
 MOST_EXPERT_MATMULS = 3840  # in a micro-batch of the shipped mixture of experts
+SAMPLED_ROWS = 256  # in each round of the parts that generate
 # For the LoRA step of 4 x 4,096 tokens.
 MOST_LAUNCHES, MOST_THIN_BYTES = 5000, 110e9
 LEAST_ON_PAPER = {"bf16": 15_500, "float8": 21_000}  # tokens a second
@@ -39,6 +40,8 @@ def faults(part, result):
         must_be_zero["CUDA graphs were recorded again"] = sum(each["captures"] for each in rounds[1:])
         if not rounds[-1]["replays"]:
             found.append("decoding replayed no CUDA graph")
+        if rounds[-1]["sampling_launches"] >= SAMPLED_ROWS:
+            found.append("sampling launches a kernel for each row")
     if part.on_paper:
         found += _lora_faults(result)
     return found + [f"{count} {what}" for what, count in must_be_zero.items() if count]

@@ -7,9 +7,12 @@ import hashlib
 import json
 import logging
 import os
+import random
+import statistics
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -89,16 +92,37 @@ def counting(into):
         "new_cudnn_shapes": len(cudnn.calls_by_shape) - shapes,
         "events": events,
     }
-    into.append(found)
+    into.append(found | _decoding_launches(kinds))
+
+
+def _decoding_launches(kinds):
+    """What a step of decoding launches outside its graphs, and how much of that is the head and sampling.
+
+    Each step ends in a sync, and samples after its last replay. The figures are medians over the steps.
+    """
+    steps = [stretch for stretch in " ".join(kinds).split("sync") if "replay" in stretch] or [""]
+
+    def launches(stretches):
+        return statistics.median_high(each.count("kernel") + each.count("matmul") for each in stretches)
+
+    return {
+        "decoding_launches": launches(steps),
+        "sampling_launches": launches(step.rpartition("replay")[2] for step in steps),
+    }
 
 
 def take_steps(trainer, part):
-    steps, rounds, forwards = trainer.steps(), [], []
-    trainer.model.register_forward_pre_hook(lambda *_: forwards.append(torch.is_grad_enabled()))
+    steps, rounds, backward = trainer.steps(), [], torch.autograd.backward
+
+    def counted_backward(*args, **kwargs):
+        """Each micro-batch has one. A hook on the model would not do: it turns some fast paths off."""
+        found["micro_batches"] += 1
+        backward(*args, **kwargs)
+
     for _ in range(part.steps):
-        forwards.clear()
-        with counting(rounds) as found:
-            found |= {"tokens": next(steps).tokens, "micro_batches": sum(forwards)}
+        with counting(rounds) as found, patch("torch.autograd.backward", counted_backward):
+            found["micro_batches"] = 0
+            found["tokens"] = next(steps).tokens
     result = {"rounds": rounds, "totals": report.totals()}
     if part.lists_kernels:
         with listing_kernels() as kernels:
@@ -113,9 +137,11 @@ def steps(part, config):
 
 
 def grpo(part, config):
-    def varying_reward(completions, **_):
+    draw = random.Random(0)
+
+    def varying_reward(reply, record):
         """The replies are all alike here, and a group whose rewards are too would not be trained on."""
-        return [float(number % 2) for number in range(len(completions))]
+        return draw.random()
 
     texts = inputs.prompts(config.train.global_batch_size * config.train.steps, seed=0)
     records = [{"prompt": [{"role": "user", "content": text}]} for text in texts]

@@ -1,6 +1,7 @@
 """What `pytest --gpu` runs. Without it, those that need no GPU run on the CPU, so that they stay in order."""
 
 import logging
+import os
 from dataclasses import replace
 
 import pytest
@@ -19,7 +20,11 @@ from tests.support.llamas import (
 )
 from tests.support.runs import assert_same_run, tiny_config, train
 from torchft import Trainer
-from torchft.kernels.cuda_graph import record_cuda_graph
+from torchft.kernels.attention import flash_attention
+from torchft.kernels.cuda_graph import CudaGraphs
+from torchft.kernels.efficient_attention import efficient_attention
+from torchft.kernels.fused_block import FusedBlock
+from torchft.kernels.fused_experts import BatchedMM, FusedExperts
 from torchft.kernels.selection import select_kernels
 from torchft.model.kv_cache import GROWTH
 from torchft.model.recompute import Recomputation
@@ -27,6 +32,7 @@ from torchft.precision import POLICIES
 from torchft.train.engine import _sum_of_squares
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+IS_REAL_GPU = DEVICE.type == "cuda" and "SIMULATED_GPU_CARD" not in os.environ
 BATCHES = [random_batch((150, 3, 70), prefix=140), random_batch((33, 260), seed=1, share=False)]
 MODELS = {
     "full": {},
@@ -97,21 +103,62 @@ def test_a_training_pass_never_waits_for_the_gpu(family):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", [{"adapter": {}}, GEMMA], ids=["llama", "gemma"])
 def test_decoding_from_a_cuda_graph_gives_the_replies_of_plain_calls(family):
-    """In fp32, so that rounding picks no other token. The cache grows, which records the graph again."""
+    """In fp32, so that rounding picks no other token. The cache grows, and no graph is recorded again."""
     llama, recorded = random_llama(**family).to(DEVICE).eval(), []
     kernels = select_kernels(checks_for(DEVICE, **family), generates=True).model
-    assert kernels.graph is record_cuda_graph
+    assert kernels.graph is CudaGraphs
+
+    class Counted(CudaGraphs):
+        def record(self, forward):
+            recorded.append(forward)
+            return super().record(forward)
+
     prompts = [range(1, length) for length in (3, 9, 20)]
     llama.kernels = replace(kernels, graph=None)
     expected = replies(llama, prompts, GROWTH + 10)
-    llama.kernels = replace(kernels, graph=lambda forward: recorded.append(1) or record_cuda_graph(forward))
-    assert replies(llama, prompts, GROWTH + 10) == expected and len(recorded) > 1
+    llama.kernels = replace(kernels, graph=Counted)
+    assert replies(llama, prompts, GROWTH + 10) == expected and len(recorded) == 1
+    assert replies(llama, prompts, 5) == [reply[:5] for reply in expected] and len(recorded) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", [{"adapter": {}}, GEMMA], ids=["llama", "gemma"])
+def test_generating_through_flash_passes_its_checks(family, caplog):
+    need_capability(8, 0)
+    with caplog.at_level(logging.INFO, "torchft"):
+        select_kernels(checks_for(DEVICE, torch.bfloat16, **family), generates=True)
+    assert "KV cache: flash; decoding: CUDA graph" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", [{}, GEMMA], ids=["llama", "gemma"])
+def test_memory_efficient_attention_gives_the_gradients_of_the_plain_path(family):
+    plain = random_llama(kernels=PLAIN, **family)
+    fast = random_llama(kernels=replace(PLAIN, attention=efficient_attention), **family).to(DEVICE)
+    for batch in BATCHES:
+        assert_near(loss_and_gradients(fast, batch.to(DEVICE)), loss_and_gradients(plain, batch), 1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("float8", [False, True])
+def test_compiled_blocks_with_joined_weights_pass_their_check(float8):
+    """Also without gradients and without the adapter, as an evaluation and GRPO need."""
+    need_capability(8, 9 if float8 else 0)
+    checks = replace(checks_for(DEVICE, torch.bfloat16, adapter={}, float8=float8), adapter_off=True)
+    kernel = FusedBlock(compiled=True, fold_lora=True, join_weights=True)
+    assert checks.block(kernel, flash_attention) is None
+
+
+@pytest.mark.gpu
+def test_batched_experts_pass_their_check():
+    checks = checks_for(DEVICE, torch.float16, adapter={}, quantize=True, **EXPERTS)
+    assert checks.experts(FusedExperts(BatchedMM)) is None
 
 
 @pytest.mark.slow
 def test_offloading_and_keeping_attention_change_no_gradient():
     """In pieces, and at a size where a copy that was not waited for would show."""
-    width = 1024 if DEVICE.type == "cuda" else 64
+    width = 1024 if IS_REAL_GPU else 64  # only a real one runs its streams side by side
     options = {"adapter": {}, "dim": width, "n_layers": 4}
     llama = random_llama(dtype=torch.bfloat16, **options).to(DEVICE)
     llama.kernels = select_kernels(checks_for(DEVICE, torch.bfloat16, **options)).model
