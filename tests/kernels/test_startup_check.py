@@ -26,7 +26,7 @@ BF16 = torch.bfloat16
 ALL_FUSED = {"attention": "CPU flash", "blocks": "fused", "loss": "fused, 512 rows at a time"}
 MODELS = {
     "full": {"qkv_bias": True, "qk_norm": True},
-    "lora": {"adapter": {"dropout": 0.1, "also_train": ["norm"]}},
+    "lora": {"adapter": {"dropout": 0.1, "also_train": ["norm"], "train_tokens": [3]}},
     "qlora": {"adapter": {"targets": ["v_proj"], "rank": 1, "alpha": 512.0}, "quantize": True},
 }
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from torchft.model.lora import adapter_off, cast_weights, linears, use_float8
 from torchft.model.moe import Experts, MoE
 from torchft.model.replay import Recordings
 from torchft.model.rope import query_scale, rotation
+from torchft.model.token_rows import HeadWithRows, TokenRows, add_token_rows
 from torchft.model.transformer import (
     AttentionKernel,
     Block,
@@ -151,6 +152,9 @@ class Checks:
             lm_head = nn.Linear(16, vocab_size, bias=False, device="meta")
             lm_head.weight = nn.Parameter(weight.to(dtype))
             leaves = {"the hidden states": _leaf(hidden, dtype), "the output layer": lm_head.weight}
+            if self._has_token_rows:  # other values than the weight's, for tokens that are labels
+                tokens = TokenRows(-lm_head.weight, np.unique(labels)[:3].tolist())
+                lm_head, leaves["the tokens' rows"] = HeadWithRows(lm_head, tokens), tokens.rows
             head = Head(leaves["the hidden states"], lm_head, batch, kernel)
             summed = _differentiate(head.loss_sum(), grad[0], leaves)
             results = {f"{name} in loss_sum": value for name, value in summed.items()}
@@ -211,6 +215,8 @@ class Checks:
         """Each replay must give what a call does, on new tokens and weights, with and without spare rows."""
         llama = self.build(replace(_shrink(self.args), vocab_size=256, padding_id=None))
         del llama.model.layers[2:]
+        if self._has_token_rows:
+            add_token_rows(llama, [1, 7])
         self._fill(llama, self._random())
         llama.eval().kernels = kernels
         recordings, errors = Recordings(recorder, self.device), []
@@ -235,6 +241,10 @@ class Checks:
                 weight.mul_(1.1)
         error = float(torch.stack(errors).max())
         return None if error <= 10 * _SLACK else f"the logits differ from plain PyTorch's by {error:.1%}"
+
+    @cached_property
+    def _has_token_rows(self) -> bool:
+        return any(isinstance(part, TokenRows) for part in self.build(self.args).modules())
 
     def _compare(
         self, kernel: Callable[[torch.dtype], Results], plain: Callable[[torch.dtype], Results]
