@@ -66,7 +66,7 @@ def test_on_a_tiny_model_in_this_process(tiny_model):
     assert len(logged("runs/tickets", "eval_exact_match")) == 3
     assert Path("runs/tickets/evals/step-000040.jsonl").exists() and Path("tickets.gguf").exists()
     assert [json.loads(line).keys() for line in Path("answers.jsonl").read_text().splitlines()] == [
-        {"ticket", "reply"}
+        {"ticket", "reply", "finish_reason"}
     ] * 2
 
 

@@ -1,6 +1,8 @@
 import io
 import json
+import os
 
+import pandas as pd
 import pytest
 import torch
 
@@ -9,6 +11,9 @@ from tests.support.ranks import run_ranks
 from tests.support.reference import reference_model
 from torchft.cli.main import main
 from torchft.config import DataConfig
+from torchft.data.replies_file import RepliesFile
+from torchft.data.reply_journal import ReplyJournal
+from torchft.errors import printable
 from torchft.pretrained import replies
 from torchft.pretrained.saved_model import open_saved
 
@@ -46,12 +51,16 @@ def test_the_reply_is_transformers(generate, reference_reply):
     assert generate("--prompt", "Hello", "--system", "Be brief.") == expected + "\n" != "\n"
 
 
-def test_a_chat_remembers_its_turns(generate, reference_reply, monkeypatch):
+def test_a_chat_remembers_its_turns_and_piped_lines_are_answered_alone(
+    generate, reference_reply, monkeypatch
+):
     first = reference_reply(("user", "One"))
     second = reference_reply(("user", "One"), ("assistant", first), ("user", "Two"))
     assert second != reference_reply(("user", "Two"))
     monkeypatch.setattr("sys.stdin", io.StringIO("One\r\n\nTwo\n"))
-    assert generate() == f"{first}\n{second}\n"
+    assert generate("--chat") == f"{first}\n{second}\n"
+    monkeypatch.setattr("sys.stdin", io.StringIO("One\nTwo\n"))
+    assert generate() == f"{first}\n{reference_reply(('user', 'Two'))}\n"
 
 
 def test_sampling_follows_the_seed(generate):
@@ -107,7 +116,8 @@ def test_ctrl_c_ends_a_reply_and_not_the_chat(generate, monkeypatch):
 
     monkeypatch.setattr(replies.Generator, "stream", interrupted)
     monkeypatch.setattr("sys.stdin", io.StringIO("One?\nTwo?\n"))
-    assert generate() == "1 questions\n2 questions\n"
+    assert generate("--chat") == "1 questions\n2 questions\n"
+    generate("--prompt", "One?", code=130)  # or a part of a reply would pass for the whole
 
 
 def chat(*texts):
@@ -139,7 +149,8 @@ def test_every_form_of_record_is_answered_in_order_without_its_own_reply(generat
     expected = {question: reference_reply(("user", question)) for question in set(questions)}
     assert len(set(expected.values())) > 1
     assert answered(generate, tmp_path, records) == [
-        record | {"reply": expected[question]} for record, question in zip(records, questions, strict=True)
+        record | {"reply": expected[question], "finish_reason": "length"}
+        for record, question in zip(records, questions, strict=True)
     ]
 
 
@@ -147,7 +158,12 @@ def test_a_table_needs_no_reply_column_and_keeps_one_named_reply(generate, refer
     (data := tmp_path / "new.csv").write_text("Ticket,reply\r\nIt broke,mine\r\n", encoding="utf-8-sig")
     printed = generate("--data", str(data), "--data.prompt", "Sort: {ticket}", "--system", "Use {JSON}.")
     reply = reference_reply(("system", "Use {JSON}."), ("user", "Sort: It broke"))
-    assert json.loads(printed) == {"Ticket": "It broke", "reply": reply, "original_reply": "mine"}
+    assert json.loads(printed) == {
+        "Ticket": "It broke",
+        "reply": reply,
+        "original_reply": "mine",
+        "finish_reason": "length",
+    }
 
 
 def test_a_sampled_reply_depends_on_its_prompt_and_seed_alone(generate, tmp_path):
@@ -160,10 +176,113 @@ def test_a_sampled_reply_depends_on_its_prompt_and_seed_alone(generate, tmp_path
     assert answered(generate, tmp_path, records, *words, "--seed", "1") != lines
 
 
+def test_a_repeated_prompt_is_sampled_afresh_in_every_way_of_asking(
+    generate, tiny_model, tmp_path, monkeypatch
+):
+    expected = torchft.generate(tiny_model, ["Hi"] * 3, max_tokens=12, temperature=1)
+    assert len(set(expected)) == 3
+    monkeypatch.setattr("torchft.pretrained.answering._RECORDS_AT_ONCE", 2)
+    lines = answered(generate, tmp_path, [{"prompt": "Hi"}] * 3, "--temperature", "1")
+    assert [line["reply"] for line in lines] == expected
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n" * 3))
+    assert generate("--temperature", "1") == "".join(printable(x, escapes_only=True) + "\n" for x in expected)
+
+
+def test_a_reply_says_why_it_ended(tiny_model, capsys):
+    (cut,) = torchft.generate(tiny_model, ["Hi"], max_tokens=4)
+    (whole,) = torchft.generate(tiny_model, ["Hi"], max_tokens=4, stop=[cut[-1]])
+    assert (cut.finish_reason, whole.finish_reason) == ("length", "stop")
+    for words, is_cut in ([], True), ([f"--stop={cut[-1]}"], False):
+        assert main(["generate", str(tiny_model), "--prompt", "Hi", "--max-tokens", "4", *words]) == 0
+        assert ("was cut at --max-tokens 4" in capsys.readouterr().err) == is_cut
+
+
+def test_the_default_limit_follows_the_records_and_the_template(tiny_model, tmp_path):
+    def limit(record, overrides=None):
+        spec = open_saved(tiny_model, overrides=overrides).spec
+        return replies.prepare_prompts(spec, [record], None, replies.Options())[1].max_tokens
+
+    (template := tmp_path / "template.jinja").write_text("{{ messages[-1].content }}<think>")
+    assert limit("Hi") == 256
+    assert limit({"prompt": "Hi", "completion": "x" * 300}) == 600  # a token a byte
+    assert limit("Hi", {"model.chat_template": str(template)}) == 4096
+
+
+def test_the_same_command_goes_on_after_an_interrupt(generate, tmp_path, monkeypatch):
+    records, words = [{"prompt": "ab"[n % 2]} for n in range(5)], ["--temperature", "1"]
+    expected = answered(generate, tmp_path, records, *words)
+    (out := tmp_path / "out.jsonl").unlink()
+    add, added, stop_at = ReplyJournal.add, [], [2]
+
+    def add_and_count(journal, key, reply):
+        add(journal, key, reply)
+        added.append(key)
+        if len(added) in stop_at:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(ReplyJournal, "add", add_and_count)
+    command = ["--data", str(tmp_path / "data.jsonl"), "--to", str(out)]
+    assert "2 replies are in" in generate(*command, *words, code=130)
+    with (journal := tmp_path / "out.jsonl.partial").open("a") as lines:
+        lines.write('{"key": 1, "rep')  # as a kill leaves it
+    kept = journal.read_bytes()
+    assert answered(generate, tmp_path, records, *words) == expected
+    assert len(added) == 5 and not journal.exists()
+
+    journal.write_bytes(kept)  # other options take none of these replies
+    answered(generate, tmp_path, records, "--temperature", "0.5")
+    assert len(added) == 10
+    journal.write_text("mine")
+    assert "did not write it" in generate(*command, code=2)
+    assert journal.read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("a.csv", pd.read_csv),
+        ("a.TSV.gz", lambda file: pd.read_csv(file, sep="\t")),
+        ("a.jsonl.xz", lambda file: pd.read_json(file, lines=True)),
+        ("a.json", pd.read_json),
+        ("a.parquet", pd.read_parquet),
+        ("a.arrow", pd.read_feather),
+    ],
+)
+def test_the_ending_of_the_name_decides_the_format(tmp_path, name, read):
+    records = [{"id": 1, "mixed": "a", "reply": 'é,"\n\t'}, {"id": 2, "mixed": [1], "reply": "b", "more": {}}]
+    RepliesFile(tmp_path / name, []).write(records)
+    table = read(tmp_path / name)
+    assert list(table) == ["id", "mixed", "reply", "more"]
+    assert (list(table["id"]), list(table["reply"])) == ([1, 2], [record["reply"] for record in records])
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.txt", "a.jsonl.zip"])
+def test_a_format_that_cannot_be_written_is_refused(tmp_path, name):
+    with pytest.raises(torchft.UserError, match="cannot write that format"):
+        RepliesFile(tmp_path / name, [])
+
+
+def test_replies_to_private_records_are_private(generate, tmp_path):
+    (tmp_path / "data.jsonl").touch(0o600)
+    answered(generate, tmp_path, [{"prompt": "a"}])
+    assert (tmp_path / "out.jsonl").stat().st_mode & 0o077 == 0
+
+
+def test_a_pipe_gets_the_lines(generate, tmp_path):
+    lines = answered(generate, tmp_path, [{"prompt": "a"}])
+    reading, writing = os.pipe()
+    generate("--data", str(tmp_path / "data.jsonl"), "--to", f"/dev/fd/{writing}")
+    os.close(writing)
+    with open(reading) as pipe:
+        assert list(map(json.loads, pipe)) == lines
+
+
 def test_a_bad_record_is_named_before_anything_is_written_or_keeps_its_line(generate, tmp_path):
     records = [{"prompt": "Hi"}, {"prompt": "x" * 3000}, {"other": 1}]
     lines = answered(generate, tmp_path, records, "--data.bad_records", "skip")
-    assert lines[0]["reply"] and lines[1:] == [record | {"reply": None} for record in records[1:]]
+    assert lines[0]["reply"] and lines[1:] == [
+        record | {"reply": None, "finish_reason": None} for record in records[1:]
+    ]
     data, out = str(tmp_path / "data.jsonl"), tmp_path / "out.jsonl"
     before = out.read_text()
     assert "line 2: the prompt has 30" in generate("--data", data, "--to", str(out), code=2)
@@ -182,7 +301,7 @@ def test_a_missing_number_is_written_as_null(generate, tmp_path):
 @pytest.mark.parametrize(
     "command", [["generate", "--max-tokens=1"], ["eval", "--eval.metrics=contains", "--eval.max_tokens=1"]]
 )
-def test_only_earlier_replies_are_replaced_and_only_by_new_ones(tiny_model, tmp_path, monkeypatch, command):
+def test_only_torchfts_own_unchanged_file_is_replaced(tiny_model, tmp_path, monkeypatch, command):
     def run(name):
         return main([*command, str(tiny_model), "--data", "data.jsonl", "--to", name])
 
@@ -195,26 +314,34 @@ def test_only_earlier_replies_are_replaced_and_only_by_new_ones(tiny_model, tmp_
         "data.jsonl": record,
         "train.jsonl": record,
         "a.csv": "reply\n",
-        "old.jsonl": '{"reply": "old"}\n',
+        "staff.jsonl": '{"reply": "a"}\n',
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    (tmp_path / "link").symlink_to("old.jsonl")
-    with monkeypatch.context() as patch:
-        patch.setattr(replies.Generator, "replies", interrupt)
-        assert [run(name) for name in ("train.jsonl", "a.csv", "a.csv/out.jsonl", "link")] == [2, 2, 2, 130]
+    assert [run(name) for name in (*files, "a.csv/out.jsonl")] == [2] * 5
     assert {name: (tmp_path / name).read_text() for name in files} == files
+
+    (tmp_path / "link").symlink_to(old := tmp_path / "old.jsonl")
     assert run("link") == 0
-    assert json.loads((tmp_path / "old.jsonl").read_text())["prompt"] == "a"
+    first = old.read_text()
+    (tmp_path / "data.jsonl").write_text(record * 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(replies.Generator, "_in_step", interrupt)
+        assert (run("link"), old.read_text()) == (130, first)
+    assert (run("link"), old.read_text()) == (0, first * 2)
+    old.write_text(edited := first.replace('"b"', '"c"') + first)
+    assert (run("link"), old.read_text()) == (2, edited)
 
 
-def test_what_a_scorer_prints_stays_out_of_the_json(tiny_model, tmp_path, monkeypatch, capsys):
+def test_what_a_scorer_prints_stays_out_of_the_json(tiny_model, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data.jsonl").write_text('{"prompt": "a", "completion": "b"}')
-    (tmp_path / "mine.py").write_text("def f(reply, record):\n    print(record)\n    return 3")
+    (tmp_path / "mine.py").write_text(
+        "import os\ndef f(reply, record):\n    print(record)\n    return 3 + os.system('echo 1 passed')"
+    )
     words = ["--data", "data.jsonl", "--eval.metrics", "mine.py:f", "--eval.max_tokens", "1", "--json"]
     assert main(["eval", str(tiny_model), *words]) == 0
-    assert json.loads(capsys.readouterr().out)["eval_f"] == 3
+    assert json.loads(capfd.readouterr().out)["eval_f"] == 3
 
 
 @pytest.mark.slow

@@ -3,7 +3,9 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
+import torch
 
 import torchft
 from tests.support.ranks import run_ranks
@@ -12,6 +14,8 @@ from torchft import ConfigError, DataError, EarlyStopping, Trainer, UserError
 from torchft.checkpoint.store import find_checkpoint
 from torchft.cli.main import main
 from torchft.memory.planner import Plan
+from torchft.metrics.replies import Reply
+from torchft.pretrained.replies import Generator
 
 RECORDS = [{"prompt": "ab"[n % 2] * (1 + n // 2), "completion": "xy"[n % 2], "id": n} for n in range(5)]
 
@@ -66,7 +70,12 @@ def test_the_metric_rises_and_equals_what_eval_and_the_kept_replies_give(config,
     assert before == 0 < after
     lines = kept(run, 40)
     assert lines == [
-        record | {"reply": reply, "scores": {"exact_match": reply == record["completion"]}}
+        record
+        | {
+            "reply": reply,
+            "finish_reason": reply.finish_reason,
+            "scores": {"exact_match": reply == record["completion"]},
+        }
         for record, reply in zip(RECORDS, torchft.generate(run, RECORDS, max_tokens=3), strict=True)
     ]
     assert after == sum(line["reply"] == line["completion"] for line in lines) / 5
@@ -231,9 +240,73 @@ def test_records_with_no_reply_are_refused_and_long_replies_warned_of(config, ca
     with pytest.raises(DataError, match="index 1: it has no reply of its own"):
         Trainer(config(), eval_data=[RECORDS[0], {"text": "Hello"}])
     records = [{"prompt": "a", "completion": text} for text in ("0", "long")]
-    Trainer(config({"eval.metrics": ["last_number"]}), eval_data=records).close()
-    assert "1 of the 2 held-out replies have no number" in caplog.text
-    assert "1 of the 2 held-out replies are longer than eval.max_tokens" in caplog.text
+    with pytest.raises(DataError, match=r"1 of the 2 held-out answers are no plain number.*index 1.* math"):
+        Trainer(config({"eval.metrics": ["last_number"]}), eval_data=records)
+    Trainer(config(), eval_data=records).close()
+    assert "the longest held-out reply has 4 tokens" in caplog.text
+
+
+@pytest.fixture
+def limits(monkeypatch):
+    """Makes every reply "Oslo", and lists the limits on tokens that held-out records are answered with."""
+    found = []
+
+    def replies(generator, prompts, options, *_):
+        found.extend([options.max_tokens] if prompts else [])
+        return [Reply("Oslo") for _ in prompts]
+
+    monkeypatch.setattr(Generator, "replies", replies)
+    return found
+
+
+@pytest.mark.slow
+def test_the_default_limit_follows_the_data_and_a_resume_keeps_its_own(config, limits, tmp_path):
+    data = write(tmp_path / "long.jsonl", [{"prompt": "a", "completion": "1" * 200}])  # a token a byte
+    default = {"data.eval": data, "eval.max_tokens": None, "train.steps": 0}
+    train(config(default, "a"))
+    train(config(default | {"eval.metrics": ["last_number"]}, "b"))
+    assert main(["eval", str(tmp_path / "a"), "--data", str(tmp_path / "data.jsonl")]) == 0
+    assert limits == [400, 1024, 256]
+
+    train(config(default | {"eval.max_tokens": 64, "train.steps": 1}))  # the first release's default
+    train(config(default | {"train.steps": 2}))
+    assert limits[3:] == [64] * 3
+
+
+class WithAccuracy:
+    def weights(self, supervised_tokens):
+        return np.ones_like(supervised_tokens)
+
+    def __call__(self, batch, head):
+        return {"loss": head.loss_sum(), "accuracy": torch.tensor(1.0)}
+
+
+@pytest.mark.slow
+def test_a_figure_means_one_thing(config, tmp_path, capsys):
+    pairs = write(tmp_path / "pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    (tmp_path / "mine.py").write_text("accuracy = reward_accuracy = lambda reply, record: 0.5")
+    dpo = {"train.objective": "dpo", "data.train": pairs, "data.eval": pairs, "train.steps": 1}
+    with pytest.raises(ConfigError, match="eval_reward_accuracy would be two figures"):
+        Trainer(config(dpo | {"eval.metrics": [f"{tmp_path}/mine.py:reward_accuracy"]}))
+    faults = {
+        "eval_accuracy would be two figures": {"eval.metrics": [f"{tmp_path}/mine.py:accuracy"]},
+        "Choose one of (loss, accuracy|accuracy, loss), exact_match, or": {"eval.best": "reward_margin"},
+        "call it loss_mse": {"eval.best": "mse"},
+    }
+    for index, (message, settings) in enumerate(faults.items()):
+        with pytest.raises(ConfigError, match=message):
+            train(config(dpo | settings, str(index)), objective=WithAccuracy())
+
+    train(config(dpo | {"eval.best": "accuracy"}), objective=WithAccuracy())
+    assert find_checkpoint(tmp_path / "run", best=True).score == -logged(tmp_path / "run", "eval_accuracy")[1]
+    capsys.readouterr()
+    assert main(["eval", str(tmp_path / "run"), "--data", pairs, "--json"]) == 0
+    assert list(json.loads(capsys.readouterr().out)) == [
+        "eval_loss",
+        "perplexity",
+        "examples",
+        "eval_exact_match",
+    ]
 
 
 @pytest.mark.slow

@@ -4,20 +4,19 @@ import argparse
 import json
 import logging
 import math
+import os
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchft.cli.options import check_output
 from torchft.config import Config
 from torchft.config.sections import SCORERS
 from torchft.errors import UserError
 from torchft.launcher import exit_codes
 from torchft.launcher.process import reuse_host_memory
-from torchft.metrics.replies import as_json_line, check_replies_file, open_replies
-from torchft.permissions import is_public, make_private
 
 if TYPE_CHECKING:
     from torchft.pretrained.saved_model import SavedModel
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _SCORER_KEYS = ("eval.metrics", "grpo.rewards", "grpo.reward_weights")
+_OLD_MAX_TOKENS = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,9 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="take the scorers that this TOML file names")
     parser.add_argument("--best", action="store_true", help="take the run's best checkpoint, not its newest")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument(
-        "--to", metavar="OUT.jsonl", type=Path, help="keep each record with its reply and scores"
-    )
+    parser.add_argument("--to", metavar="FILE", type=Path, help="keep each record with its reply and scores")
     parser.epilog = (
         "A run's own settings apply. Keys such as --eval.metrics exact_match override them.\n"
         "A scorer's file is run only if this command or its --config names it."
@@ -47,20 +45,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     reuse_host_memory()
     from torchft.data.files import find_files
+    from torchft.data.replies_file import RepliesFile
     from torchft.distributed.process_groups import launched_ranks
     from torchft.train.evaluation import evaluate_model
 
-    saved = _open_with_named_code(args)
+    saved = _without_old_limit(_open_with_named_code(args), args)
     files = [file for entry in args.data for file in find_files(entry)] if args.to else []
     if args.to and not (saved.spec.config.eval.metrics or saved.spec.config.grpo.rewards):
         raise UserError(
             "--to keeps the replies that are scored: add a scorer, as in --eval.metrics exact_match"
         )
-    if args.to:
-        check_output(args.to, files)
-        check_replies_file(args.to)
-    # What a scorer prints must not mix with the figures.
-    with launched_ranks(saved.spec.config.parallel) as ranks, redirect_stdout(sys.stderr):
+    output = RepliesFile(args.to, files) if args.to else None
+    with launched_ranks(saved.spec.config.parallel) as ranks, _printing_to_stderr():
         results, examples, replies = evaluate_model(saved, args.data, ranks)
     if ranks.rank > 0:
         return exit_codes.FINISHED
@@ -73,11 +69,8 @@ def run(args: argparse.Namespace) -> int:
         figures = "".join(f"{name} {value:.4f}, " for name, value in results.items())
         losses = "" if loss is None else f"loss {loss:.4f}, perplexity {perplexity:.2f}, "
         print(f"{losses}{figures}over {examples:,} examples")
-    if args.to:
-        with open_replies(args.to) as out:
-            if not all(map(is_public, files)):
-                make_private(args.to)
-            out.writelines(map(as_json_line, replies))
+    if output:
+        output.write(replies)
     return exit_codes.FINISHED
 
 
@@ -102,3 +95,27 @@ def _open_with_named_code(args: argparse.Namespace) -> "SavedModel":
     if "grpo.rewards" in changes:  # the sum of some of the rewards would not be the run's reward
         changes |= {"grpo.rewards": None, "grpo.reward_weights": None}
     return replace(saved, spec=replace(saved.spec, config=config.replace(changes)))
+
+
+def _without_old_limit(saved: "SavedModel", args: argparse.Namespace) -> "SavedModel":
+    """Runs that began with torchft 0.1 store its default of eval.max_tokens as if it had been chosen."""
+    config = saved.spec.config
+    is_old_default = config.model.tokenizer_version == 1 and config.eval.max_tokens == _OLD_MAX_TOKENS
+    if not is_old_default or "eval.max_tokens" in args.overrides:
+        return saved
+    return replace(saved, spec=replace(saved.spec, config=config.replace({"eval.max_tokens": None})))
+
+
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """What a scorer prints must not mix with the figures, nor must the output of a program that it runs."""
+    sys.stdout.flush()
+    standard_output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(standard_output, 1)
+        os.close(standard_output)

@@ -3,44 +3,44 @@
 import argparse
 import logging
 import sys
-import time
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from functools import partial
-from itertools import islice
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchft.cli.options import check_output
-from torchft.errors import BadRecordError, DataError, UserError, printable
+from torchft.errors import DataError, UserError, printable
 from torchft.launcher import exit_codes
 from torchft.launcher.process import reuse_host_memory
 
 if TYPE_CHECKING:
-    from torchft.data.prompts import Prompt, PromptReader
     from torchft.pretrained.replies import Options
     from torchft.pretrained.saved_model import SavedModel
 
 logger = logging.getLogger(__name__)
-
-_RECORDS_AT_ONCE = 4096  # for each rank. Their replies are written before the next are read
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("path", metavar="RUN_OR_MODEL", help="a run, checkpoint, adapter, model folder or hub name")
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--prompt", metavar="TEXT", help="without it or --data, chat: each line is a turn")
+    source.add_argument("--prompt", metavar="TEXT", help="without it or --data, each line of input is one")
     source.add_argument("--data", metavar="FILE", nargs="+", help="answer each record of these files")
+    source.add_argument(
+        "--chat", action="store_true", help="piped lines are the turns of one chat, as typed ones are"
+    )
     add(
         "--to",
-        metavar="OUT.jsonl",
+        metavar="FILE",
         type=Path,
-        help="for the records with their replies (default: print them)",
+        help="for the records with their replies: .jsonl, .json, .csv or .parquet (default: print them)",
     )
     add("--system", metavar="TEXT", help="the system turn (default: the run's data.system)")
-    add("--max-tokens", metavar="N", type=int, default=256, help="the longest reply (default: 256)")
+    add(
+        "--max-tokens",
+        metavar="N",
+        type=int,
+        help="the longest reply (default: follows the data; 256 or more)",
+    )
     add(
         "--temperature",
         metavar="T",
@@ -67,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
         if key in args.overrides:
             raise UserError(f"--{key} is for evaluations. Write {flag}")
     reuse_host_memory()
+    from torchft.pretrained.answering import answer_files
     from torchft.pretrained.replies import Options
     from torchft.pretrained.saved_model import open_saved
 
@@ -79,101 +80,43 @@ def run(args: argparse.Namespace) -> int:
     # Records that are only to be answered need no reply.
     no_reply = {"data.completion": " "} if args.overrides.get("data.prompt") else {}
     saved = open_saved(args.path, overrides=no_reply | args.overrides, best=args.best)
-    (_answer_records if args.data else _chat)(saved, options, args)
+    if args.data:
+        answer_files(saved, args.data, args.to, options, args.seed, args.system)
+    else:
+        _answer_lines(saved, options, args)
     return exit_codes.FINISHED
 
 
-def _answer_records(saved: "SavedModel", options: "Options", args: argparse.Namespace) -> None:
-    from torchft.data.files import find_files
-    from torchft.distributed.process_groups import launched_ranks
-    from torchft.metrics.progress_bar import show_progress
-    from torchft.metrics.replies import as_json_line, check_replies_file, open_replies, with_reply
-    from torchft.pretrained.replies import Generator, prompt_reader
+def _answer_lines(saved: "SavedModel", options: "Options", args: argparse.Namespace) -> None:
+    """Stream a reply to --prompt, or to each line of input. Only in a chat does a line see those before."""
+    from torchft.pretrained.replies import Generator, ReplySeeds, read_prompts, with_limit
 
-    files = [file for entry in args.data for file in find_files(entry)]
-    check_output(args.to, files)
-    # A first pass, so that a bad record is found before any time is spent.
-    read = partial(
-        _prompts, prompt_reader(saved.spec, args.system), files, saved.spec.config.data.bad_records
-    )
-    usable = Counter(bool(prompt.ids) for prompt in read(warn=True))
-    if not (total := usable.total()):
-        raise DataError(f"{args.data[0]} is empty: it has no records")
-    if not usable[True]:
-        raise DataError("every record was skipped, so there is nothing to answer")
-    if args.to:
-        check_replies_file(args.to)
-    with ExitStack() as stack:
-        ranks = stack.enter_context(launched_ranks(saved.spec.config.parallel))
-        generator, prompts, out = Generator(saved.open(), ranks=ranks), read(), sys.stdout
-        report, done, began = stack.enter_context(show_progress("generating", total)), 0, time.perf_counter()
-
-        def report_from(start: int, count: float) -> None:
-            report(start + count)
-
-        while part := list(islice(prompts, _RECORDS_AT_ONCE * ranks.size)):
-            ids = [prompt.ids for prompt in part if prompt.ids]
-            replies = iter(generator.replies(ids, options, args.seed, partial(report_from, done)))
-            lines = [with_reply(each.record, reply=next(replies) if each.ids else None) for each in part]
-            with ranks.sync_errors():
-                if ranks.rank == 0:
-                    if args.to and not done:  # only now, so that a start that fails leaves earlier replies
-                        out = stack.enter_context(open_replies(args.to))
-                    out.writelines(map(as_json_line, lines))
-                    out.flush()
-            done += len(part)
-    speed = generator.tokens / (time.perf_counter() - began)
-    cut = f"; {generator.cut:,} were cut at the limit of tokens" * bool(generator.cut)
-    answered = f"answered {usable[True]:,} of {total:,} records"
-    logger.info(f"{answered}: {generator.tokens:,} tokens, {speed:,.0f} tokens/s{cut}")
-
-
-def _prompts(
-    reader: "PromptReader", files: list[Path], bad_records: str, warn: bool = False
-) -> Iterator["Prompt"]:
-    """A record that is skipped keeps its place, with no ids."""
-    from torchft.data.file_formats import record_of
-    from torchft.data.files import FileSource, numbered_rows
-    from torchft.data.prompts import Prompt
-
-    for place, row in numbered_rows(map(FileSource, files)):
-        try:
-            yield reader.read(place, row)
-        except BadRecordError as error:
-            if bad_records == "error":
-                hint = 'To name the prompt\'s column, add --data.prompt "{COLUMN}". ' * (
-                    "column" in str(error)
-                )
-                raise BadRecordError(
-                    f"{error}\n{hint}To give such records no reply, add --data.bad_records skip."
-                ) from None
-            if warn:
-                logger.warning("skipped %s", error)
-            record = None
-            with suppress(BadRecordError, RecursionError):
-                record = record_of(row)
-            yield Prompt(place, record if isinstance(record, dict) else {}, [], None)
-
-
-def _chat(saved: "SavedModel", options: "Options", args: argparse.Namespace) -> None:
-    from torchft.pretrained.replies import Generator, read_prompts
-
-    generator, messages = Generator(saved.open()), []
+    is_chat = args.prompt is None and (args.chat or sys.stdin.isatty())
+    generator, seeds = Generator(saved.open()), ReplySeeds(args.seed)
+    options, history = with_limit(options, saved.spec), list[dict[str, str]]()
     for text in _typed_lines() if args.prompt is None else [args.prompt]:
-        messages.append({"role": "user", "content": text})
-        if len(messages) == 3 and not sys.stdin.isatty():
-            logger.info("these lines are the turns of one chat. To answer each by itself, use --data")
+        messages = [*history, {"role": "user", "content": text}]
         try:
-            (prompt,), reply = read_prompts(saved.spec, [messages], args.system), ""
+            (prompt,) = read_prompts(saved.spec, [messages], args.system)
         except DataError as error:
             raise DataError(f"the prompt cannot be used: {str(error).partition(': ')[2]}") from None
-        with suppress(KeyboardInterrupt):  # which ends this reply, and not the chat
-            for piece in generator.stream(prompt.ids, options, args.seed):
+        reply, cut_before = "", generator.cut
+        try:
+            for piece in generator.stream(prompt.ids, options, seeds.next_for(prompt.ids)):
                 # A pipe gets the text as it is, but for what could command a terminal at its end.
                 print(printable(piece, escapes_only=not sys.stdout.isatty()), end="", flush=True)
                 reply += piece
-        print(flush=True)
-        messages.append({"role": "assistant", "content": reply})
+        except KeyboardInterrupt:  # in a chat, it ends only this reply
+            if not is_chat:
+                raise
+        finally:
+            print(flush=True)
+        if generator.cut > cut_before:
+            logger.warning(
+                f"this reply was cut at --max-tokens {options.max_tokens}, or where the model's context ends"
+            )
+        if is_chat:
+            history = [*messages, {"role": "assistant", "content": reply}]
 
 
 def _typed_lines() -> Iterator[str]:
@@ -185,6 +128,7 @@ def _typed_lines() -> Iterator[str]:
         print("Type a message and press Enter. Ctrl-C cuts a reply short, and Ctrl-D ends the chat.")
     with suppress(EOFError):
         while True:
-            if (line := input("> " * on_terminal).rstrip("\r")).strip():
+            if (line := input("> " if on_terminal else "").rstrip("\r")).strip():
                 yield line
-    print(end="\n" * on_terminal)
+    if on_terminal:
+        print()

@@ -1,10 +1,9 @@
-"""What commands share: `--config`, the `--section.key` overrides, `--to`, and tables."""
+"""What commands share: `--config`, the `--section.key` overrides, and tables."""
 
 import argparse
 import re
 import shutil
 import textwrap
-from pathlib import Path
 from typing import Any
 
 from torchft.config import Config
@@ -71,13 +70,6 @@ def keys_help() -> str:
             textwrap.fill(text, width, initial_indent=f"  --{key.name:<32}", subsequent_indent=" " * 36)
         )
     return "\n".join(lines)
-
-
-def check_output(file: Path | None, inputs: list[Path]) -> None:
-    if file and file.is_dir():
-        raise UserError(f"--to {file} is a folder: name a file, such as {file / 'replies.jsonl'}")
-    if file and file.exists() and any(map(file.samefile, inputs)):
-        raise UserError(f"--to {file} would overwrite the data: name another file")
 
 
 def print_table(rows: list[tuple[str, ...]]) -> None:

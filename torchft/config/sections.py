@@ -43,7 +43,7 @@ def _check_pattern(pattern: str) -> str:
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(_check_pattern)]
 
 
-SCORERS = ("exact_match", "contains", "last_number", "valid_json")
+SCORERS = ("exact_match", "contains", "last_number", "math", "valid_json")
 
 
 def split_scorers(metrics: object) -> object:
@@ -401,12 +401,12 @@ class EvalConfig(Section):
     """Default: after each epoch. There is also one before the first step and after the last."""
     prompts: list[Text] = []
     """Prompts to answer at each evaluation."""
-    max_tokens: PositiveInt = 64
-    """The longest reply, to one of eval.prompts or to a held-out record."""
+    max_tokens: PositiveInt | None = None
+    """The longest reply. Default: twice the longest held-out one, and 256 or more, by scorer and model."""
     stop: list[Text] = []
     """Texts that end a reply, and are left out of it."""
     metrics: list[Text] = []
-    """Scorers of held-out replies: exact_match, contains, last_number, valid_json or FILE.py:FUNCTION."""
+    """Scorers of replies: exact_match, contains, last_number, math, valid_json or FILE.py:FUNCTION."""
     best: Text = "loss"
     """What decides the best step, for checkpoints and eval.patience: loss (GRPO: reward), or a metric."""
     patience: PositiveInt | None = None

@@ -15,6 +15,7 @@ from torchft.errors import ConfigError, TrainingError
 from torchft.memory.activations import Activations
 from torchft.memory.estimate import Usage, generation_usage, peak_candidates, peak_usage
 from torchft.memory.job import Job, Layout
+from torchft.metrics.replies import default_max_tokens
 from torchft.model.generation import Budget
 from torchft.model.kv_cache import bytes_per_token
 from torchft.model.recompute import Recompute
@@ -77,7 +78,8 @@ class Plan(Layout):
         prompt = (
             job.longest if job.config.eval.metrics or job.config.samples else min(job.longest, _TYPED_TOKENS)
         )
-        return min(prompt + max(job.config.eval.max_tokens, job.sampled_tokens), job.args.max_positions)
+        reply = job.config.eval.max_tokens or default_max_tokens(prompt)  # whose length includes the reply
+        return min(prompt + max(reply, job.sampled_tokens), job.args.max_positions)
 
     @property
     def _candidates(self) -> list[Usage]:

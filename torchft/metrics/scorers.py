@@ -4,28 +4,26 @@ import importlib.util
 import json
 import logging
 import math
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
-from decimal import Decimal
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from torchft.config.sections import SCORERS, GRPOConfig, scorer_name
 from torchft.errors import ConfigError, DataError, UserError
+from torchft.metrics.answers import after_reasoning
+from torchft.metrics.math_answers import same_math
+from torchft.metrics.written_numbers import last_number, plain_number
 from torchft.seeds import derive_seed
 
 logger = logging.getLogger("torchft")
 
 ScorerFunction = Callable[[str, dict[str, Any]], Any]
 RewardFunctions = Sequence[ScorerFunction | str] | Mapping[str, ScorerFunction]
-
-# A minus sign that follows a word or a number is a hyphen.
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?")
 
 
 def exact_match(reply: str, reference: str) -> bool:
@@ -36,14 +34,9 @@ def contains(reply: str, reference: str) -> bool:
     return reference in reply
 
 
-def last_number(reply: str, reference: str) -> bool:
-    found, expected = _last_number(reply), _last_number(reference)
-    return bool(found and expected) and Decimal(found) == Decimal(expected)
-
-
-def _last_number(text: str) -> str:
-    numbers = _NUMBER.findall(text.replace("$", "").replace("\u2212", "-"))
-    return numbers[-1].replace(",", "") if numbers else ""
+def same_last_number(reply: str, reference: str) -> bool:
+    expected = plain_number(reference)
+    return expected is not None and last_number(reply) == expected
 
 
 def valid_json(reply: str, reference: str) -> bool:
@@ -54,7 +47,16 @@ def valid_json(reply: str, reference: str) -> bool:
     return True
 
 
-_BUILT_IN = {each.__name__: each for each in (exact_match, contains, last_number, valid_json)}
+_BUILT_IN = {
+    "exact_match": exact_match,
+    "contains": contains,
+    "last_number": same_last_number,
+    "math": same_math,
+    "valid_json": valid_json,
+}
+
+# A record's own reply; or several texts, of which any is right.
+Reference = str | Sequence[str] | None
 
 
 @dataclass(frozen=True)
@@ -67,23 +69,30 @@ class Scorer:
         """Whether it needs the record's own reply."""
         return self.function is None and self.name != "valid_json"
 
-    def check(self, place: str, reference: str | None) -> None:
-        if self.compares and not _answer(reference or ""):
+    @property
+    def expects_working(self) -> bool:
+        """Whether a right reply may be a worked solution, however short the record's own is."""
+        return self.function is None and self.name in ("last_number", "math")
+
+    def check(self, place: str, reference: Reference) -> None:
+        if self.compares and not _answers(reference):
             raise DataError(
                 f"{place}: it has no reply of its own, which {self.name} compares with. Give it one, name "
                 "its columns in data.prompt and data.completion, or score it with a function of yours"
             )
 
-    def cannot_match(self, reference: str | None) -> bool:
-        return (
-            self.function is None
-            and self.name == "last_number"
-            and not _last_number(_answer(reference or ""))
-        )
+    def cannot_match(self, reference: Reference) -> bool:
+        """Whether this is last_number, and the record's answer is no plain number."""
+        is_numeric = self.function is None and self.name == "last_number"
+        return is_numeric and all(plain_number(answer) is None for answer in _answers(reference))
 
-    def __call__(self, place: str, reply: str, record: dict[str, Any], reference: str | None) -> float:
+    def __call__(
+        self, place: str, reply: str, record: dict[str, Any], reference: Reference, in_reasoning: bool = False
+    ) -> float:
+        """The reply's score. With `in_reasoning`, its prompt has opened the reasoning."""
         if self.function is None:
-            return float(_BUILT_IN[self.name](_answer(reply), _answer(reference or "")))
+            answer, accepted = after_reasoning(reply, in_reasoning), _answers(reference) or [""]
+            return float(bool(answer) and any(_BUILT_IN[self.name](answer, each) for each in accepted))
         try:
             result = self.function(reply, deepcopy(record))
         except (Exception, SystemExit) as error:  # as from a reply's code, which a scorer may run
@@ -166,6 +175,7 @@ def _on(reply: str) -> str:
     return f"\nThe reply was {reply!r:.300}"
 
 
-def _answer(text: str) -> str:
-    """Without the reasoning before it, and the space around it."""
-    return text.rpartition("</think>")[2].strip()
+def _answers(reference: Reference) -> list[str]:
+    """The texts that count as right, without their reasoning. A blank one is no answer."""
+    texts = [reference] if isinstance(reference, str) else reference or []
+    return [answer for answer in map(after_reasoning, texts) if answer]

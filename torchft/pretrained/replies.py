@@ -3,6 +3,7 @@
 import math
 import os
 import string
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +20,8 @@ from torchft.distributed.device import total_memory
 from torchft.distributed.ranks import Ranks
 from torchft.errors import UserError
 from torchft.kernels.matmul import matmul
+from torchft.metrics.answers import has_reasoning_tag
+from torchft.metrics.replies import REASONING_TOKENS, USUAL_TOKENS, Reply, default_max_tokens
 from torchft.model.generation import Budget, Request, run_requests
 from torchft.model.kv_cache import bytes_per_token
 from torchft.model.sampling import Sampling
@@ -33,7 +36,7 @@ Prompts = Iterable[str | Sequence[Mapping[str, Any]] | Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Options:
-    max_tokens: int = 256
+    max_tokens: int | None = None  # None is for `with_limit` to fill in
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -42,8 +45,9 @@ class Options:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", [self.stop] if isinstance(self.stop, str) else list(self.stop or ()))
+        limit = self.max_tokens
         rules = {
-            "max_tokens must be 1 or more": isinstance(self.max_tokens, int) and self.max_tokens > 0,
+            "max_tokens must be 1 or more": limit is None or (isinstance(limit, int) and limit > 0),
             "temperature must be 0 or more": 0 <= self.temperature < math.inf,
             "top_p must be above 0, and at most 1": 0 < self.top_p <= 1,
             "top_k must be 0 or more": isinstance(self.top_k, int) and self.top_k >= 0,
@@ -52,6 +56,39 @@ class Options:
         for rule, is_kept in rules.items():
             if not is_kept:
                 raise UserError(rule)
+
+
+def longest_reply(spec: ModelSpec, references: Iterable[str | None]) -> int:
+    """The tokens of the longest of some records' own replies."""
+    return max((len(spec.tokenizer.encode(text)) for text in references if text), default=0)
+
+
+def with_limit(options: Options, spec: ModelSpec, longest: int = 0, least: int = USUAL_TOKENS) -> Options:
+    """The options, with a limit on tokens that suits the model and the `longest_reply` if they have none."""
+    if options.max_tokens is not None:
+        return options
+    config, templates = spec.config, spec.tokenizer.templates.values()
+    if config.samples:
+        least = max(least, config.grpo.max_tokens)
+    if any(map(has_reasoning_tag, templates)) and config.model.template_args.get("enable_thinking", True):
+        least = max(least, REASONING_TOKENS)
+    return replace(options, max_tokens=default_max_tokens(longest, least))
+
+
+class ReplySeeds:
+    """Seeds for a series of prompts, from one seed: a prompt that comes again gets another.
+
+    They do not depend on the other prompts, or on the order.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._seed, self._seen = int(seed), Counter[int]()
+
+    def next_for(self, prompt: list[int]) -> int:
+        key = derive_seed(*prompt)
+        repeat = self._seen[key]
+        self._seen[key] += 1
+        return derive_seed(self._seed, "repeat", repeat) if repeat else self._seed
 
 
 class Generator:
@@ -75,7 +112,7 @@ class Generator:
         options: Options,
         seed: int | Sequence[int] = 0,
         on_progress: Callable[[float], None] | None = None,
-    ) -> list[str]:
+    ) -> list[Any]:
         return [self.text(each, options) for each in self.complete(prompts, options, seed, on_progress)]
 
     def complete(
@@ -86,25 +123,26 @@ class Generator:
         on_progress: Callable[[float], None] | None = None,
     ) -> list[Request]:
         """The replies as tokens. Every rank gets them all."""
-        seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(prompts)
-        if len(seeds) != len(prompts):
-            raise UserError(f"there are {len(seeds)} seeds for {len(prompts)} prompts: give one, or one each")
-        rank, size, count = self._ranks.rank, self._ranks.size, len(prompts)
-        # Neighbours in this order share the most, so they stay on one rank.
-        order = sorted(range(count), key=prompts.__getitem__)
-        mine = {
-            index: self._request(prompts[index], options, seeds[index])
-            for index in order[count * rank // size : count * (rank + 1) // size]
-        }
+        mine = self._my_requests(prompts, options, seed)
         for _ in self._in_step(list(mine.values()), options):
-            if on_progress:
-                shares = [each.stopped or len(each.reply) / each.max_tokens for each in mine.values()]
-                on_progress(count * fmean(shares))
-        sent = [(index, replace(each, prompt=[])) for index, each in mine.items()]
-        found = dict(chain(*self._ranks.all_gather(sent)))
-        self.tokens += sum(len(each.reply) for each in found.values())
-        self.cut += sum(not each.stopped for each in found.values())
+            _report(mine, len(prompts), on_progress)
+        found = self._gather(mine)
         return [replace(found[index], prompt=prompt) for index, prompt in enumerate(prompts)]
+
+    def as_finished(
+        self,
+        prompts: Sequence[list[int]],
+        options: Options,
+        seed: int | Sequence[int] = 0,
+        on_progress: Callable[[float], None] | None = None,
+    ) -> Iterator[dict[int, Request]]:
+        """As `complete`, but it yields the replies that have just ended, by index and without prompts."""
+        mine = self._my_requests(prompts, options, seed)
+        indexes = {request: index for index, request in mine.items()}
+        for ended in self._in_step(list(mine.values()), options):
+            _report(mine, len(prompts), on_progress)
+            if self._ranks.any(bool(ended))[0]:
+                yield self._gather({indexes[request]: request for request in ended})
 
     def stream(self, prompt: list[int], options: Options, seed: int) -> Iterator[str]:
         """One reply, piece by piece."""
@@ -116,13 +154,40 @@ class Generator:
             if ended or not text.endswith(("\ufffd", *starts)):
                 yield text[len(shown) :]
                 shown = text
+        self.cut += not request.stopped
+
+    def _my_requests(
+        self, prompts: Sequence[list[int]], options: Options, seed: int | Sequence[int]
+    ) -> dict[int, Request]:
+        """This rank's share of the prompts, by index."""
+        seeds = list(seed if isinstance(seed, Iterable) else map(ReplySeeds(seed).next_for, prompts))
+        if len(seeds) != len(prompts):
+            raise UserError(f"there are {len(seeds)} seeds for {len(prompts)} prompts: give one, or one each")
+        rank, size, count = self._ranks.rank, self._ranks.size, len(prompts)
+        # Neighbours in this order share the most, so they stay on one rank.
+        order = sorted(range(count), key=prompts.__getitem__)
+        return {
+            index: self._request(prompts[index], options, seeds[index])
+            for index in order[count * rank // size : count * (rank + 1) // size]
+        }
+
+    def _gather(self, ended: Mapping[int, Request]) -> dict[int, Request]:
+        """The requests that have ended on any rank, without their prompts."""
+        sent = [(index, replace(each, prompt=[])) for index, each in ended.items()]
+        found = dict(chain(*self._ranks.all_gather(sent)))
+        self.tokens += sum(len(each.reply) for each in found.values())
+        self.cut += sum(not each.stopped for each in found.values())
+        return found
 
     def _request(self, prompt: list[int], options: Options, seed: int) -> Request:
         room = self._spec.args.max_positions - len(prompt)
-        return Request(prompt, min(options.max_tokens, room), derive_seed(int(seed), *prompt))
+        return Request(prompt, min(options.max_tokens or USUAL_TOKENS, room), derive_seed(int(seed), *prompt))
 
     def _in_step(self, requests: list[Request], options: Options) -> Iterator[list[Request]]:
-        """A sharded model's forward pass is a collective, so a rank that has finished goes on making them."""
+        """Yield the requests that have ended after each forward pass, as often on every rank.
+
+        A sharded model's forward pass is a collective, so a rank that has finished goes on making them.
+        """
         sampling = Sampling(
             options.temperature,
             options.top_p,
@@ -145,6 +210,7 @@ class Generator:
             else:
                 with torch.no_grad():
                     self._model.logits([0])
+                yield []
 
     def _stops(self, texts: Sequence[str], longest: int, reply: list[int]) -> bool:
         if reply[-1] in self._stop_ids or not texts:
@@ -152,9 +218,16 @@ class Generator:
         tail = self._spec.tokenizer.decode(reply[-longest - 1 :])  # a token has a byte at the least
         return any(text in tail for text in texts)
 
-    def text(self, request: Request, options: Options) -> str:
+    def text(self, request: Request, options: Options) -> Reply:
         text = self._spec.tokenizer.decode(token for token in request.reply if token not in self._stop_ids)
-        return text[: min((text.find(stop) for stop in options.stop if stop in text), default=None)]
+        end = min((text.find(stop) for stop in options.stop if stop in text), default=None)
+        return Reply(text[:end], "stop" if request.stopped else "length")
+
+
+def _report(mine: Mapping[int, Request], count: int, on_progress: Callable[[float], None] | None) -> None:
+    """Estimate from this rank's requests how many of `count` prompts are done."""
+    if on_progress and mine:
+        on_progress(count * fmean(x.stopped or len(x.reply) / x.max_tokens for x in mine.values()))
 
 
 def _spare_budget(loaded: LoadedModel) -> Budget:
@@ -191,23 +264,32 @@ def generate(
     model: str | os.PathLike[str] | Llama,
     prompts: Prompts,
     *,
-    max_tokens: int = 256,
+    max_tokens: int | None = None,
     temperature: float = 0.0,
     top_p: float = 1.0,
     top_k: int = 0,
     stop: Sequence[str] = (),
     seed: int | Sequence[int] = 0,
     system: str | None = None,
-) -> list[str]:
+) -> list[Reply]:
     """A reply to each prompt: a user's text, a list of turns, or a record as in the training data.
 
-    `model` is what `load_model` takes, or what it returns. A reply depends on its prompt and its seed, so
-    for several replies to one prompt, repeat it and give a list of seeds.
+    `model` is what `load_model` takes, or what it returns. A prompt that is repeated is sampled afresh each
+    time. Each reply is a `str` that also has a `finish_reason`: "stop", or "length" if it was cut.
     """
     options = Options(max_tokens, temperature, top_p, top_k, stop)
     saved = loaded_from(model) if isinstance(model, torch.nn.Module) else open_saved(model)
-    ids = [prompt.ids for prompt in read_prompts(saved.spec, prompts, system)]
+    ids, options = prepare_prompts(saved.spec, prompts, system, options)
     return Generator(saved if isinstance(saved, LoadedModel) else saved.open()).replies(ids, options, seed)
+
+
+def prepare_prompts(
+    spec: ModelSpec, prompts: Prompts, system: str | None, options: Options
+) -> tuple[list[list[int]], Options]:
+    """The tokens of a program's prompts, and its options with a limit that suits them."""
+    read = read_prompts(spec, prompts, system)
+    longest = longest_reply(spec, (prompt.reference for prompt in read))
+    return [prompt.ids for prompt in read], with_limit(options, spec, longest)
 
 
 def system_turns(data: DataConfig, system: str | None) -> list[dict[str, str]]:

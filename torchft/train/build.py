@@ -135,7 +135,7 @@ class Run:
             check_eval_settings(self.config, self.datasets, method.figures)
             prepared, held_out = method.open_data(), self.datasets.eval_sets
             scores = held_out and (config.eval.metrics or method.rewards)
-            self.scoring = Scoring(self.spec, held_out, method.rewards) if scores else None
+            self.scoring = Scoring(self.spec, held_out, method.rewards, saved is not None) if scores else None
             self.sample_prompts = read_prompts(self.spec, config.eval.prompts) if config.eval.prompts else []
         layout = self._choose_layout()
         self.config = self.config.replace(layout.chosen)

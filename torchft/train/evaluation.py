@@ -24,10 +24,10 @@ from torchft.model.transformer import Llama
 from torchft.objectives.objective import Objective, has_prepare_pass, objective_sums
 from torchft.objectives.preference import PREFERENCE_LOSSES, PreferenceEvaluation
 from torchft.objectives.sft import SupervisedObjective
-from torchft.pretrained.replies import Generator, Options, prompt_reader
+from torchft.pretrained.replies import Generator, Options, prompt_reader, with_limit
 from torchft.pretrained.saved_model import LoadedModel, SavedModel
 from torchft.train.engine import Sums
-from torchft.train.scoring import Scoring
+from torchft.train.scoring import Scoring, check_best, refuse_shared_names
 
 if TYPE_CHECKING:
     from torchft.train.build import Run
@@ -69,15 +69,21 @@ def evaluate(run: "Run", check_stop: CheckStop) -> EvalMetrics:
     results = run.method.evaluate(check_stop) if run.datasets.eval else {}
     if run.config.generates:
         with generating(run, check_stop) as generator:
-            options = Options(config.max_tokens, stop=config.stop)
+            options = with_limit(Options(config.max_tokens, stop=config.stop), run.spec)
             samples = generator.replies([prompt.ids for prompt in run.sample_prompts], options)
             replies = run.scoring.answer(generator) if run.scoring else []
         if run.scoring:
             means, lines = run.scoring.score(replies, ranks, check_stop)
+            refuse_shared_names(results, means)
             run.reporter.write_replies(run.progress.step, lines)
             results |= means
+    if results:  # only now are the figures of a program's own objective known
+        check_best(config.best, list(results))
+    if cut := sum(reply.is_cut for reply in samples):
+        logger.info(f"{cut} of the replies to eval.prompts were cut at {options.max_tokens:,} tokens")
     loss = results.pop("loss", None)
-    return EvalMetrics(run.progress.step, loss, results, dict(zip(config.prompts, samples, strict=True)))
+    texts = dict(zip(config.prompts, map(str, samples), strict=True))
+    return EvalMetrics(run.progress.step, loss, results, texts)
 
 
 @contextmanager
@@ -170,6 +176,7 @@ def evaluate_model(
     with show_progress("generating", len(scoring)) as report:
         replies = scoring.answer(Generator(loaded, ranks=ranks), report)
     means, lines = scoring.score(replies, ranks)
+    refuse_shared_names(results, means)
     return results | means, len(dataset.ids), lines
 
 
@@ -183,10 +190,18 @@ def _with_replies(saved: SavedModel, prompts: Dataset, read: Callable[[], Datase
 
 
 def _saved_objective(saved: SavedModel, dataset: Dataset, loader: Loader, ranks: Ranks) -> Objective:
-    config = saved.spec.config
+    config, metadata = saved.spec.config, saved.metadata
+    is_own = metadata is not None and "train.objective" in metadata.replaced_keys
+    if is_own:
+        logger.info(
+            "this run had a program's own objective, whose figures only that program can measure. The loss "
+            "here is the language model's cross-entropy"
+        )
     if config.loss_name not in PREFERENCE_LOSSES:
         return SupervisedObjective()
     loss = PREFERENCE_LOSSES[config.loss_name](config)
+    if is_own:
+        return PreferenceEvaluation(loss, rewards=False)
     try:
         if has_prepare_pass(loss):
             prepare_pass(saved.starting_model(), loss, dataset, loader, ranks)

@@ -20,6 +20,7 @@ from torchft.data.prompts import Prompt
 from torchft.distributed.device import peak_memory
 from torchft.errors import CheckpointError, ConfigError
 from torchft.formats.weights import Weights
+from torchft.metrics.replies import Reply
 from torchft.metrics.scorers import RewardFunctions, Rewards
 from torchft.model.build import FrozenModel, keeps_starting_adapter
 from torchft.model.generation import Request
@@ -74,7 +75,7 @@ class GRPO(Method):
             )
         self._rows = dict(zip(data.ids.tolist(), data.rows(), strict=True))
         prompts = (self._reader.read(*row) for row in self._rows.values())
-        check_references(self.rewards.scorers.values(), prompts, "training")
+        check_references(self.rewards.scorers.values(), prompts, "training", run.saved is not None)
         return {}
 
     def load(self) -> dict[str, str]:
@@ -158,7 +159,7 @@ class GRPO(Method):
 
     def _sample(
         self, step: int, ids: np.ndarray, check_stop: CheckStop
-    ) -> tuple[list[Prompt], list[Request], list[str]]:
+    ) -> tuple[list[Prompt], list[Request], list[Reply]]:
         """Each reply's prompt, tokens and text, group after group. The KV cache is gone when this returns."""
         run, config = self._run, self._config
         read = (self._reader.read(*self._rows[id_]) for id_ in ids.tolist())

@@ -41,7 +41,7 @@ def make_method(run: "Run", objective: Objective | None, rewards: RewardFunction
             'to "sft", "dpo" or "kto", by the form of your records'
         )
     method = Method(run, objective)
-    method.figures += Preference.figures[1:] * (run.config.objective_kind.form != "single")
+    method.figures = ()  # they are whatever it returns, which its first evaluation shows
     return method
 
 

@@ -78,6 +78,10 @@ def inherit(config: Config, saved: RunMetadata) -> Config:
         pins += _first_stage_pins(config, before)
     if not config.is_set("model.tokenizer_version"):
         pins.append("model.tokenizer_version")
+    # Scores stay comparable with the earlier ones. GRPO's limit follows grpo.max_tokens.
+    gains_scorers = config.eval.metrics and not before.eval.metrics
+    if not (config.is_set("eval.max_tokens") or config.samples or gains_scorers):
+        pins.append("eval.max_tokens")
     # A branch may have moved on since.
     same_request = config.model.revision in (None, saved.base.asked_revision)
     if config.model.source == before.model.source and same_request:

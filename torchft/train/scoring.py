@@ -1,6 +1,7 @@
 """Task metrics: the model answers the held-out records, and scorers judge the replies."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
@@ -12,29 +13,35 @@ from torchft.config.sections import scorer_name
 from torchft.data.dataset import Dataset, Datasets
 from torchft.data.prompts import Prompt
 from torchft.distributed.ranks import Ranks
-from torchft.errors import ConfigError
-from torchft.metrics.replies import with_reply
+from torchft.errors import ConfigError, DataError
+from torchft.metrics.replies import USUAL_TOKENS, WORKING_TOKENS, Reply, with_reply
 from torchft.metrics.scorers import Rewards, Scorer, open_scorers
-from torchft.pretrained.replies import Generator, Options, prompt_reader
+from torchft.pretrained.replies import Generator, Options, longest_reply, prompt_reader, with_limit
 from torchft.pretrained.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
 _SCORED_AT_ONCE = 16  # by each rank, between two looks at the clock and the signal
+_IS_LOWER_BETTER = re.compile(r"(?!loss(_|$))(.*_)?(loss|error|mse|rmse|mae|nll|kl|perplexity)(_.*)?")
 
 
 class Scoring:
     """Making one runs the scorers' files, and refuses records that cannot be scored."""
 
-    def __init__(self, spec: ModelSpec, sets: Mapping[str, Dataset], rewards: Rewards | None = None) -> None:
-        """A single set may have the name ""."""
+    def __init__(
+        self,
+        spec: ModelSpec,
+        sets: Mapping[str, Dataset],
+        rewards: Rewards | None = None,
+        begun: bool = False,
+    ) -> None:
+        """A single set may have the name "". `begun` says that a run is resumed."""
         config, reader = spec.config.eval, prompt_reader(spec)
         self._scorers = {scorer.name: scorer for scorer in open_scorers(config.metrics)}
         if rewards and (taken := self._scorers.keys() & {"reward", *rewards.scorers}):
             raise ConfigError(f"eval.metrics: the name {min(taken)} is taken by grpo.rewards. Rename it")
         self._scorers |= rewards.scorers if rewards else {}
         self._rewards = rewards
-        self._options = Options(config.max_tokens, stop=config.stop)
         self._sets = [name for name in sets if name]
         metrics = [*self._scorers, *["reward"] * bool(rewards)]
         fields = Counter(metric_name(each, name) for each in metrics for name in ["", *self._sets])
@@ -42,24 +49,31 @@ class Scoring:
             raise ConfigError(f"eval_{twice[0]} would be two figures: rename a scorer, or a set of data.eval")
         self._prompts = [(name, reader.read(*row)) for name, data in sets.items() for row in data.rows()]
         prompts = [prompt for _, prompt in self._prompts]
-        check_references(self._scorers.values(), prompts, "held-out")
-        too_long = sum(
-            len(spec.tokenizer.encode(each.reference or "")) > config.max_tokens for each in prompts
-        )
-        if too_long:
+        check_references(self._scorers.values(), prompts, "held-out", begun)
+        longest = longest_reply(spec, (prompt.reference for prompt in prompts))
+        least = WORKING_TOKENS if any(x.expects_working for x in self._scorers.values()) else USUAL_TOKENS
+        self._options = with_limit(Options(config.max_tokens, stop=config.stop), spec, longest, least)
+        if config.max_tokens is not None and longest > config.max_tokens:
             logger.warning(
-                f"{too_long:,} of the {len(self):,} held-out replies are longer than eval.max_tokens, "
-                f"{config.max_tokens}, where the model's are cut. Raise it, or the scores will be too low"
+                f"the longest held-out reply has {longest:,} tokens, and the model's are cut at "
+                f"eval.max_tokens, {config.max_tokens}. Raise it, or the scores will be too low"
             )
 
     def __len__(self) -> int:
         return len(self._prompts)
 
-    def answer(self, generator: Generator, on_progress: Callable[[float], None] | None = None) -> list[str]:
-        return generator.replies([prompt.ids for _, prompt in self._prompts], self._options, 0, on_progress)
+    def answer(self, generator: Generator, on_progress: Callable[[float], None] | None = None) -> list[Reply]:
+        ids = [prompt.ids for _, prompt in self._prompts]
+        replies = generator.replies(ids, self._options, 0, on_progress)
+        if cut := sum(reply.is_cut for reply in replies):
+            logger.info(
+                f"{cut:,} of the {len(self):,} held-out replies were cut at {self._options.max_tokens:,} "
+                "tokens (eval.max_tokens), or where the model's context ends"
+            )
+        return replies
 
     def score(
-        self, replies: list[str], ranks: Ranks, check_stop: Callable[[], None] = lambda: None
+        self, replies: list[Reply], ranks: Ranks, check_stop: Callable[[], None] = lambda: None
     ) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """The mean scores, over all and for each named set; and each record with its reply and scores."""
         found = score_replies(
@@ -82,18 +96,21 @@ class Scoring:
         return means, lines
 
 
-def check_references(scorers: Iterable[Scorer], prompts: Iterable[Prompt], kind: str) -> None:
-    """Refuse records that lack the reply which a scorer compares with. `prompts` are read only for those."""
+def check_references(scorers: Iterable[Scorer], prompts: Iterable[Prompt], kind: str, begun: bool) -> None:
+    """Refuse records whose own reply a scorer cannot compare with. `prompts` are read only for those."""
     comparing = [scorer for scorer in scorers if scorer.compares]
     references = [(prompt.place, prompt.reference) for prompt in prompts] if comparing else []
     for scorer in comparing:
-        for place, reference in references:
-            scorer.check(place, reference)
-        if places := [place for place, reference in references if scorer.cannot_match(reference)]:
-            logger.warning(
-                f"{len(places):,} of the {len(references):,} {kind} replies have no number, so "
-                f"{scorer.name} is always 0 for them. The first is {places[0]}"
+        for place, answers in references:
+            scorer.check(place, answers)
+        if places := [place for place, answers in references if scorer.cannot_match(answers)]:
+            fault = (
+                f"{len(places):,} of the {len(references):,} {kind} answers are no plain number, so "
+                f"{scorer.name} cannot score them. The first is {places[0]}. For formulas, use math"
             )
+            if not begun:
+                raise DataError(f"{fault}, and for words exact_match")
+            logger.warning(f"{fault}. This run has begun, so it goes on, and they score 0")
 
 
 def score_replies(
@@ -109,9 +126,10 @@ def score_replies(
         check_stop()
         with ranks.slow_phase():  # a scorer may ask a judge, or run a program
             for index in range(start + ranks.rank, min(start + stride, len(replies)), ranks.size):
-                place, record, _, reference = prompts[index]
+                prompt, reply = prompts[index], str(replies[index])
                 scores = {
-                    name: each(place, replies[index], record, reference) for name, each in scorers.items()
+                    name: each(prompt.place, reply, prompt.record, prompt.reference)
+                    for name, each in scorers.items()
                 }
                 mine.append((index, scores))
     found = dict(chain(*ranks.all_gather(mine)))
@@ -119,20 +137,40 @@ def score_replies(
 
 
 def check_eval_settings(config: Config, datasets: Datasets, figures: Sequence[str]) -> None:
-    """`figures` are the objective's own."""
+    """`figures` are the objective's own. A program's objective has none until its first evaluation."""
     settings, default = config.eval, config.objective_kind.best
     asked = {"metrics": settings.metrics, "best": settings.best != default, "patience": settings.patience}
     for key, value in asked.items():
         if value and datasets.eval is None:
             raise ConfigError(f"eval.{key} needs held-out data: set data.eval or data.eval_fraction")
-    # Rewards are scores, which each set has. Of a loss's figures, it has only the loss.
-    by_set = [*(figures if config.samples else figures[:1]), *map(scorer_name, settings.metrics)]
-    names = [metric_name(each, name) for each in by_set for name in ["", *datasets.eval_names]]
-    names += [each for each in figures if each not in names]
-    if settings.best not in names:
+    scorers = list(map(scorer_name, settings.metrics))
+    scores = [metric_name(each, name) for each in scorers for name in ["", *datasets.eval_names]]
+    refuse_shared_names(figures, scores)
+    if figures:
+        # Rewards are scores, which each set has. Of a loss's figures, it has only the loss.
+        by_set = figures if config.samples else figures[:1]
+        names = [metric_name(each, name) for each in by_set for name in ["", *datasets.eval_names]]
+        check_best(settings.best, [*names, *scores, *(each for each in figures if each not in names)])
+    elif settings.best not in scores and _IS_LOWER_BETTER.fullmatch(settings.best):
         raise ConfigError(
-            f"eval.best is {settings.best}, which this run does not measure. Choose one of "
-            f"{', '.join(names)}, or add its scorer to eval.metrics"
+            f"eval.best is {settings.best}, where lower seems better. Only a figure whose name starts with "
+            f"loss is taken so: call it loss_{settings.best} in the objective and in eval.best"
+        )
+
+
+def check_best(best: str, measured: Sequence[str]) -> None:
+    if best not in measured:
+        raise ConfigError(
+            f"eval.best is {best}, which this run does not measure. Choose one of "
+            f"{', '.join(measured)}, or add its scorer to eval.metrics"
+        )
+
+
+def refuse_shared_names(figures: Iterable[str], scores: Iterable[str]) -> None:
+    """A score must not take the place of one of the objective's own figures."""
+    if shared := set(figures) & set(scores):
+        raise ConfigError(
+            f"eval_{min(shared)} would be two figures, the objective's and a scorer's: rename the scorer"
         )
 
 

@@ -1,0 +1,180 @@
+"""The file that `--to` names: records with their replies, in the format that its name says."""
+
+import csv
+import hashlib
+import io
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import IO, Any
+
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+
+from torchft.data.file_formats import format_of
+from torchft.errors import StorageError, UserError
+from torchft.metrics.replies import as_json_line
+from torchft.permissions import is_public
+
+Records = Iterable[Mapping[str, Any]]
+
+# Endings that promise a format which is not written. Any other unknown ending gets lines of JSON.
+_OTHER_FORMATS = {".zip", ".tar", ".xls", ".ods", ".yaml", ".yml", ".xml", ".html", ".pkl"}
+
+
+class RepliesFile:
+    """Making one refuses a path that will not do, before any time is spent on replies.
+
+    The file appears whole or not at all. A hidden file beside it has its SHA-256, by which a later command
+    knows that torchft wrote it and that nobody has changed it. No other file is ever replaced.
+    """
+
+    def __init__(self, path: Path, sources: Sequence[Path]) -> None:
+        """`sources` are the files that the records come from."""
+        self.path = path
+        if path.is_dir():
+            raise UserError(f"--to {path} is a folder: name a file, such as {path / 'replies.jsonl'}")
+        if path.exists() and any(map(path.samefile, sources)):
+            raise UserError(f"--to {path} would overwrite the data: name another file")
+        self._write_records, self._compress = _writer_for(path), compr[infer_compression(path.name)]
+        is_descriptor = path.parent in (Path("/dev"), Path("/dev/fd"))
+        self.is_stream = is_descriptor or (path.exists() and not path.is_file())  # such as a pipe
+        self._file = path.resolve()  # a link stays a link
+        self._receipt = self._file.with_name(f".{self._file.name}.sha256")
+        self._mode = 0o666 if all(map(is_public, sources)) else 0o600
+        if not self.is_stream:
+            self._check_writable()
+
+    def write(self, records: Records) -> None:
+        try:
+            if self.is_stream:
+                self._write_to(self.path, records)
+            else:
+                self._replace(records)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise StorageError.writing(self.path, error) from None
+
+    def create(self, path: str, flags: int) -> int:
+        """An `opener` for this file, and for any other that holds a part of it."""
+        return os.open(path, flags, self._mode)
+
+    def _check_writable(self) -> None:
+        try:
+            self._refuse_anothers_file()
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(
+                f"--to {self.path} cannot be written: {error.filename}: {error.strerror}"
+            ) from None
+        if not all(os.access(each, os.W_OK) for each in (self._file, self._file.parent) if each.exists()):
+            raise UserError(f"--to {self.path} cannot be written: it or its folder is read-only")
+
+    def _refuse_anothers_file(self) -> None:
+        if not self._file.exists() or self._file.stat().st_size == 0:
+            return
+        if not self._receipt.exists() or _digest(self._file) not in self._receipt.read_bytes().split():
+            raise UserError(
+                f"--to {self.path} exists, and torchft did not write it, or it has changed since: "
+                "name another file, or delete it"
+            )
+
+    def _replace(self, records: Records) -> None:
+        staged = self._file.with_name(f".{self._file.name}.new")
+        try:
+            self._write_to(staged, records)
+            self._refuse_anothers_file()  # again, since hours may have passed
+            receipt = _digest(staged) + b"\n"
+            with self._receipt.open("ab") as digests:  # a kill may leave either file, so both are listed
+                digests.write(receipt)
+            staged.replace(self._file)
+            self._receipt.write_bytes(receipt)
+        finally:
+            staged.unlink(missing_ok=True)
+
+    def _write_to(self, file: Path, records: Records) -> None:
+        mode = "ab" if self.is_stream else "wb"  # a descriptor may lead to a file that the shell appends to
+        with open(file, mode, opener=self.create) as raw, self._compress(raw, mode="wb") as stream:
+            self._write_records(stream, records)
+
+
+def _digest(file: Path) -> bytes:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest().encode()
+
+
+def _writer_for(path: Path) -> Callable[[IO[bytes], Records], None]:
+    kind, ending = format_of(path) or ".jsonl", path.suffix.lower()
+    lacks_codec = ending in (".zst", ".lz4") and infer_compression(path.name) is None
+    if kind not in _WRITERS or ending in _OTHER_FORMATS or lacks_codec:
+        raise UserError(
+            f"--to {path}: torchft cannot write that format. End the name in {', '.join(_WRITERS)}, "
+            "with or without .gz, .bz2 or .xz"
+        )
+    if kind in (".parquet", ".arrow", ".feather") and not find_spec("pyarrow"):
+        raise UserError(f"--to {path}: writing Parquet and Arrow files needs pyarrow: pip install pyarrow")
+    return _WRITERS[kind]
+
+
+def _json_lines(stream: IO[bytes], records: Records) -> None:
+    for record in records:
+        stream.write(as_json_line(record).encode())
+
+
+def _json_array(stream: IO[bytes], records: Records) -> None:
+    stream.write(b"[")
+    for index, record in enumerate(records):
+        stream.write((b",\n" if index else b"\n") + as_json_line(record).rstrip().encode())
+    stream.write(b"\n]\n")
+
+
+def _columns(records: Records) -> dict[str, list[Any]]:
+    """Every column that any record has, with None where a record lacks it."""
+    rows = [json.loads(as_json_line(record)) for record in records]
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+def _as_cell(value: Any) -> str | None:
+    """A value as text, for a table. A list or an object is JSON."""
+    if value is None:
+        return None
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode()  # half a surrogate pair is no UTF-8
+
+
+def _table(separator: str, stream: IO[bytes], records: Records) -> None:
+    columns = _columns(records)
+    with io.TextIOWrapper(stream, encoding="utf-8", newline="") as text:
+        rows = [list(columns), *zip(*columns.values(), strict=True)]
+        csv.writer(text, delimiter=separator).writerows(map(_as_cell, row) for row in rows)
+
+
+def _arrow(stream: IO[bytes], records: Records, is_parquet: bool = False) -> None:
+    import pyarrow
+    from pyarrow import feather, parquet
+
+    write, arrays = parquet.write_table if is_parquet else feather.write_feather, {}
+    for name, values in _columns(records).items():
+        try:
+            arrays[name] = pyarrow.array(values)
+            write(pyarrow.table({name: arrays[name][:1]}), io.BytesIO())  # Parquet has no empty objects
+        except (pyarrow.ArrowException, OverflowError, UnicodeError):  # its values have no one type
+            arrays[name] = pyarrow.array(map(_as_cell, values))
+    write(pyarrow.table(arrays), stream)
+
+
+_WRITERS: dict[str, Callable[[IO[bytes], Records], None]] = {
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json_array,
+    ".csv": partial(_table, ","),
+    ".tsv": partial(_table, "\t"),
+    ".parquet": partial(_arrow, is_parquet=True),
+    ".arrow": _arrow,
+    ".feather": _arrow,
+}

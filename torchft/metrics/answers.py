@@ -1,0 +1,67 @@
+"""Finding the answer in a text: after its reasoning, in its last box, or after `####`."""
+
+import re
+
+_REASONING_OPENS = re.compile(r"<think>|<thinking>|\[THINK\]")
+_REASONING_CLOSES = re.compile(r"</think>|</thinking>|\[/THINK\]")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+# GSM8K's mark, on the last line. A heading in Markdown has lines after it.
+_MARKED_LINE = re.compile(r"####([^\n]+)\Z")
+_LATEX_TEXT = re.compile(r"\\(?:text|textbf|textrm|mbox|mathrm|operatorname)\s*\{([^{}]*)\}")
+_LATEX_COMMAND = re.compile(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+")
+# Two letters are mostly a product, as in xy, and a few longer words are functions.
+_WORD = re.compile(r"\b(?:[Ii][st]|[Ss]o|[Ww]e|of|to)\b|\b(?!(?:sqrt|sin|cos|tan|log|exp)\b)[^\W\d_]{3,}")
+
+
+def has_reasoning_tag(text: str) -> bool:
+    """Whether a text, such as a chat template, has a tag that opens or closes reasoning."""
+    return bool(_REASONING_OPENS.search(text) or _REASONING_CLOSES.search(text))
+
+
+def opens_reasoning(prompt: str) -> bool:
+    """Whether a prompt ends with an opening tag, as DeepSeek-R1's do, so that the reply starts inside."""
+    return any(not prompt[tag.end() :].strip() for tag in _REASONING_OPENS.finditer(prompt))
+
+
+def after_reasoning(text: str, starts_in_reasoning: bool = False) -> str:
+    """The text that follows the reasoning, stripped. It is empty if the reasoning never ends."""
+    *reasoning, answer = _REASONING_CLOSES.split(text)
+    if _REASONING_OPENS.search(answer) or (starts_in_reasoning and not reasoning):
+        return ""
+    return answer.strip()
+
+
+def last_box(text: str) -> str | None:
+    r"""What the last `\boxed{...}` holds. It is empty if that box is never closed, and None without a box."""
+    starts = [box.end() for box in _BOX.finditer(text)]
+    if not starts:
+        return None
+    inside, depth = text[starts[-1] :], 1
+    for brace in re.finditer(r"(?<!\\)[{}]", inside):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return inside[: brace.start()].strip()
+    return ""
+
+
+def final_answer(text: str) -> str:
+    """What a worked solution marks as its answer, or else the whole text."""
+    if (boxed := last_box(text)) is not None:
+        return boxed
+    marked = _MARKED_LINE.search(text)
+    return (marked[1] if marked else text).strip()
+
+
+def unwrap_latex_text(text: str) -> str:
+    r"""The text with `\text{east}` as `east`."""
+    return _LATEX_TEXT.sub(r"\1", text)
+
+
+def without_latex_text(text: str) -> str:
+    r"""The text without units such as `\text{ cm}`."""
+    return _LATEX_TEXT.sub(" ", text)
+
+
+def is_prose(text: str) -> bool:
+    """Whether a text has words outside LaTeX's commands, and so is more than a formula."""
+    return bool(_WORD.search(_LATEX_COMMAND.sub(" ", without_latex_text(text))))

@@ -1,0 +1,114 @@
+"""Comparing mathematical answers, by math-verify in a process of its own: see math_worker.py."""
+
+import atexit
+import json
+import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from functools import cache
+
+from torchft.errors import TorchftError
+from torchft.metrics import math_worker
+from torchft.metrics.answers import final_answer, is_prose, last_box, unwrap_latex_text
+
+logger = logging.getLogger("torchft")
+
+CPU_SECONDS = 5.0  # for one comparison
+
+_ANSWER_IS = re.compile(r"answer(?: is:?|:)", re.IGNORECASE)
+_DECORATION = re.compile(r"\s|\\?\$|\\[()\[\],;! ]|\\left|\\right|\.$")
+_BASE = re.compile(r"\d_\{?(\d+)\}?$")
+
+
+def same_math(reply: str, reference: str) -> bool:
+    r"""Whether the reply's final answer has the reference's value, as 0.5 has that of \frac{1}{2}."""
+    given, expected = _as_text(reply), _as_text(reference)
+    if not given or not expected:
+        return False
+    if given == expected:
+        return True
+    words = unwrap_latex_text(final_answer(reference))
+    if is_prose(words) and not re.search(r"[\d$\\]", words):  # as a formula, "east" would equal "seat"
+        last_formula = re.findall(r"\$([^$]+)\$", final_answer(reply))[-1:]
+        return any(_as_text(text).casefold() == expected.casefold() for text in [reply, *last_formula])
+    bases = {base[1] for base in map(_BASE.search, (given, expected)) if base}
+    if len(bases) > 1:  # math-verify drops the base of 52_8
+        return False
+    # The reply keeps all its boxes, which math-verify reads as a set where "and" or "or" joins them.
+    marked = reply if last_box(reply) else _boxed_if_formula(final_answer(reply))
+    return _verifier(os.getpid()).is_equal(marked, _boxed_if_formula(final_answer(reference)))
+
+
+def _as_text(text: str) -> str:
+    """The final answer without what only lays it out."""
+    answer = _ANSWER_IS.split(final_answer(text))[-1]
+    return _DECORATION.sub("", unwrap_latex_text(answer).strip())
+
+
+def _boxed_if_formula(answer: str) -> str:
+    """math-verify finds LaTeX only between delimiters. Without them it would read 3 out of 3\\sqrt{2}."""
+    for candidate in answer, _ANSWER_IS.split(answer)[-1]:
+        if not is_prose(candidate):
+            formula = re.sub(r"(?<!\\)(?:\$|\\[()\[\]])", "", candidate).strip().removesuffix(".")
+            return rf"\boxed{{{formula}}}"
+    return answer
+
+
+class _Verifier:
+    """The worker process, which starts when it is first needed. Threads take turns with it."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[str] | None = None
+        self._lock = threading.Lock()
+        atexit.register(self._end)
+
+    def is_equal(self, reply: str, answer: str) -> bool:
+        with self._lock:
+            try:
+                if result := self._ask(json.dumps([reply, answer])):
+                    return bool(json.loads(result))
+            except BaseException:
+                self._end()  # or its late result would be taken for that of the next question
+                raise
+            code = self._end()
+        if code != -signal.SIGPROF:
+            raise TorchftError(f"the process of the scorer math ended with code {code}: see its output above")
+        logger.warning("math took over %g s on a reply, which scores 0. It ends %r", CPU_SECONDS, reply[-60:])
+        return False
+
+    def _ask(self, question: str) -> str:
+        """The worker's line, which is empty if it has ended."""
+        if self._process is None:
+            # -P keeps this folder's modules from hiding others. In its own session it gets no Ctrl-C.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", math_worker.__file__, str(CPU_SECONDS)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+            )
+        assert self._process.stdin and self._process.stdout
+        with suppress(BrokenPipeError):
+            print(question, file=self._process.stdin, flush=True)
+        return self._process.stdout.readline()
+
+    def _end(self) -> int | None:
+        """End the worker, and return its exit code."""
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        process.kill()
+        with suppress(BrokenPipeError):
+            process.communicate()
+        return process.wait()
+
+
+@cache
+def _verifier(process_id: int) -> _Verifier:
+    """One for each process, since a forked child must not share its parent's pipes."""
+    return _Verifier()

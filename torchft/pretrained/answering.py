@@ -1,0 +1,227 @@
+"""Answering every record of some files, as `torchft generate --data` does."""
+
+import logging
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torchft.data.file_formats import record_of
+from torchft.data.files import FileSource, find_files, numbered_rows
+from torchft.data.prompts import Prompt
+from torchft.data.replies_file import RepliesFile
+from torchft.data.reply_journal import open_journal
+from torchft.distributed.device import claim_device
+from torchft.distributed.process_groups import launched_ranks
+from torchft.distributed.ranks import Ranks
+from torchft.errors import BadRecordError, DataError
+from torchft.formats.weights import fingerprint
+from torchft.metrics.progress_bar import show_progress
+from torchft.metrics.replies import Reply, as_json_line, with_reply
+from torchft.model.generation import MOST_ROWS
+from torchft.pretrained.replies import (
+    Generator,
+    Options,
+    ReplySeeds,
+    longest_reply,
+    prompt_reader,
+    with_limit,
+)
+from torchft.pretrained.saved_model import SavedModel
+from torchft.seeds import derive_seed
+
+logger = logging.getLogger(__name__)
+
+# What a rank takes at a time. Among more prompts, more share a prefix, but printed lines wait for them all.
+_RECORDS_AT_ONCE = 4096
+_PRINTED_BATCHES = 4
+
+
+class _Question(NamedTuple):
+    prompt: Prompt  # with no ids if the record is skipped
+    seed: int
+
+    def key(self, settings: int = 0) -> int:
+        """A hash of all that decides the reply."""
+        return derive_seed(settings, self.seed, *self.prompt.ids)
+
+
+def answer_files(
+    saved: SavedModel, paths: list[str], to: Path | None, options: Options, seed: int, system: str | None
+) -> None:
+    """Write each record with its reply to `to`, or print it. Under torchrun, the ranks share the work."""
+    files = [file for path in paths for file in find_files(path)]
+    with launched_ranks(saved.spec.config.parallel) as ranks:
+        with ranks.slow_phase():
+            output = RepliesFile(to, files) if to and ranks.rank == 0 else None
+            job = _Job(saved, files, options, seed, system)
+        if ranks.broadcast(output is None or output.is_stream):
+            job.answer_to_stream(output, ranks)
+        else:
+            job.answer_to_file(output, ranks)
+    job.log_summary()
+
+
+class _Job:
+    """Making one reads all the records, so that a bad one is found before any time is spent.
+
+    All ranks call its methods together, and only rank 0 has an `output`.
+    """
+
+    def __init__(
+        self, saved: SavedModel, files: list[Path], options: Options, seed: int, system: str | None
+    ) -> None:
+        self._saved, self._files, self._seed = saved, files, seed
+        self._reader, self._counts = prompt_reader(saved.spec, system), Counter[str]()
+        self._tokens_per_second = 0.0
+        self._options = with_limit(options, saved.spec, longest_reply(saved.spec, self._check_records()))
+        if not self._counts["records"]:
+            raise DataError(f"{files[0]} is empty: it has no records")
+        if self._counts["records"] == self._counts["skipped"]:
+            raise DataError("every record was skipped, so there is nothing to answer")
+
+    def answer_to_file(self, output: RepliesFile | None, ranks: Ranks) -> None:
+        """Keep each reply in a journal as it ends, and write the file when all are there."""
+        with ExitStack() as stack:
+            with ranks.slow_phase():
+                journal = stack.enter_context(open_journal(output)) if output else None
+                settings = self._settings_key() if output else 0
+
+            def is_known(question: _Question) -> bool:
+                return journal is not None and question.key(settings) in journal
+
+            def keep(question: _Question, reply: Reply) -> None:
+                if journal is not None:
+                    journal.add(question.key(settings), reply)
+
+            try:
+                for _ in self._answer_parts(_RECORDS_AT_ONCE, ranks, keep, is_known):
+                    pass
+            except KeyboardInterrupt:
+                if journal:
+                    logger.info(f"{len(journal):,} replies are in {journal.path}. The same command goes on")
+                raise
+            with ranks.slow_phase():
+                if output and journal:
+                    output.write(
+                        self._line(each, journal[each.key(settings)] if each.prompt.ids else None)
+                        for each in self._questions()
+                    )
+
+    def answer_to_stream(self, output: RepliesFile | None, ranks: Ranks) -> None:
+        """Print the lines, a few batches at a time. A pipe that `output` names gets them at the end."""
+        replies, held = dict[int, Reply](), list[dict[str, Any]]()
+
+        def keep(question: _Question, reply: Reply) -> None:
+            replies[question.key()] = reply
+
+        for part in self._answer_parts(_PRINTED_BATCHES * MOST_ROWS[claim_device().type], ranks, keep):
+            lines = [self._line(each, replies.pop(each.key(), None)) for each in part]
+            with ranks.slow_phase():
+                if output:
+                    held += lines
+                elif ranks.rank == 0:
+                    sys.stdout.writelines(map(as_json_line, lines))
+                    sys.stdout.flush()
+        if output:
+            output.write(held)
+
+    def log_summary(self) -> None:
+        counts = self._counts
+        logger.info(
+            f"answered {counts['records'] - counts['skipped']:,} of {counts['records']:,} records: "
+            f"{counts['tokens']:,} tokens, {self._tokens_per_second:,.0f} tokens/s"
+        )
+        if counts["known"]:
+            logger.info(f"{counts['known']:,} of the replies were kept from an earlier start")
+        if counts["cut"]:
+            logger.warning(
+                f"{counts['cut']:,} were cut at --max-tokens {self._options.max_tokens}, or where the "
+                'model\'s context ends. Their finish_reason is "length"'
+            )
+
+    def _answer_parts(
+        self,
+        size: int,
+        ranks: Ranks,
+        keep: Callable[[_Question, Reply], None],
+        is_known: Callable[[_Question], bool] = lambda _: False,
+    ) -> Iterator[list[_Question]]:
+        """Yield the questions, `size` for each rank at a time, once `keep` has had their new replies."""
+        generator, questions = Generator(self._saved.open(), ranks=ranks), self._questions()
+        done, began = 0, time.perf_counter()
+        with show_progress("generating", self._counts["records"]) as report:
+
+            def report_from(start: int, count: float) -> None:
+                report(start + count)
+
+            while part := list(islice(questions, size * ranks.size)):
+                known = ranks.broadcast(list(map(is_known, part)))
+                asked = [each for each, skip in zip(part, known, strict=True) if each.prompt.ids and not skip]
+                self._counts["known"] += sum(known)
+                done += len(part)
+                ids, seeds = [each.prompt.ids for each in asked], [each.seed for each in asked]
+                on_progress = partial(report_from, done - len(asked))
+                for ended in generator.as_finished(ids, self._options, seeds, on_progress):
+                    with ranks.sync_errors():
+                        for index, request in ended.items():
+                            keep(asked[index], generator.text(request, self._options))
+                yield part
+        self._counts["tokens"] = generator.tokens
+        self._tokens_per_second = generator.tokens / (time.perf_counter() - began)
+
+    def _line(self, question: _Question, reply: Reply | None) -> dict[str, Any]:
+        self._counts["cut"] += reply is not None and reply.is_cut
+        return with_reply(question.prompt.record, reply)
+
+    def _settings_key(self) -> int:
+        """A hash of all that decides a reply, apart from its prompt and its seed."""
+        spec = self._saved.spec
+        policy = self._saved.policy(claim_device())
+        facts = (
+            spec.args,
+            spec.config.adapter,
+            spec.config.model.quantize,
+            spec.stop_ids,
+            policy,
+            self._options,
+        )
+        return derive_seed(fingerprint(self._saved.weights), repr(facts))
+
+    def _check_records(self) -> Iterator[str | None]:
+        """Count the records, and yield each one's own reply, whose length the default limit follows."""
+        for prompt in self._prompts(warn=True):
+            self._counts["records"] += 1
+            self._counts["skipped"] += not prompt.ids
+            yield prompt.reference
+
+    def _questions(self) -> Iterator[_Question]:
+        seeds = ReplySeeds(self._seed)
+        return (_Question(prompt, seeds.next_for(prompt.ids)) for prompt in self._prompts())
+
+    def _prompts(self, warn: bool = False) -> Iterator[Prompt]:
+        """A record that is skipped keeps its place, with no ids."""
+        for place, row in numbered_rows(map(FileSource, self._files)):
+            try:
+                yield self._reader.read(place, row)
+            except BadRecordError as error:
+                if self._saved.spec.config.data.bad_records == "error":
+                    raise BadRecordError(f"{error}\n{_advice(error)}") from None
+                if warn:
+                    logger.warning("skipped %s", error)
+                record = None
+                with suppress(BadRecordError, RecursionError):
+                    record = record_of(row)
+                yield Prompt(place, record if isinstance(record, dict) else {}, [], None)
+
+
+def _advice(error: BadRecordError) -> str:
+    skip = "To give such records no reply, add --data.bad_records skip."
+    if "column" in str(error):
+        return f'To name the prompt\'s column, add --data.prompt "{{COLUMN}}". {skip}'
+    return skip
