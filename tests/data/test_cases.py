@@ -72,16 +72,12 @@ def test_call_ids_are_made_to_fit(case):
     assert '"id": "call00001"' in first[0] and '"Oban"' in second[0] and second[1] == f"At noon.{END}"
 
 
-def test_a_special_tokens_spelling_is_text_unless_parsed_or_added(case, caplog):
+def test_a_special_tokens_spelling_is_a_token_in_rendered_text_unless_kept_as_text(case, caplog):
     file, tokenizer = case("rendered-text-split/text.jsonl")
     text, start = json.loads(file.read_text())["text"], tokenizer.encode("<|im_start|>")[0]
-    assert (
-        start not in sequences(tokenize(file, tokenizer))[0].tokens and "data.special_tokens" in caplog.text
-    )
+    assert start not in sequences(tokenize(file, tokenizer, special_tokens="text"))[0].tokens
     caplog.clear()
-    assert sequences(tokenize(file, tokenizer, special_tokens="parse"))[
-        0
-    ].tokens.tolist() == tokenizer.encode(text)
+    assert sequences(tokenize(file, tokenizer))[0].tokens.tolist() == tokenizer.encode(text)
     assert not caplog.text
     added = case("rendered-text-split/text.jsonl", add_tokens=["<|im_start|>", END])
     assert sequences(tokenize(*added))[0].tokens.tolist() == tokenizer.encode(text)

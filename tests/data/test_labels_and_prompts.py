@@ -85,8 +85,7 @@ def test_prompts_that_are_blank_or_rendered_already_do_not_pass_in_silence(caplo
         tokenize([{"prompt": "", "question": "Q"}], form="prompts")
     tokenize([{"prompt": "Q", "answer": "A"}], form="prompts")
     assert not caplog.text
-    tokenize([{"prompt": asked("Q")}], form="prompts")
-    assert 'set data.special_tokens = "parse"' in caplog.text
+    assert texts([{"prompt": asked("Q")}], form="prompts") == [asked("Q")]
 
 
 def test_a_long_prompt_is_dropped_and_never_cut():

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from torchft import Config
+from torchft import Config, DataError
 from torchft.data.dataset import open_datasets
 from torchft.pretrained.replies import read_prompts
 from torchft.pretrained.spec import open_spec
@@ -51,9 +51,8 @@ def test_a_document_is_continued(spec):
     assert (spec.tokenizer.decode(prompt.ids[-4:]), prompt.reference) == ("Once", None)
 
 
-def test_tools_that_the_template_drops_are_warned_of_once(spec, caplog):
-    records = [{"messages": [ASK], "tools": [{"type": "function", "function": {"name": "look_up"}}]}] * 2
-    read_prompts(spec, records)
-    assert "drops its tools" not in caplog.text
-    read_prompts(open_spec(Config.from_toml("debug.toml")), records)
-    assert caplog.text.count("drops its tools") == 1
+def test_tools_that_the_template_drops_are_refused(spec):
+    records = [{"messages": [ASK], "tools": [{"type": "function", "function": {"name": "look_up"}}]}]
+    assert "look_up" in spec.tokenizer.decode(read_prompts(spec, records)[0].ids)
+    with pytest.raises(DataError, match="would drop its tools"):
+        read_prompts(open_spec(Config.from_toml("debug.toml")), records)

@@ -129,6 +129,8 @@ def outcome(name, messages, thinking=False):
     last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
     prompt = apply_chat_template(messages[:last], tools, add_generation_prompt=True, tokenize=False)
     assert text.startswith(prompt + spans[-1]), (prompt, text)
+    given = Conversation(read_turns(messages[:last]), tools)
+    assert tokenizer.decode(chat.encode_prompt(given)[0]) == prompt
     whole = apply_chat_template(messages, tools, tokenize=False)
     if whole.startswith(prompt) and all(word in whole for word in words):
         expected = apply_chat_template(messages, tools)["input_ids"]

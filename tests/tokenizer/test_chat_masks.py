@@ -78,7 +78,7 @@ def tool_chat(arguments, result="high", tools=TOOLS, content=None):
 )
 def test_any_conversation_round_trips(name, ending, written):
     tokenizer = open_tokenizer(template=stock_template(name), add_tokens=LLAMA_TOKENS)
-    chatter = Chat(tokenizer, None)
+    chatter = Chat(tokenizer, None, "text")
 
     def specials(ids):
         return [

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.data import open_tokenizer, stock_template
+from tests.support.data import chat, open_tokenizer, stock_template, tokenize
 from torchft import ConfigError, DataError
 from torchft.tokenizer.chat_template import ChatTemplate
 
@@ -18,6 +18,13 @@ def test_an_argument_that_the_template_does_not_read_is_refused(key, advice):
 
 def test_a_run_that_began_with_such_an_argument_still_opens():
     assert open_tokenizer(template_args={"typo": 1}, tokenizer_version=1).template_args == {"typo": 1}
+
+
+def test_a_records_mistyped_argument_is_refused():
+    qwen3 = open_tokenizer(template=stock_template("qwen3"))
+    for form in "single", "prompts":
+        with pytest.raises(DataError, match="Did you mean enable_thinking"):
+            tokenize([chat("Q", "A", chat_template_kwargs={"enable_thinkng": False})], qwen3, form=form)
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,8 @@ def _check_pattern(pattern: str) -> str:
         re.compile(f"(?:{pattern})")
     except re.error as error:
         raise ValueError(f"it is not a regular expression: {error.msg}") from None
+    except (OverflowError, RecursionError) as error:
+        raise ValueError(f"it is not a regular expression that Python can compile: {error}") from None
     return pattern
 
 
@@ -187,8 +189,8 @@ class DataConfig(Section):
     """The most tokens in a sequence; for GRPO, in a prompt. Default: the model's context."""
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
     """The tokens of a chat that the loss covers."""
-    special_tokens: Literal["text", "parse"] = "text"
-    """Whether a special token's spelling in the data stays text, or is that token."""
+    special_tokens: Literal["auto", "text", "parse"] = "auto"
+    """Whether a special token's spelling is text, or that token. "auto": a token in rendered text alone."""
     overlong: Literal["turns", "truncate", "drop", "error"] | None = None
     """What to do with a record over data.max_seq_len. Default: "turns", and an error if a tenth is lost."""
     bad_records: Literal["error", "skip"] = "error"

@@ -117,7 +117,7 @@ class RecordEncoder:
         self.limit = config.max_seq_len or (context - 1 if form == "prompts" else context)
         self._piece_size = config.max_seq_len or min(context, USUAL_SEQ_LEN)
         self._train_on = _TRAIN_ON.get(form, config.train_on)
-        self._chat = Chat(tokenizer, config.template_date, parse=config.special_tokens == "parse")
+        self._chat = Chat(tokenizer, config.template_date, config.special_tokens)
         words = self._chat.template_words if tokenizer.templates else None
         self._reader = RecordReader(config, template_words=words, form=form)
         self._prompts = PromptReader(config, tokenizer, self._chat, form=form)

@@ -1,6 +1,5 @@
 """Records as prompts: each without its own last reply, which is kept to compare with."""
 
-import logging
 import sys
 from contextlib import suppress
 from dataclasses import replace
@@ -16,8 +15,6 @@ from torchft.errors import BadRecordError
 from torchft.tokenizer.chat_masks import UNREAD, Chat
 from torchft.tokenizer.messages import Conversation, Fields, fields_of
 from torchft.tokenizer.tokenizer import Tokenizer
-
-logger = logging.getLogger(__name__)
 
 # A prompt's column, and where its reply would be.
 _REPLY_COLUMNS = {
@@ -44,6 +41,8 @@ class PromptReader:
     def __init__(
         self, config: DataConfig, tokenizer: Tokenizer, chat: Chat, *, form: Form, context: int = sys.maxsize
     ) -> None:
+        if config.special_tokens == "text":  # which a ModelSpec's chat does not tell from "auto"
+            chat = Chat(tokenizer, config.template_date, "text")
         self._tokenizer, self._chat, self._context = tokenizer, chat, context
         words = chat.template_words if tokenizer.templates else None
         if config.prompt and not config.completion:
@@ -51,15 +50,12 @@ class PromptReader:
         forms: list[Form] = ["pairs", "single"] if form == "pairs" else ["single", "pairs"]
         self._readers = [_Reader(config, template_words=words, form=each) for each in forms]
         self._has_free_columns = form == "prompts"  # which are for scorers, whatever their names
-        self._warned_of_tools = False
         self.notes: set[str] = set()  # on the last record's prompt
 
     def read(self, place: str, row: Row) -> Prompt:
         try:
             record = record_of(row)
-            content, ids, reference = self.split(record)
-            if isinstance(content, Conversation) and content.tools and not self._warned_of_tools:
-                self._check_tools(place, content, ids)
+            _, ids, reference = self.split(record)
             if len(ids) >= self._context:
                 raise BadRecordError(
                     f"the prompt has {len(ids)} tokens, and the model attends to {self._context}: shorten it"
@@ -75,12 +71,6 @@ class PromptReader:
         if not ids:
             raise BadRecordError("the prompt is empty")
         return content, ids, reference
-
-    def _check_tools(self, place: str, chat: Conversation, ids: list[int]) -> None:
-        text = self._tokenizer.decode(ids)
-        if any(tool["function"]["name"] not in text for tool in chat.tools or []):
-            self._warned_of_tools = True
-            logger.warning("%s: the chat template drops its tools, so the model is not told of them", place)
 
     def _content(self, fields: Fields) -> Content:
         """Of a pair, the chosen side."""
@@ -108,12 +98,12 @@ class PromptReader:
 
     def _encode(self, prompt: Conversation | str) -> list[int]:
         ids, notes = self._chat.encode_prompt(prompt)
-        self.notes |= notes
+        self.notes |= {note for note in notes if not note.startswith(UNREAD)}
         return ids
 
     def _split(self, content: Content) -> tuple[list[int], str | None]:
         match content:
-            case Conversation(turns) if turns[-1].is_reply:
+            case Conversation(turns) if turns[-1].is_reply and not turns[-1].is_open:
                 if len(turns) == 1:
                     raise BadRecordError("it has a reply and no prompt")
                 reference = turns[-1].message["content"]

@@ -254,6 +254,9 @@ class RecordReader:
             return [PlainText([before, (text_of(reply, "the reply"), True)]) for reply in replies]
         if history is None:
             history = _as_context(read_turns(_as_turns(prompt, "user")))
+            last = history[-1]
+            # A prompt that ends with the assistant's words has started the reply, which goes on from them.
+            last.is_open = last.is_reply and "tool_calls" not in last.message
         elif self._pairs:
             history = _as_context(history)
         sides = [read_turns(_as_turns(reply, "assistant")) for reply in replies]
@@ -276,7 +279,8 @@ class RecordReader:
             arguments["documents"] = parsed(fields.pop("documents"), "documents")
         if sides[0][0].message["role"] != "system":
             if system := self._system_text(fields):
-                sides = [[Turn({"role": "system", "content": system}), *turns] for turns in sides]
+                added = Turn({"role": "system", "content": system}, is_added=True)
+                sides = [[added, *turns] for turns in sides]
         elif fields.get("system") == sides[0][0].message["content"]:
             del fields["system"]
         return [Conversation(turns, read_tools(tools) if tools else None, arguments) for turns in sides]

@@ -1,17 +1,20 @@
 """Conversations and plain text as token ids, with the mask of the tokens that the loss covers."""
 
+import difflib
 import itertools
 import json
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 from torchft.errors import BadRecordError, DataError
 from torchft.tokenizer.chat_template import ChatTemplate, Message
 from torchft.tokenizer.messages import Conversation, Turn, read_turns
+from torchft.tokenizer.rendered import Markers, unwrapped_results, without_listed_tools
 from torchft.tokenizer.reply_spans import (
     OTHER_TEMPLATE,
     PROBE_TOOLS,
@@ -29,6 +32,8 @@ from torchft.tokenizer.tokenizer import Tokenizer
 UNREAD = "unread:"  # a note on a key that nothing read starts with this
 _THINK_SWITCH = re.compile("/(no_)?think")  # SmolLM3's template takes it out of the system turn
 
+_Rendering = tuple[str, list[Reply]]  # a chat's text, and the place of each reply in it
+
 
 class Encoded(NamedTuple):
     ids: array
@@ -37,10 +42,13 @@ class Encoded(NamedTuple):
 
 
 class Chat:
-    """With `parse`, a special token's spelling in users' text is that token."""
+    """Renders and tokenizes records. `special_tokens` is data.special_tokens, or "parse" if `parse`."""
 
-    def __init__(self, tokenizer: Tokenizer, date: str | None, *, parse: bool = False) -> None:
-        self._tokenizer, self._parse = tokenizer, parse
+    def __init__(
+        self, tokenizer: Tokenizer, date: str | None, special_tokens: str = "auto", *, parse: bool = False
+    ) -> None:
+        self._tokenizer, self._special_tokens = tokenizer, "parse" if parse else special_tokens
+        self._parse = self._special_tokens == "parse"
         self._templates = {
             name: ChatTemplate(source, tokenizer.template_tokens | tokenizer.template_args, date)
             for name, source in tokenizer.templates.items()
@@ -59,59 +67,51 @@ class Chat:
         return [id_ for id_ in dict.fromkeys([*ends, self._tokenizer.eos_id]) if id_ is not None]
 
     def encode_prompt(self, prompt: Conversation | Sequence[Message] | str) -> tuple[list[int], set[str]]:
-        """Ids and notes of a text, or of a chat up to its next reply, as text if it has no template."""
+        """The ids and notes of a text, or of a chat up to where the model is to go on.
+
+        If the chat's last turn is the assistant's, the model goes on from its words.
+        """
         if not isinstance(prompt, Conversation | str):
             prompt = Conversation(read_turns(list(prompt)))
         if isinstance(prompt, Conversation) and not self._templates:
+            if prompt.tools or any(turn.message["role"] == "system" for turn in prompt.turns):
+                raise BadRecordError(
+                    f"the tokenizer has no chat template to write a system text or tools: {OTHER_TEMPLATE}"
+                )
             prompt = "".join(turn.message["content"] for turn in prompt.turns)
         if isinstance(prompt, str):
-            ids, _, notes = _encode(self._plain_encoder, self._plain_encoder.escape(prompt), [])
+            ids, _, notes = _encode(self._plain_encoder, self._plain_escape([(prompt, False)])(prompt), [])
             return [*(id_ for id_ in self._tokenizer.start_ids if id_ not in ids[:1]), *ids], notes
-        escape, template = self._chat_encoder.escape, self._template(has_tools=bool(prompt.tools))
-        messages = [self._message(turn, template, set()) for turn in prompt.turns]
-        render = partial(template.render, tools=escape(prompt.tools), arguments=escape(prompt.template_args))
-        try:
-            text = render(messages, prompt=True)
-        except BadRecordError:
-            text = render(_with_plain_call_ids(messages), prompt=True)
-        ids, _, notes = _encode(self._chat_encoder, text, [])
-        return ids.tolist(), notes
+        notes = set[str]()
+        if rendered := self._rendered_prompt(prompt):
+            text, replies = rendered
+            text += "".join(self._words_of(turn) for turn in replies)
+        else:
+            text, _ = self._render_prompt(self._without_repeats(prompt), notes)
+        encoded = _encode(self._chat_encoder, text, [])
+        return encoded.ids.tolist(), notes | encoded.notes
 
     def encode_conversation(
         self, chat: Conversation, train_on: str, most_tokens: int | None = None
     ) -> Encoded:
-        """Of a chat with more than `most_tokens`, only some more than those are tokenized."""
-        escape, notes = self._chat_encoder.escape, set[str]()
-        template, turns = self._template(has_tools=bool(chat.tools)), chat.turns
-        finder = self._finder(
-            bool(chat.tools), json.dumps(chat.template_args) if chat.template_args else "{}"
-        )
-        tools, messages = escape(chat.tools), [self._message(turn, template, notes) for turn in turns]
-        _check_template_suits(finder, turns, messages, tools)
-        render = partial(template.render, tools=tools, arguments=escape(chat.template_args))
-        try:
-            text, replies = _render_chat(finder, render, messages, notes)
-        except BadRecordError as error:
-            if not any("tool_calls" in message for message in messages):
-                raise
-            try:
-                text, replies = _render_chat(finder, render, _with_plain_call_ids(messages), notes)
-            except BadRecordError:
-                raise error from None
-
-        for message in messages:
-            role = message["role"]
-            if role == "system" and locate(text, _THINK_SWITCH.sub("", message["content"]), 0) < 0:
-                raise BadRecordError(f"the chat template would drop system turns: {OTHER_TEMPLATE}")
-            if role == "assistant" and not (message["content"] or "tool_calls" in message):
-                notes.add("empty_reply")
-            if "name" in message and role != "tool" and message["name"] not in text:
-                notes.add(f"{UNREAD}the key name of a turn")
-        if tools and any(tool["function"]["name"] not in text for tool in tools):
-            raise BadRecordError(f"the chat template would drop some of its tools: {OTHER_TEMPLATE}")
-        if chat.template_args:
-            unread = chat.template_args.keys() - template.arguments
-            notes.update(f"{UNREAD}the key {key} of chat_template_kwargs" for key in unread)
+        """A chat's ids and mask. Of one with more than `most_tokens`, only some more are tokenized."""
+        notes = set[str]()
+        if rendered := self._rendered_prompt(chat):
+            (text, turns), replies = rendered, list[Reply]()
+            text = self._append_replies(text, turns, replies, self._finder_for(chat))
+        else:
+            chat = self._without_repeats(chat)
+            turns, finder = chat.turns, self._finder_for(chat)
+            end = _end_of_open_prompt(turns)
+            if end is None:
+                text, replies = self._render(chat, _render_chat, finder, notes)
+            else:
+                text, replies = self._render_prompt(replace(chat, turns=turns[:end]), notes)
+                text = self._append_replies(text, turns[end:], replies, finder)
+        if any(
+            turn.is_reply and not (turn.message["content"] or "tool_calls" in turn.message) for turn in turns
+        ):
+            notes.add("empty_reply")
         if not all(reply.has_reasoning for reply in replies):
             notes.add("abridged")
         spans = self._learned_spans(text, turns, replies, train_on)
@@ -125,10 +125,11 @@ class Chat:
         if eos is None:
             raise DataError("the tokenizer has no EOS token to end a text: set eos_token in its config file")
         whole = "".join(text for text, _ in parts)
-        text = encoder.escape(whole)
+        escape = self._plain_escape(parts)
+        text = escape(whole)
         # From the end, so that a spelling across a seam counts for the part that it starts in.
         starts = [0, *itertools.accumulate(len(part) for part, _ in parts)]
-        edges = [0, *(len(text) - len(encoder.escape(whole[start:])) for start in starts[1:])]
+        edges = [0, *(len(text) - len(escape(whole[start:])) for start in starts[1:])]
         spans = [span for span, (_, learned) in zip(itertools.pairwise(edges), parts, strict=True) if learned]
         ids, mask, notes = _encode(encoder, text, spans, most_tokens)
         # A text that was rendered already has its own.
@@ -138,6 +139,112 @@ class Chat:
             mask.append(parts[-1][1])
         notes.update([] if parts[-1][0] else ["empty_reply"])
         return Encoded(start + ids, bytearray(len(start)) + mask, notes)
+
+    def _plain_escape(self, parts: Sequence[tuple[str, bool]]) -> Callable[[str], str]:
+        """How to prepare a plain text for its encoder: one that is rendered already keeps its markers."""
+        is_rendered = self._special_tokens == "auto" and self._markers.is_rendered_text(parts)
+        return self._plain_encoder.keep if is_rendered else self._plain_encoder.escape
+
+    def _rendered_prompt(self, chat: Conversation) -> tuple[str, list[Turn]] | None:
+        """If a chat's prompt is rendered already: its text, ready to encode, and the replies after it."""
+        if self._special_tokens == "text" or not self._usual_finders:
+            return None
+        if not (found := self._markers.rendered_prompt(chat)):
+            return None
+        prompt, replies = found
+        bos = self._tokenizer.named_tokens.get("bos_token", "")
+        if self._usual_finders[0].sample.startswith(bos) and not prompt.startswith(bos):
+            prompt = bos + prompt  # people take it off for trainers that add it again
+        return self._chat_encoder.keep(prompt), [self._markers.without_own_ending(turn) for turn in replies]
+
+    def _without_repeats(self, chat: Conversation) -> Conversation:
+        """A chat without what it holds of its own rendering, which the template would write once more."""
+        chat = without_listed_tools(chat)
+        turns = chat.turns
+        if self._special_tokens != "text":
+            turns = [self._markers.without_own_ending(turn) for turn in turns]
+        if any(turn.message["role"] == "tool" for turn in turns) and (finder := self._any_finder_for(chat)):
+            turns = [each for turn in turns for each in unwrapped_results(turn, finder.result_tags)]
+        return Conversation(turns, chat.tools, chat.template_args)
+
+    def _render_prompt(self, chat: Conversation, notes: set[str]) -> tuple[str, list[Reply]]:
+        """A chat's text up to where the model goes on, and the replies in it."""
+        finder, last = self._any_finder_for(chat), chat.turns[-1]
+        if not last.is_reply or "tool_calls" in last.message:
+            return self._render(chat, _render_generation_prompt, finder, notes)
+        if len(chat.turns) == 1:
+            raise BadRecordError("it has a reply and no prompt")
+        before = replace(chat, turns=chat.turns[:-1])
+        prompt, replies = self._render(before, _render_generation_prompt, finder, notes)
+        start = self._words_of(last)
+        text = finder.with_start_of_reply(prompt, start) if finder and start else prompt + start
+        return text, [*replies, Reply(len(text) - len(start), len(text) - len(start), len(text), True)]
+
+    def _append_replies(self, text: str, turns: list[Turn], replies: list[Reply], finder: ReplyFinder) -> str:
+        """`text`, which ends inside a reply, then the words of `turns` and the end of the turn.
+
+        The place of each turn's words is appended to `replies`.
+        """
+        for turn in turns:
+            start = len(text)
+            text += self._words_of(turn) + (finder.ending if turn is turns[-1] else "")
+            replies.append(Reply(start, start, len(text), True))
+        return text
+
+    def _words_of(self, reply: Turn) -> str:
+        """The escaped text of a reply that is put straight after a prompt, and not through the template."""
+        if not reply.is_reply or reply.message.keys() & {"tool_calls", "reasoning_content"}:
+            raise _only_text_can_go_on()
+        return self._escape_reply(reply.message["content"])
+
+    def _render(
+        self,
+        chat: Conversation,
+        write: Callable[..., _Rendering],
+        finder: ReplyFinder | None,
+        notes: set[str],
+    ) -> _Rendering:
+        """Render a chat with `write`, and refuse it if the template loses a part of it.
+
+        Training, generation and scoring all come through here, so that one rule holds for them.
+        """
+        escape, template = self._chat_encoder.escape, self._template(has_tools=bool(chat.tools))
+        tools, messages = escape(chat.tools), [self._message(turn, template, notes) for turn in chat.turns]
+        if finder:
+            _check_template_suits(finder, chat.turns, messages, tools)
+        render = partial(template.render, tools=tools, arguments=escape(chat.template_args))
+        try:
+            text, replies = write(finder, render, messages, notes)
+        except BadRecordError as error:
+            if not any("tool_calls" in message for message in messages):
+                raise
+            try:
+                text, replies = write(finder, render, _with_plain_call_ids(messages), notes)
+            except BadRecordError:
+                raise error from None
+
+        for message in messages:
+            role = message["role"]
+            if role == "system" and locate(text, _THINK_SWITCH.sub("", message["content"]), 0) < 0:
+                raise BadRecordError(f"the chat template would drop system turns: {OTHER_TEMPLATE}")
+            if "name" in message and role != "tool" and message["name"] not in text:
+                notes.add(f"{UNREAD}the key name of a turn")
+        if tools and any(tool["function"]["name"] not in text for tool in tools):
+            raise BadRecordError(f"the chat template would drop some of its tools: {OTHER_TEMPLATE}")
+        for key in chat.template_args:
+            if key not in template.arguments:
+                _refuse_if_mistyped(key, template.arguments - chat.template_args.keys())
+                notes.add(f"{UNREAD}the key {key} of chat_template_kwargs")
+        return text, replies
+
+    def _finder_for(self, chat: Conversation) -> ReplyFinder:
+        return self._finder(bool(chat.tools), json.dumps(chat.template_args) if chat.template_args else "{}")
+
+    def _any_finder_for(self, chat: Conversation) -> ReplyFinder | None:
+        """None for a template in which replies cannot be found. That one can still write a prompt."""
+        with suppress(DataError):
+            return self._finder_for(chat)
+        return None
 
     def _template(self, has_tools: bool) -> ChatTemplate:
         """As transformers chooses among named ones."""
@@ -236,6 +343,10 @@ class Chat:
         return finders
 
     @cached_property
+    def _markers(self) -> Markers:
+        return Markers(self._tokenizer, self._usual_finders)
+
+    @cached_property
     def _chat_encoder(self) -> TextEncoder:
         marks = [mark for finder in self._usual_finders for mark in finder.marks if mark]
         return TextEncoder(self._tokenizer, marks, parse=self._parse)
@@ -277,9 +388,15 @@ def _check_template_suits(
                 message.pop(key, None)
 
 
-def _render_chat(
-    finder: ReplyFinder, render: Render, messages: list[Message], notes: set[str]
-) -> tuple[str, list[Reply]]:
+def _render_generation_prompt(
+    finder: ReplyFinder | None, render: Render, messages: list[Message], notes: set[str]
+) -> _Rendering:
+    """The text that the model is given to write the next reply."""
+    text = render(messages, prompt=True)
+    return text, finder.find(text, messages) if finder else []
+
+
+def _render_chat(finder: ReplyFinder, render: Render, messages: list[Message], notes: set[str]) -> _Rendering:
     """The template's own text, if its last reply follows what the model is given at inference."""
     text = finder.closed(render(messages), messages[-1])
     replies = finder.find(text, messages)
@@ -326,6 +443,27 @@ def _no_place_for_reasoning() -> BadRecordError:
         "content between <think> and </think>, or take it out, or choose a template or model.template_args "
         "that write it"
     )
+
+
+def _end_of_open_prompt(turns: list[Turn]) -> int | None:
+    """The index of the turn that goes on with a reply which the prompt has started, if there is one."""
+    pairs = enumerate(itertools.pairwise(turns), 1)
+    return next((end for end, (before, turn) in pairs if before.is_open and turn.is_reply), None)
+
+
+def _only_text_can_go_on() -> BadRecordError:
+    return BadRecordError(
+        "its prompt ends inside the assistant's reply, so that only text can follow, and no tool call, "
+        "reasoning field or further turn. End the prompt with a user's turn, or put those into the content"
+    )
+
+
+def _refuse_if_mistyped(key: str, unset: set[str]) -> None:
+    """Public data has arguments for other models' templates, so only one that is nearly right is an error."""
+    for alike in difflib.get_close_matches(key, unset, n=1, cutoff=0.8):
+        raise BadRecordError(
+            f"its chat_template_kwargs has {key}, which the template does not read. Did you mean {alike}?"
+        )
 
 
 def _with_plain_call_ids(messages: list[Message]) -> list[Message]:

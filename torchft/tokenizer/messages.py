@@ -50,6 +50,8 @@ class Turn:
     learned: bool = True
     parts: list[tuple[str, bool]] = field(default_factory=list)  # of its text, if only some are learned
     may_inline_reasoning: bool = False  # it came as a part of the content, and not as a separate field
+    is_open: bool = False  # a reply with which a prompt ends, and which the next turn goes on with
+    is_added: bool = False  # a system turn that came from a column or from data.system
     other_keys: Fields = field(default_factory=dict)
     other_part_keys: set[str] = field(default_factory=set)
 
@@ -201,6 +203,8 @@ def _read_turn(fields: Fields, turns: list[Turn]) -> None:
             re.match(r"\s*<think>.*?</think>\s*", content, re.DOTALL) if isinstance(content, str) else None
         )
         calls, content = (content[thought.end() :], thought[0]) if thought else (content, None)
+    if role == "assistant" and take(fields, "prefix") is True:  # Mistral's and DeepSeek's start of a reply
+        turn.is_open, turn.learned = True, False
     if calls:
         calls = as_list(parsed(calls, "its tool call"))
         message["tool_calls"] = [_read_call(call, turn.learned, turn) for call in calls]

@@ -33,6 +33,7 @@ _TOOL_CHAT: list[Message] = [
     {"role": "tool", "name": _CALLED, "tool_call_id": "123456789", "content": _RESULT},
     _CHAT[3],
 ]
+_TAGGED_RESULT = re.compile(rf"(?P<opening>[<\[](\w+)[>\]])\s*{_RESULT}\s*(?P<closing>[<\[]/\2[>\]])")
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "c"}}}
 PROBE_TOOLS = [
     {"type": "function", "function": {"name": _OFFERED, "description": "d", "parameters": _PARAMETERS}}
@@ -67,6 +68,7 @@ class ReplyFinder:
 
         with_system = self._try([{"role": "system", "content": _SYSTEM}, *_CHAT[:3]], prompt=True)
         self.writes_system, self.writes_tools = _SYSTEM in with_system, _OFFERED in prompt
+        self.result_tags: tuple[str, str] | None = None  # what it puts around a tool's result
         self.writes_calls = self._learn_calls()
         thinking = dict.fromkeys(REASONING_KEYS, _THOUGHT)
         replies = [self._try([_CHAT[0], reply | thinking]) for reply in (_CHAT[1], _TOOL_CHAT[1])]
@@ -77,6 +79,13 @@ class ReplyFinder:
         self.marks = [self._header, self._result_header, self._call_ending, self.ending, self._history_ending]
         self.marks += filter(str.strip, added.findall(between))
         self.stop_tokens = [self._last_mark(self.ending), self._last_mark(self._call_ending)]
+
+        # What tells text that this template has rendered already.
+        self.sample, self.headers = text, [self._header, self._result_header]
+        self.markers = set(filter(str.strip, self._mark.findall(THINK_TAGS.sub("", text + with_system))))
+        # What it writes between the generation prompt and a reply's first word, such as Llama 2's space.
+        lead = self._try(_CHAT[:2]).partition(_REPLY)[0]
+        self._before_reply = lead.removeprefix(prompt) if lead.startswith(prompt) else ""
 
     def find(self, text: str, messages: list[Message]) -> list[Reply]:
         """Each reply. It is an error if a turn other than the system's is missing."""
@@ -108,6 +117,14 @@ class ReplyFinder:
     def given_by(self, prompt: str, previous: str) -> str:
         """What a generation prompt has after its header."""
         return prompt.rpartition(self._result_header if previous == "tool" else self._header)[2]
+
+    def with_start_of_reply(self, prompt: str, start: str) -> str:
+        """A generation prompt and then a reply's first words, for the model to go on from."""
+        if "<think>" not in start:
+            return prompt + self._before_reply + start
+        # The reply opens its own reasoning, which takes the place of what the template would open.
+        before, header, given = prompt.rpartition(self._header)
+        return before + header + (given + self._before_reply).partition("<think>")[0] + start
 
     def _find_reply(self, text: str, position: int, message: Message, previous: str, number: int) -> Reply:
         header = self._result_header if previous == "tool" else self._header
@@ -179,6 +196,8 @@ class ReplyFinder:
         text, called = self._try(_TOOL_CHAT), _after(self._try(_TOOL_CHAT[:2]), _ARGUMENT)
         if _ARGUMENT not in text or _RESULT not in text:
             return False
+        if tags := _TAGGED_RESULT.search(text):
+            self.result_tags = tags["opening"], tags["closing"]
         lead = common_start(_after(self._try(_TOOL_CHAT[:3], prompt=True), _RESULT), _after(text, _RESULT))
         if self._header not in lead:  # as Mistral, whose reply follows [/TOOL_RESULTS]
             self._result_header = self._last_mark(lead) or self._header
