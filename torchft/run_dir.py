@@ -15,7 +15,7 @@ from torchft.permissions import OWNER_ONLY_FOLDER, make_private
 logger = logging.getLogger(__name__)
 
 MIRROR_ID = "mirror_id"
-# In an export: the files that it wrote, which are all that a later one may remove, and their step.
+# In an export: the files that it wrote, their hashes, and the run's step.
 EXPORT_RECORD = ".torchft-export.json"
 OWN_NAMES = ("config.toml", "metrics.jsonl", "events.jsonl", "rollouts.jsonl", "status.json", "export")
 
@@ -69,7 +69,7 @@ class RunDirectory:
         )
 
     def exported_step(self) -> int | None:
-        """The step that export/ holds. The first release did not record it."""
+        """The step at which the run ended when it wrote export/. The first release did not record it."""
         try:
             return json.loads((self.export / EXPORT_RECORD).read_text()).get("step")
         except (OSError, ValueError):

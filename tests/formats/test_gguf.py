@@ -24,6 +24,7 @@ from torchft.formats.source import open_source
 from torchft.model.args import HEAD
 from torchft.pretrained.export import export
 from torchft.pretrained.saved_model import load_model
+from torchft.tokenizer.chat_template import ChatTemplate
 from torchft.tokenizer.vocabularies import LLAMA3_WORDS
 
 
@@ -125,14 +126,43 @@ def test_an_existing_file_is_replaced_only_on_request(source, tmp_path, name):
         to_gguf(source)
     assert [file.read_bytes() for file in (tmp_path / "out").iterdir()] == [b"mine"]
     to_gguf(source, replace=True)
-    assert sorted(file.read_bytes()[:4] for file in (tmp_path / "out").iterdir()) == [b"FROM", b"GGUF"]
+    to_gguf(source, replace=True, dtype="bf16")  # its own files leave no copy
+    starts = {file.name: file.read_bytes()[:4] for file in (tmp_path / "out").iterdir()}
+    assert starts == {"model.Modelfile": b"FROM", "model.gguf": b"GGUF", f"{name}.bak": b"mine"}
+
+
+def test_an_edited_modelfile_is_kept(source, tmp_path):
+    with to_gguf(source).with_suffix(".Modelfile").open("a") as text:
+        text.write("PARAMETER seed 7\n")
+    to_gguf(source, replace=True)
+    (backup,) = tmp_path.glob("out/*.bak")
+    assert backup.read_text().endswith("seed 7\n")
+
+
+def test_the_ending_of_the_name_says_what_is_written(source, tmp_path, capsys):
+    assert main(["export", str(source), "--to", str(tmp_path / "a.gguf")]) == 0
+    assert (tmp_path / "a.gguf").read_bytes()[:4] == b"GGUF" and "ollama create" in capsys.readouterr().out
+    for name, format in ("b.gguf", "hf"), ("b.GGUF", None), ("b.safetensors", None), ("b.tar.gz", None):
+        with pytest.raises(UserError, match=r"in \.gguf"):
+            export(source, tmp_path / name, format=format)
+    assert not list(tmp_path.glob("b.*")) and export(source, tmp_path / "llama-3.1").is_dir()
+
+
+def test_the_template_gives_the_runs_system_prompt_to_a_chat_without_one(source):
+    system, ask = "It's \\ \"%} é\r\n", {"role": "user", "content": "Hi"}
+    served = fields(to_gguf(source, overrides={"data.system": system.replace("}", "}}")}))
+    render = ChatTemplate(served["tokenizer.chat_template"], {}, None).render
+    trained = ChatTemplate(open_tokenizer(source).templates["default"], {}, None).render
+    assert render([ask], prompt=True) == trained([{"role": "system", "content": system}, ask], prompt=True)
+    own = [{"role": "system", "content": "Mine"}, ask]
+    assert render(own, prompt=True) == trained(own, prompt=True)
 
 
 def test_mistakes_are_refused(source, tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"ends in \.gguf"):
         export(source, source / "model.safetensors", format="gguf", replace=True)
-    with pytest.raises(UserError, match="choose fp16, bf16, q8_0"):
-        to_gguf(source, dtype="fp32")
+    with pytest.raises(UserError, match="choose fp32, bf16, fp16, q8_0"):
+        to_gguf(source, dtype="q4_0")
     with pytest.raises(UserError, match="'q8_0' for the format hf"):
         export(source, tmp_path / "folder", dtype="q8_0")
     with pytest.raises(UserError, match="unknown format 'onnx'"):
@@ -148,9 +178,9 @@ def test_what_llama_cpp_would_compute_differently_is_refused(source):
     edit_json(source / "config.json", rope_parameters=LLAMA3_ROPE)
     args = open_source(str(source)).args
     with pytest.raises(ModelError, match="model_type 'other' cannot be written"):
-        GgufModel("other", args, "fp16")
+        GgufModel("other", args)
     with pytest.raises(ModelError, match="qwen2 model with llama3 RoPE"):
-        GgufModel("qwen2", args, "fp16")
+        GgufModel("qwen2", args)
 
 
 @pytest.mark.parametrize(

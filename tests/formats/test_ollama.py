@@ -9,6 +9,7 @@ import pytest
 from tests.support.data import stock_template
 from tests.support.exports import (
     ANSWER,
+    OWN_TEMPLATE,
     QUESTION,
     folder_from,
     free_port,
@@ -93,6 +94,15 @@ def test_ollama_renders_what_transformers_does(ollama, tiny_model, tmp_path, nam
     for messages in CHAT[:1], CHAT, [{"role": "system", "content": AWKWARD}, *CHAT]:
         expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         assert chat(messages, _debug_render_only=True)["_debug_info"]["rendered_template"] == expected
+
+
+@pytest.mark.slow
+def test_ollama_gets_the_space_that_a_chat_starts_with(ollama, public_data, tmp_path):
+    template = OWN_TEMPLATE.replace("{{ bos_token }}", "")
+    source = tiny_llama2(tmp_path / "source", public_data, chat_template=template)
+    chat = ollama(export(source, tmp_path / "spaced.gguf"))
+    assert chat(CHAT[:1], _debug_render_only=True)["_debug_info"]["rendered_template"].startswith(" user:")
+    assert chat(CHAT)["prompt_eval_count"] == len(open_saved(source).spec.chat.encode_prompt(CHAT)[0])
 
 
 @pytest.mark.slow

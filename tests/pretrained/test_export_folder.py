@@ -1,9 +1,11 @@
 import errno
+import json
+import os
 
 import pytest
 
 from torchft.errors import StorageError, UserError
-from torchft.pretrained.export import check_destination, staged_export
+from torchft.pretrained.destination import check_destination, staged_export
 
 
 def publish(folder, files, replace=True, error=None):
@@ -42,11 +44,36 @@ def test_replacing_removes_the_old_export_and_nothing_else(tmp_path):
     assert content(tmp_path) == {"config.json": "new", "README.md": "new", "model.gguf": "mine"}
 
 
-@pytest.mark.parametrize("name", ["config.json", "README.md"])
+def test_an_edited_card_stays_and_other_edits_are_set_aside(tmp_path):
+    files = dict.fromkeys(["config.json", "README.md", "tokenizer.json"], "old")
+    publish(tmp_path, files)
+    (tmp_path / "README.md").write_text("odd")
+    for text in "first", "second":
+        (tmp_path / "config.json").write_text(f"my {text}")
+        publish(tmp_path, dict.fromkeys(files, text))
+    new = dict.fromkeys(["config.json", "README.torchft.md", "tokenizer.json"], "second")
+    mine = {"README.md": "odd", "config.json.bak": "my first", "config.json.bak2": "my second"}
+    assert content(tmp_path) == new | mine
+
+
+def test_an_export_without_hashes_has_been_edited_where_it_is_newer_than_its_record(tmp_path):
+    record = json.dumps({"files": ["config.json", "README.md"], "step": 1})
+    for name, text, time in (
+        ("config.json", "old", 1),
+        (".torchft-export.json", record, 2),
+        ("README.md", "mine", 3),
+    ):
+        (tmp_path / name).write_text(text)
+        os.utime(tmp_path / name, (time, time))
+    publish(tmp_path, {"config.json": "new", "README.md": "new"})
+    assert content(tmp_path) == {"config.json": "new", "README.md": "mine", "README.torchft.md": "new"}
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
 def test_a_users_file_is_never_overwritten(tmp_path, name):
     (tmp_path / name).write_text("mine")
     with pytest.raises(UserError, match=f"{name}, which no export wrote"):
-        publish(tmp_path, {"config.json": "new", "README.md": "new"})
+        publish(tmp_path, {"config.json": "new", "tokenizer.json": "new"})
     assert content(tmp_path) == {name: "mine"}
     with pytest.raises(UserError, match="is a file"):
         publish(tmp_path / name, {})

@@ -156,8 +156,8 @@ def test_the_other_families_and_options_agree(serve, tmp_path, settings):
         assert_same_greedy_tokens(llama, source, TOKENS.tolist())
 
 
-@pytest.mark.parametrize(("dtype", "ffn_dim"), [("bf16", 128), ("q8_0", 128), ("q8_0", 100)])
-def test_the_smaller_dtypes_stay_near(serve, tmp_path, dtype, ffn_dim):
+@pytest.mark.parametrize(("dtype", "ffn_dim"), [("fp32", 128), ("bf16", 128), ("q8_0", 128), ("q8_0", 100)])
+def test_the_other_dtypes_stay_near(serve, tmp_path, dtype, ffn_dim):
     source = write_tiny_model(tmp_path / "source", intermediate_size=ffn_dim)
     expected = logits(reference_model(source))[-1].log_softmax(0)
     with serve(to_gguf(source, tmp_path, dtype=dtype)) as llama:
@@ -188,6 +188,16 @@ def test_the_template_has_the_runs_arguments(serve, tiny_model, tmp_path):
     file = to_gguf(source, tmp_path, overrides={"model.template_args": {"enable_thinking": False}})
     with serve(file) as llama:
         assert llama("/apply-template", messages=ASKED)["prompt"].endswith("<think>\n\n</think>\n\n")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_2"])
+def test_a_chat_gets_the_runs_system_prompt(serve, tiny_model, tmp_path, name):
+    source, system = shutil.copytree(tiny_model, tmp_path / "source"), "It's \\n \"%} é 🦙\r\n\tend"
+    shutil.copy(stock_template(name), source / "chat_template.jinja")
+    with serve(to_gguf(source, tmp_path, overrides={"data.system": system.replace("}", "}}")})) as llama:
+        chats = ASKED, *([{"role": "system", "content": text}, *ASKED] for text in (system, "Mine"))
+        plain, same, other = (llama("/apply-template", messages=chat)["prompt"] for chat in chats)
+    assert system in plain and plain == same and other == plain.replace(system, "Mine")
 
 
 @pytest.mark.parametrize("form", ["prepend", "replace", "always", "never"])

@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         choices=("hf", "gguf"),
-        default="hf",
-        help="hf: a Hugging Face folder or a PEFT adapter; gguf: one merged file for llama.cpp and Ollama",
+        help="hf: a Hugging Face folder or a PEFT adapter; gguf: one merged file for llama.cpp and Ollama. "
+        "Default: by the ending of PATH",
     )
     parser.add_argument("--merge", action="store_true", help="merge an adapter into its base")
     parser.add_argument("--best", action="store_true", help="the checkpoint with the lowest evaluation loss")
@@ -26,14 +26,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         type=lambda name: _DTYPES.get(name, name),
         choices=[*_DTYPES.values(), "q8_0"],
-        help="default: the source's for a model, as trained for an adapter, fp16 for gguf. q8_0 is for gguf",
+        help="default: the source's for a model, as trained for an adapter, fp16 for gguf; but fp32 where "
+        "that would erase most of the run's update. q8_0 is for gguf",
     )
     parser.add_argument("--replace", action="store_true", help="replace an earlier export at PATH")
     parser.epilog = "If the run's base has moved, give its new place with --model.source."
 
 
 def run(args: argparse.Namespace) -> int:
-    from torchft.pretrained.export import export, modelfile_path
+    from torchft.pretrained.destination import modelfile_path
+    from torchft.pretrained.export import export
 
     path = export(
         args.path,
@@ -46,6 +48,6 @@ def run(args: argparse.Namespace) -> int:
         replace=args.replace,
     )
     print(printable(f"Exported to {path}"))
-    if args.format == "gguf":
+    if path.is_file():
         print(printable(f"For Ollama: ollama create NAME -f {shlex.quote(str(modelfile_path(path)))}"))
     return exit_codes.FINISHED

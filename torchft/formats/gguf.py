@@ -41,6 +41,7 @@ _FAMILIES = {
 }
 _F32, _F16, _BF16, _Q8_0 = (GGMLQuantizationType[name] for name in ("F32", "F16", "BF16", "Q8_0"))
 _DTYPES = {
+    "fp32": (_F32, LlamaFileType.ALL_F32),
     "fp16": (_F16, LlamaFileType.MOSTLY_F16),
     "bf16": (_BF16, LlamaFileType.MOSTLY_BF16),
     "q8_0": (_Q8_0, LlamaFileType.MOSTLY_Q8_0),
@@ -54,7 +55,7 @@ _LARGEST = {_F16: torch.finfo(torch.float16).max, _Q8_0: 127 * torch.finfo(torch
 class GgufModel:
     """Refuses a model that llama.cpp would compute differently, before any weight is read."""
 
-    def __init__(self, model_type: str, args: ModelArgs, dtype: str) -> None:
+    def __init__(self, model_type: str, args: ModelArgs) -> None:
         if model_type not in _FAMILIES:
             raise ModelError(
                 f"model_type {model_type!r} cannot be written as GGUF; these can: {', '.join(_FAMILIES)}. "
@@ -65,9 +66,7 @@ class GgufModel:
             raise ModelError(
                 f"a {model_type} model with {option} cannot be written as GGUF: llama.cpp would ignore that"
             )
-        self._matrix_type, file_type = _DTYPES[dtype]
         writer = self.writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[self._family.architecture])
-        writer.add_file_type(file_type)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_vocab_size(args.vocab_size)
         # No window is written, so the context ends where one would start to slide.
@@ -96,14 +95,16 @@ class GgufModel:
             writer.add_residual_scale(args.residual_scale)
             writer.add_logit_scale(1 / args.logit_scale)
 
-    def write(self, file: Path, weights: Weights) -> None:
+    def write(self, file: Path, weights: Weights, dtype: str) -> None:
         """A tied head is absent from `weights`, and llama.cpp then uses the embedding."""
         args, writer = self._args, self.writer
+        matrix_type, file_type = _DTYPES[dtype]
+        writer.add_file_type(file_type)
         weights = experts_for_gguf(weights, args.n_experts)
         names = gguf.get_tensor_name_map(self._family.architecture, args.n_layers)
-        types = {name: self._type_of(shape) for name, shape in weights.shapes.items()}
+        types = {name: _type_of(shape, matrix_type) for name, shape in weights.shapes.items()}
         types |= {name: _F32 for name in types if name.endswith(".gate.weight")}  # routers
-        if self._matrix_type == _Q8_0 and (count := list(types.values()).count(_F16)):
+        if matrix_type == _Q8_0 and (count := list(types.values()).count(_F16)):
             logger.info(f"{count} tensors are fp16: q8_0 needs rows whose length divides by {_Q8_BLOCK}")
 
         tensors: list[Iterator[memoryview]] = []
@@ -128,11 +129,6 @@ class GgufModel:
                 stream.writelines(pieces)
             writer.write_padding(stream, stream.tell())
 
-    def _type_of(self, shape: Sequence[int]) -> GGMLQuantizationType:
-        if len(shape) == 1:
-            return _F32  # llama.cpp computes norms and biases in no other
-        return _F16 if self._matrix_type == _Q8_0 and shape[-1] % _Q8_BLOCK else self._matrix_type
-
     def _declare(self, name: str | None, shape: Sequence[int], kind: GGMLQuantizationType) -> None:
         assert name is not None
         size = gguf.quant_shape_to_byte_shape(shape, kind)
@@ -147,6 +143,12 @@ class GgufModel:
             if permuted:
                 values = values.unflatten(0, (-1, 2, step // 2)).transpose(1, 2).flatten(0, 2)
             yield _encode(name, values, kind)
+
+
+def _type_of(shape: Sequence[int], matrix_type: GGMLQuantizationType) -> GGMLQuantizationType:
+    if len(shape) == 1:
+        return _F32  # llama.cpp computes norms and biases in no other
+    return _F16 if matrix_type == _Q8_0 and shape[-1] % _Q8_BLOCK else matrix_type
 
 
 def _missing_option(family: _Family, args: ModelArgs) -> str | None:

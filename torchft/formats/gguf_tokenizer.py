@@ -54,10 +54,16 @@ _BYTE_TOKENS = {f"<0x{byte:02X}>" for byte in range(256)}
 
 
 def add_tokenizer(
-    writer: GGUFWriter, tokenizer: Tokenizer, rows: int, stop_ids: Sequence[int], chat_prompt: str | None
+    writer: GGUFWriter,
+    tokenizer: Tokenizer,
+    rows: int,
+    stop_ids: Sequence[int],
+    chat_prompt: str | None,
+    system: str,
 ) -> None:
-    """`rows` is the embedding's size. `chat_prompt` is any that the template renders, if there is one.
+    """Add the vocabulary, the special tokens and the chat templates. `rows` is the embedding's size.
 
+    `chat_prompt` is any that the template renders, if there is one. `system` is the default system prompt.
     llama.cpp adds BOS and spaces by one setting each, for plain text and chats alike. A chat's ids decide.
     """
     spec = json.loads(tokenizer.backend.to_str())
@@ -84,11 +90,23 @@ def add_tokenizer(
             del given[name]
     fixed = given | tokenizer.template_args
     opening = "{{ ' ' }}" if opening_space(tokenizer, chat_prompt) else ""
+    opening += _default_system(system) if system else ""
     writer.add_chat_template(
         [
             {"name": name, "template": opening + with_variables(text, fixed=fixed, defaults={})}
             for name, text in tokenizer.templates.items()
         ]
+    )
+
+
+def _default_system(text: str) -> str:
+    """Jinja that gives a chat this system turn unless it has one. llama.cpp and newer Ollamas run it."""
+    # Only the escapes that llama.cpp's Jinja has. Any other character stands for itself.
+    escaped = text.translate(str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"}))
+    return (
+        "{% if not messages or messages[0]['role'] != 'system' %}"
+        f"{{% set messages = [{{'role': 'system', 'content': '{escaped}'}}] + messages %}}"
+        "{% endif %}"
     )
 
 

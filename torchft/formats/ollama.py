@@ -1,4 +1,7 @@
-"""Ollama's Modelfile. Ollama runs Go templates, so one is derived from what the Jinja template renders."""
+"""Ollama's Modelfile, with a Go template that is derived from what the Jinja template renders.
+
+From version 0.30, Ollama runs the GGUF file's Jinja template instead if that knows of tools or thinking.
+"""
 
 import logging
 import re
@@ -47,20 +50,28 @@ class _Layout(NamedTuple):
         return opening + "".join(word + end for word, end in zip(_TURNS, ends, strict=False))
 
 
-def modelfile(gguf_name: str, render: Render | None, *, bos: str, system: str, stops: Sequence[str]) -> str:
-    """`render` is the chat template, if there is one. `bos` is what Ollama puts before a prompt itself."""
+def modelfile(
+    gguf_name: str, render: Render | None, *, bos: str, system: str, stops: Sequence[str], space: str = ""
+) -> str:
+    """The Modelfile for a GGUF file. `render` is the chat template, if there is one.
+
+    `bos` is what Ollama puts before a prompt itself, and `space` what it must be given there.
+    """
     lines = [f"FROM ./{gguf_name}"]
     if render is None:
         lines.append("TEMPLATE {{ .Prompt }}")
     elif layout := _find_layout(render):
         layout = layout._replace(
-            opening=layout.opening.removeprefix(bos), before_system=layout.before_system.removeprefix(bos)
+            opening=space + layout.opening.removeprefix(bos),
+            before_system=space + layout.before_system.removeprefix(bos),
         )
         # The system text is a string too: SYSTEM has no escapes, so a text could end it and give commands.
         strings = {name: _go_string(text) for name, text in (layout._asdict() | {"system": system}).items()}
         lines.append(f'TEMPLATE """{_TEMPLATE % strings}"""')
     else:
-        logger.warning("the chat template has no form for Ollama: add a TEMPLATE to the Modelfile")
+        logger.warning(
+            "the chat template has no form as a Go TEMPLATE: use Ollama 0.30 or later, which runs Jinja"
+        )
     # One that a Modelfile cannot quote still stops a reply, by its id in the GGUF file.
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
     lines.append("PARAMETER repeat_penalty 1")  # as in torchft, so that greedy replies agree

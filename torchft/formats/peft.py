@@ -219,8 +219,21 @@ def open_adapter(name: str) -> PeftAdapter:
     )
 
 
+def with_one_alpha(settings: AdapterConfig) -> AdapterConfig:
+    """The settings as an export has them: every layer is scaled by one alpha, divided by its own rank.
+
+    llama.cpp's converter reads lora_alpha and nothing else. So rsLoRA's scale goes into that, and whatever
+    still differs between layers goes into their B matrices.
+    """
+    alpha = settings.alpha * settings.rank**0.5 if settings.rslora else settings.alpha
+    return settings.model_copy(update={"alpha": alpha, "alpha_pattern": {}, "rslora": False})
+
+
 def peft_config(settings: AdapterConfig, source: ModelSource, names: Collection[str]) -> dict[str, Any]:
-    """The adapter_config.json for the tensors of these `names`. It holds few keys, so old PEFTs read it."""
+    """The adapter_config.json for the tensors of these `names`. It holds few keys, so old PEFTs read it.
+
+    `settings` are from `with_one_alpha`.
+    """
     layers = adapted_layers(settings, source.args)
     modules = [name for name in layers if not in_moe(name)]
     whole = [name.removesuffix(".weight") for name in names if name.endswith(".weight")]
@@ -235,15 +248,11 @@ def peft_config(settings: AdapterConfig, source: ModelSource, names: Collection[
         "rank_pattern": {
             re.escape(targets[n]): lora.rank for n, lora in layers.items() if lora.rank != settings.rank
         },
-        "alpha_pattern": {
-            re.escape(targets[n]): lora.alpha for n, lora in layers.items() if lora.alpha != settings.alpha
-        },
         "trainable_token_indices": {
             kind_of(matrix.removesuffix(".weight")): settings.train_tokens
             for matrix, rows in TOKEN_ROWS.items()
             if rows in names
         },
-        "use_rslora": settings.rslora,
         "use_dora": settings.dora,
         "ensure_weight_tying": source.args.tie_embeddings and "lm_head" in whole,
     }
@@ -254,6 +263,7 @@ def peft_config(settings: AdapterConfig, source: ModelSource, names: Collection[
         "revision": source.revision,
         "r": settings.rank,
         "lora_alpha": int(settings.alpha) if settings.alpha.is_integer() else settings.alpha,
+        "use_rslora": False,
         "lora_dropout": settings.dropout,
         "target_modules": modules,
         "modules_to_save": sorted(set(whole)) or None,

@@ -1,6 +1,7 @@
 """A PEFT adapter's tensors, in the model's names and shapes and back."""
 
 import logging
+import math
 from pathlib import Path
 
 import torch
@@ -16,11 +17,13 @@ from torchft.formats.peft import (
     PeftAdapter,
     peft_config,
     peft_names,
+    with_one_alpha,
 )
 from torchft.formats.source import ModelSource
 from torchft.formats.weight_files import SafetensorsFile, write_safetensors
 from torchft.formats.weights import InMemoryWeights, Weights, overlay, rename, tie
 from torchft.model.args import EMBEDDING, HEAD, TOKEN_ROWS, ModelArgs
+from torchft.model.targets import adapted_layers
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +61,8 @@ def write_peft_adapter(
     folder: Path, weights: Weights, settings: AdapterConfig, source: ModelSource, quantize: str | None = None
 ) -> None:
     """`quantize` is the form in which the base was held while the adapter trained."""
+    written = with_one_alpha(settings)
+    weights = rescaled(weights, settings, written, source.args)
     weights = overlay(weights, InMemoryWeights(_experts_to_peft(weights, source.args.n_experts)))
     names = {name: name for name in weights.shapes}
     if source.args.tie_embeddings and EMBEDDING in names:
@@ -65,7 +70,16 @@ def write_peft_adapter(
     tensors = rename(weights, {key: names[name] for name, key in peft_names(names, source).items()})
     metadata = {BASE_FORMAT_KEY: quantize} if quantize else None
     write_safetensors(folder / ADAPTER_WEIGHTS, tensors, list(tensors.shapes), metadata)
-    write_json(folder / ADAPTER_CONFIG, peft_config(settings, source, names))
+    write_json(folder / ADAPTER_CONFIG, peft_config(written, source, names))
+
+
+def rescaled(weights: Weights, before: AdapterConfig, after: AdapterConfig, args: ModelArgs) -> Weights:
+    """Change the B matrices, so that the adapter computes with `after` what it did with `before`."""
+    new_layers, changed = adapted_layers(after, args), {}
+    for layer, old in adapted_layers(before, args).items():
+        if not math.isclose(factor := old.scale / new_layers[layer].scale, 1):
+            changed[f"{layer}.lora_B"] = weights.read(f"{layer}.lora_B") * factor
+    return overlay(weights, InMemoryWeights(changed))
 
 
 def _experts_Bs(weights: Weights) -> dict[str, torch.Tensor]:

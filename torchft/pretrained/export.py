@@ -3,17 +3,15 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from torchft.errors import StorageError, UserError
+from torchft.errors import UserError
 from torchft.formats.families import config_from_args, text_config
-from torchft.formats.hub import PROCESSOR_FILES, read_json, write_json
+from torchft.formats.hub import PROCESSOR_FILES, write_json
 from torchft.formats.ollama import modelfile, sample_prompt
 from torchft.formats.peft_weights import write_peft_adapter
 from torchft.formats.weight_files import with_expert_layout, with_vision, write_hf_weights
@@ -21,67 +19,95 @@ from torchft.formats.weights import Weights, rename
 from torchft.model.args import EMBEDDING, HEAD, TOKEN_ROWS
 from torchft.model.targets import adapted_layers
 from torchft.precision import DTYPES
+from torchft.pretrained.destination import (
+    CARD,
+    check_destination,
+    check_gguf_destination,
+    staged_export,
+    staged_gguf,
+)
 from torchft.pretrained.loading import log_narrowing, main_dtype
 from torchft.pretrained.model_card import merge_advice, model_card
 from torchft.pretrained.replies import system_turns
+from torchft.pretrained.rounding import needs_fp32
 from torchft.pretrained.saved_model import Overrides, SavedModel, open_saved
 from torchft.pretrained.spec import ModelSpec
 from torchft.pretrained.transforms import CastWeights, MergedTokenRows, MergedWeights, ResizedWeights
-from torchft.run_dir import EXPORT_RECORD
 from torchft.tokenizer.chat_template import ChatTemplate
 from torchft.tokenizer.reply_spans import Render
 
 logger = logging.getLogger(__name__)
 
 # The dtypes of each format.
-_FORMATS = {"hf": tuple(DTYPES), "gguf": ("fp16", "bf16", "q8_0")}
-_PARTIAL = ".torchft-partial"
-# A folder does not load without one of these, so they are deleted first and moved in last.
-_ENTRY_FILES = ("config.json", "adapter_config.json")
+_FORMATS = {"hf": tuple(DTYPES), "gguf": (*DTYPES, "q8_0")}
+# Whoever gives a name with one of these expects a file of that kind, and no folder.
+_FILE_ENDINGS = (
+    ".gguf",
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".onnx",
+    ".zip",
+    ".tar",
+    ".gz",
+    ".tgz",
+)
 
 
 def export(
     path: str | os.PathLike[str],
     to: str | os.PathLike[str],
     *,
-    format: str = "hf",
+    format: str | None = None,
     merge: bool = False,
     best: bool = False,
     dtype: str | None = None,
     overrides: Overrides = None,
     replace: bool = False,
 ) -> Path:
-    """Write what `open_saved` finds at `path` into the folder `to`, or with `format="gguf"` the file `to`.
+    """Write what `open_saved` finds at `path` into the folder `to`, or as the file `to` if it ends in .gguf.
 
     In a folder an adapter stays an adapter unless `merge` is set. `dtype` is "fp32", "bf16" or "fp16"; by
     default a model has its source's, and an adapter the one it was trained in. A GGUF file is always merged,
-    and is "fp16" (the default), "bf16" or "q8_0". `replace` allows an earlier export at `to`.
+    is "fp16" by default, and may also be "q8_0". Either default becomes "fp32" where it would erase most of
+    the run's update. `replace` allows an earlier export at `to`.
     """
+    destination = Path(to).expanduser().resolve()
+    ending = destination.suffix.lower()
+    format = format or ("gguf" if ending == ".gguf" else "hf")
     if format not in _FORMATS:
         raise UserError(f"unknown format {format!r}: choose {', '.join(_FORMATS)}")
     if dtype is not None and dtype not in _FORMATS[format]:
         raise UserError(
             f"unknown dtype {dtype!r} for the format {format}: choose {', '.join(_FORMATS[format])}"
         )
-    destination = Path(to).expanduser().resolve()
     if format == "gguf":
-        _check_gguf_destination(destination, replace=replace)
-        saved = open_saved(path, overrides=overrides, best=best)
-        with _staged_file(modelfile_path(destination)) as text, _staged_file(destination) as file:
-            text.write_text(_modelfile(destination.name, saved.spec), encoding="utf-8")
-            _write_gguf(file, saved, dtype or "fp16")
-            _check_gguf_destination(destination, replace=replace)  # again, since writing may take minutes
+        if find_spec("gguf") is None:
+            raise UserError("a GGUF file needs the gguf package: pip install 'torchft-trainer[gguf]'")
+        check_gguf_destination(destination, replace=replace)
+        _export_gguf(open_saved(path, overrides=overrides, best=best), destination, dtype, replace=replace)
         return destination
-    if destination.suffix == ".gguf":
-        logger.warning(f"{destination} will be a folder: for a GGUF file, give --format gguf")
+    if ending in _FILE_ENDINGS:
+        raise UserError(
+            f"{destination.name} is the name of a file, and this export is a folder: leave out {ending}. "
+            "For one file, end the name in .gguf and give no other format"
+        )
     check_destination(destination, replace=replace)
     export_folder(open_saved(path, overrides=overrides, best=best), destination, merge=merge, dtype=dtype)
     return destination
 
 
 def export_folder(
-    saved: SavedModel, destination: Path, *, merge: bool = False, dtype: str | None = None
+    saved: SavedModel,
+    destination: Path,
+    *,
+    merge: bool = False,
+    dtype: str | None = None,
+    last_step: int | None = None,
 ) -> None:
+    """Write a Hugging Face folder or a PEFT adapter. If it is a run's result, `last_step` is the run's."""
     spec, target = saved.spec, DTYPES[dtype] if dtype else None
     if any(place and place.folder.resolve() == destination for place in (spec.source, spec.adapter)):
         raise UserError(
@@ -90,18 +116,17 @@ def export_folder(
 
     as_adapter = spec.config.adapter is not None and not merge
     _log_step(saved)
-    with staged_export(destination, saved.checkpoint.step if saved.checkpoint else None) as folder:
+    with staged_export(
+        destination, last_step or (saved.checkpoint.step if saved.checkpoint else None)
+    ) as folder:
         if as_adapter:
             _write_adapter(folder, saved, target)
         else:
             _write_model(folder, saved, target)
-        spec.tokenizer.save(folder, _own_end_of_turn(spec))
-        (folder / "README.md").write_text(model_card(saved, as_adapter=as_adapter), encoding="utf-8")
-
-
-def modelfile_path(gguf_file: Path) -> Path:
-    """Named after the GGUF file, so that several can share a folder."""
-    return gguf_file.with_suffix(".Modelfile")
+        spec.tokenizer.save(
+            folder, _own_end_of_turn(spec), model_type=None if as_adapter else spec.source.family
+        )
+        (folder / CARD).write_text(model_card(saved, as_adapter=as_adapter), encoding="utf-8")
 
 
 def _log_step(saved: SavedModel) -> None:
@@ -118,27 +143,36 @@ def _merged(saved: SavedModel) -> Weights:
     return MergedWeights(weights, layers, quantized=config.model.quantize is not None)
 
 
-def _write_gguf(file: Path, saved: SavedModel, dtype: str) -> None:
+def _export_gguf(saved: SavedModel, destination: Path, dtype: str | None, *, replace: bool) -> None:
     from torchft.formats.gguf import GgufModel  # these import the optional package
-    from torchft.formats.gguf_tokenizer import add_tokenizer
+    from torchft.formats.gguf_tokenizer import add_tokenizer, opening_space
 
-    spec = saved.spec
-    model = GgufModel(spec.source.family, spec.args, dtype)
-    render = _renderer(spec)
-    prompt = sample_prompt(render) if render else None
-    add_tokenizer(model.writer, spec.tokenizer, spec.args.vocab_size, spec.stop_ids, prompt)
-    _log_step(saved)
-    model.write(file, _merged(saved))
-
-
-def _modelfile(gguf_name: str, spec: ModelSpec) -> str:
-    return modelfile(
-        gguf_name,
-        _renderer(spec),
+    spec, render = saved.spec, _renderer(saved.spec)
+    model = GgufModel(spec.source.family, spec.args)
+    prompt, system = sample_prompt(render) if render else None, _system_prompt(spec)
+    add_tokenizer(model.writer, spec.tokenizer, spec.args.vocab_size, spec.stop_ids, prompt, system)
+    text = modelfile(
+        destination.name,
+        render,
         bos=spec.tokenizer.decode(spec.tokenizer.start_ids),
-        system="".join(turn["content"] for turn in system_turns(spec.config.data, None)),
+        system=system,
         stops=[spec.tokenizer.decode([id_]) for id_ in spec.stop_ids],
+        space=opening_space(spec.tokenizer, prompt),
     )
+    _log_step(saved)
+    weights = _merged(saved)
+    if dtype is None:
+        dtype = "fp32" if needs_fp32(saved, weights, dict.fromkeys(weights.shapes, torch.float16)) else "fp16"
+    with staged_gguf(destination, text, replace=replace) as file:
+        model.write(file, weights, dtype)
+
+
+def _system_prompt(spec: ModelSpec) -> str:
+    """The text that a served chat gets if it has no system turn, as in training. It may be empty."""
+    turns = system_turns(spec.config.data, None)
+    if turns:
+        spec.chat.encode_prompt([*turns, {"role": "user", "content": "Hi"}])  # refuses to drop it
+    return "".join(turn["content"] for turn in turns)
 
 
 def _renderer(spec: ModelSpec) -> Render | None:
@@ -149,6 +183,8 @@ def _renderer(spec: ModelSpec) -> Render | None:
 
 def _write_model(folder: Path, saved: SavedModel, dtype: torch.dtype | None) -> None:
     spec, weights = saved.spec, _merged(saved)
+    if dtype is None and needs_fp32(saved, weights, saved.source_dtypes):
+        dtype = torch.float32
     weights = _cast(weights, dict.fromkeys(weights.shapes, dtype) if dtype else dict(saved.source_dtypes))
     name, source = str(main_dtype(weights)).removeprefix("torch."), spec.source
     described = text_config(source.config)
@@ -215,88 +251,3 @@ def _write_generation_config(folder: Path, spec: ModelSpec) -> None:
     stale = ("_from_model_config", "transformers_version")
     kept = {key: value for key, value in spec.source.generation.items() if key not in stale}
     write_json(folder / "generation_config.json", kept | _token_ids(spec))
-
-
-def _check_gguf_destination(file: Path, *, replace: bool) -> None:
-    if find_spec("gguf") is None:
-        raise UserError("--format gguf needs the gguf package: pip install 'torchft-trainer[gguf]'")
-    if file.suffix != ".gguf" or not file.name.isprintable():
-        raise UserError(f"{file.name!r} is no name for a GGUF file: give a printable one that ends in .gguf")
-    for target in file, modelfile_path(file):
-        if target.is_dir():
-            raise UserError(f"{target} is a folder: give another name")
-        if target.exists() and not replace:
-            raise UserError(f"{target} exists: give another name, or --replace to replace it")
-
-
-@contextmanager
-def _staged_file(file: Path) -> Iterator[Path]:
-    """Yield a name to write under. That file becomes `file` if the block succeeds."""
-    partial = file.with_name(f".{file.name}{_PARTIAL}")
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        with partial.open("rb") as written:
-            os.fsync(written.fileno())
-        partial.replace(file)
-    except OSError as error:
-        raise StorageError.writing(file, error) from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-
-
-def check_destination(folder: Path, *, replace: bool) -> None:
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise UserError(f"{folder} is a file: give a new or empty folder")
-    if not replace and any(file.name != _PARTIAL for file in folder.iterdir()):
-        raise UserError(f"{folder} is not empty: give a new folder, or --replace to replace an export in it")
-    _refuse_overwriting(folder, set(_ENTRY_FILES))
-
-
-@contextmanager
-def staged_export(folder: Path, step: int | None = None) -> Iterator[Path]:
-    """Yield an empty folder whose files become `folder`'s if the block succeeds."""
-    # An existing folder may be a mount point or a shell's working directory, so it is never renamed.
-    exists = folder.exists()
-    partial = folder / _PARTIAL if exists else folder.with_name(f".{folder.name}{_PARTIAL}")
-    try:
-        shutil.rmtree(partial, ignore_errors=True)  # left by an export that was killed
-        partial.mkdir(parents=True)
-        yield partial
-        names = {file.name for file in partial.iterdir()}
-        write_json(partial / EXPORT_RECORD, {"files": sorted(names), "step": step})
-        for file in partial.iterdir():
-            with file.open("rb") as written:
-                os.fsync(written.fileno())
-        if exists:
-            _move_in(partial, folder, names)
-        else:
-            partial.rename(folder)
-    except OSError as error:
-        raise StorageError.writing(folder, error) from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def _move_in(partial: Path, folder: Path, names: set[str]) -> None:
-    _refuse_overwriting(folder, names)
-    for name in sorted(_exported(folder), key=lambda name: name not in _ENTRY_FILES):
-        (folder / name).unlink()
-    for name in [EXPORT_RECORD, *sorted(names, key=lambda name: name in _ENTRY_FILES)]:
-        (partial / name).replace(folder / name)
-
-
-def _exported(folder: Path) -> set[str]:
-    listed = read_json(folder / EXPORT_RECORD).get("files", []) if (folder / EXPORT_RECORD).exists() else []
-    return {file.name for file in folder.iterdir() if file.name in listed}
-
-
-def _refuse_overwriting(folder: Path, names: set[str]) -> None:
-    if theirs := sorted(name for name in names - _exported(folder) if (folder / name).exists()):
-        raise UserError(
-            f"{folder} holds {', '.join(theirs)}, which no export wrote. "
-            "Move that away, or export to another folder"
-        )

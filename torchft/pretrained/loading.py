@@ -13,7 +13,7 @@ from torchft.checkpoint.reader import TensorReader
 from torchft.checkpoint.store import Checkpoint
 from torchft.checkpoint.tensor_index import verify_parts
 from torchft.formats.peft import PeftAdapter
-from torchft.formats.peft_weights import open_peft_weights
+from torchft.formats.peft_weights import open_peft_weights, rescaled
 from torchft.formats.weight_files import MetaWeights, open_hf_weights
 from torchft.formats.weights import Weights, check_weights, overlay, row_slices, tie
 from torchft.model import nf4
@@ -53,7 +53,7 @@ def open_base(spec: ModelSpec) -> Weights:
 
 
 def open_adapter_weights(adapter: PeftAdapter, spec: ModelSpec) -> Weights:
-    """A PEFT adapter's weights, checked against the base's config."""
+    """A PEFT adapter's weights, checked against the base's config, for the scales that `spec` has."""
     args = spec.source.args
     weights = open_peft_weights(adapter, args)
     expected = trainable_shapes(
@@ -64,7 +64,8 @@ def open_adapter_weights(adapter: PeftAdapter, spec: ModelSpec) -> Weights:
         name: shape for name, shape in expected.items() if name in weights.shapes or "norm" not in name
     }
     check_weights(weights, expected, f"the adapter {adapter.name} does not fit {spec.source.name}")
-    return weights
+    assert spec.config.adapter
+    return rescaled(weights, adapter.settings(args), spec.config.adapter, args)
 
 
 def main_dtype(weights: Weights) -> torch.dtype:

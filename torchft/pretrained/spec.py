@@ -9,7 +9,7 @@ from pathlib import Path
 from torchft.config import AdapterConfig, Config, ModelConfig
 from torchft.errors import ConfigError, ModelError
 from torchft.formats.hub import locate, read_json
-from torchft.formats.peft import ADAPTER_CONFIG, PeftAdapter, open_adapter
+from torchft.formats.peft import ADAPTER_CONFIG, PeftAdapter, open_adapter, with_one_alpha
 from torchft.formats.source import ModelSource, open_source
 from torchft.model.args import ModelArgs
 from torchft.model.targets import adapted_layers
@@ -120,6 +120,10 @@ def _continued_settings(given: AdapterConfig, adapter: PeftAdapter, args: ModelA
     LoRA may grow.
     """
     saved = adapter.settings(args)
+    # The config that trained an export still fits it, although the export spells its scales otherwise.
+    as_trained = saved.model_copy(update=given.model_dump(include={"alpha", "alpha_pattern", "rslora"}))
+    if (given.rslora or given.alpha_pattern) and with_one_alpha(as_trained) == saved:
+        saved = as_trained
     settings = saved.model_copy(update=given.model_dump(exclude_unset=True))
     trained: set[str] = set(settings.also_train)
     if args.tie_embeddings and trained & {"embed_tokens", "lm_head"}:

@@ -88,8 +88,13 @@ class Tokenizer:
         facts = json.dumps([self.templates, self.template_tokens, self.template_args, self.user_tokens])
         return hashlib.sha256((facts + self.backend.to_str()).encode()).hexdigest()
 
-    def save(self, folder: str | os.PathLike[str], eos_token: str | None = None) -> None:
-        """Write the source's Hugging Face files and settings, as training left them."""
+    def save(
+        self, folder: str | os.PathLike[str], eos_token: str | None = None, *, model_type: str | None = None
+    ) -> None:
+        """Write the source's Hugging Face files and settings, as training left them.
+
+        `model_type` is that of the folder's config.json, if it has one.
+        """
         folder = Path(folder)
         tokens = self.template_tokens | ({"eos_token": eos_token} if eos_token else {})
         replaced = {name: text for name, text in self.template_tokens.items() if tokens[name] != text}
@@ -98,6 +103,10 @@ class Tokenizer:
             for name, template in self.templates.items()
         }
         settings = self._saved_settings(tokens, templates)
+        if model_type == "phi3" and not getattr(self.backend.model, "byte_fallback", False):
+            # By this name alone llama.cpp's converter knows Phi-4's vocabulary. For this model type,
+            # transformers follows tokenizer.json all the same. The class's default tokens are kept out.
+            settings = dict.fromkeys(_NAMED_TOKENS) | settings | {"tokenizer_class": "GPT2Tokenizer"}
         files = {"tokenizer.json": self.backend.to_str(), "tokenizer_config.json": _as_json(settings)}
 
         # These repeat settings for other readers, so they are written anew where the source has them.

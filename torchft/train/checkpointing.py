@@ -47,6 +47,8 @@ class Checkpointer:
                 timeout = config.parallel.timeout_seconds
                 self._mirror = Mirror(self._config.mirror, self._directory, self._config.keep, timeout)
                 stack.push(self._close_mirror)
+        exports_best = config.eval.patience is not None and config.export.final
+        self._keeps_best = self._config.on_best is None or (exports_best and not self._config.on_best)
         self._weights_part = "adapter" if config.adapter else "model"
         self.progress = Progress()
         self._states: dict[str, Stateful] = {"progress": self.progress}
@@ -208,7 +210,7 @@ class Checkpointer:
 
     def keep_if_best(self) -> None:
         """For a step that is not saved whole."""
-        if self._config.on_best is None and self.progress.is_best:
+        if self._keeps_best and self.progress.is_best:
             weights = (self._weights_part, "buffers", "objective_parameters")
             parts = [part for part in self._states if part in weights]
             parts += ["objective"] * isinstance(self._states.get("objective"), _ObjectiveState)

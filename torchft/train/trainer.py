@@ -23,7 +23,8 @@ from torchft.model.transformer import Llama
 from torchft.objectives.objective import Objective
 from torchft.optim.registry import OptimizerFactory
 from torchft.optim.schedule import lr_factor
-from torchft.pretrained.export import check_destination, export_folder
+from torchft.pretrained.destination import check_destination
+from torchft.pretrained.export import export_folder
 from torchft.pretrained.replies import Options, Prompts, read_prompts
 from torchft.pretrained.saved_model import open_saved
 from torchft.pretrained.transforms import WatchedWeights
@@ -326,6 +327,11 @@ class Trainer:
         return self._run.progress.evals_without_gain >= (self.config.eval.patience or math.inf)
 
     @property
+    def ended_early(self) -> bool:
+        """Whether eval.patience has ended the run before its last step. Its export is then the best step."""
+        return self._is_out_of_patience and self.step < self.total_steps
+
+    @property
     def _is_at_end(self) -> bool:
         return self.step == self.total_steps or self._is_out_of_patience
 
@@ -403,10 +409,11 @@ class Trainer:
         self.state = state
         self._notify("on_end")
         logger.info("%s at step %d of %d", state, self.step, self.total_steps)
-        if finished and self.step < self.total_steps:
+        if finished and self.ended_early:
             logger.info(
                 f"eval_{self.config.eval.best} has not improved in {run.progress.evals_without_gain} "
-                "evaluations. For the best step, give --best to export, eval or generate"
+                "evaluations, so the best step is the result. To take it from the run, give --best to "
+                "export, eval or generate"
             )
 
     def _export(self) -> bool:
@@ -421,9 +428,10 @@ class Trainer:
         with run.world.ranks.slow_phase(), suppress(Interrupted):
             if self.rank == 0:
                 check_destination(folder := run.directory.export.resolve(), replace=True)
-                saved = open_saved(run.directory.path)
+                saved = open_saved(run.directory.path, best=self.ended_early)
                 assert saved.trained
-                export_folder(replace(saved, trained=WatchedWeights(saved.trained, check_stop)), folder)
+                watched = replace(saved, trained=WatchedWeights(saved.trained, check_stop))
+                export_folder(watched, folder, last_step=self.step)
                 done = True
         return self._any_rank(done)
 

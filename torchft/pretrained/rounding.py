@@ -1,0 +1,57 @@
+"""Finds out whether an export's dtype would round away what a run has learned.
+
+bf16 has 8 bits of precision. A weight that started as a bf16 value, and has moved by less than half of the
+way to the next one, is rounded back to where it started.
+"""
+
+import logging
+from collections.abc import Mapping
+
+import torch
+
+from torchft.errors import ModelError
+from torchft.formats.weights import Weights, row_slices
+from torchft.precision import resolve_policy
+from torchft.pretrained.saved_model import SavedModel
+from torchft.pretrained.transforms import ResizedWeights
+
+logger = logging.getLogger(__name__)
+
+
+def needs_fp32(saved: SavedModel, weights: Weights, dtypes: Mapping[str, torch.dtype]) -> bool:
+    """Whether the run computed in a wider dtype than `dtypes`, and those would erase most of its update.
+
+    `weights` are the run's, with any adapter merged in. A run that computed in `dtypes` was rounded already.
+    """
+    if saved.metadata is None:
+        return False
+    computed = torch.finfo(resolve_policy(saved.metadata.config.precision, "cpu").compute)
+    narrower = {name: dtypes[name] for name in weights.shapes if torch.finfo(dtypes[name]).eps > computed.eps}
+    if not any(_is_rounded(weights, name, dtype) for name, dtype in narrower.items()):
+        return False
+    try:
+        base = ResizedWeights(saved.base, saved.spec.args.vocab_size)
+    except ModelError:
+        logger.info("exporting in fp32: without the base's weights, it is unknown what rounding would erase")
+        return True
+    share = _share_kept(weights, base, narrower)
+    if share < 0.5:
+        logger.info(f"exporting in fp32, since rounding would erase {1 - share:.0%} of the run's update")
+    return share < 0.5
+
+
+def _is_rounded(weights: Weights, name: str, dtype: torch.dtype) -> bool:
+    pieces = (weights.read(name, rows) for rows in row_slices(weights.shapes[name]))
+    return any(not torch.equal(values.to(dtype).to(values.dtype), values) for values in pieces)
+
+
+def _share_kept(weights: Weights, base: Weights, dtypes: Mapping[str, torch.dtype]) -> float:
+    """How far the rounded weights go along the update from `base` to `weights`: 1 is all the way."""
+    kept = whole = 0.0
+    for name, dtype in dtypes.items():
+        for rows in row_slices(weights.shapes[name]):
+            end, start = weights.read(name, rows), base.read(name, rows)
+            update, rounded = end.float() - start.float(), end.to(dtype).float() - start.to(dtype).float()
+            kept += (rounded * update).sum(dtype=torch.float64).item()
+            whole += update.square().sum(dtype=torch.float64).item()
+    return kept / whole if whole else 1.0
