@@ -112,6 +112,7 @@ def _has_own_tokenizer(adapter: PeftAdapter, config: Config) -> bool:
     """Where it has only a copy of the base's, the run need not depend on the adapter's folder."""
     if not has_tokenizer(adapter.folder):
         return False
+    config = config.replace({"model.template_args": None})  # only one of the two templates need read them
     theirs = load_tokenizer(adapter.folder, config.model)
     ours = open_spec(config.replace({"adapter": None, "model.quantize": None})).tokenizer
     if set(theirs.user_tokens) - set(ours.user_tokens):
