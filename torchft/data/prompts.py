@@ -41,8 +41,6 @@ class PromptReader:
     def __init__(
         self, config: DataConfig, tokenizer: Tokenizer, chat: Chat, *, form: Form, context: int = sys.maxsize
     ) -> None:
-        if config.special_tokens == "text":  # which a ModelSpec's chat does not tell from "auto"
-            chat = Chat(tokenizer, config.template_date, "text")
         self._tokenizer, self._chat, self._context = tokenizer, chat, context
         words = chat.template_words if tokenizer.templates else None
         if config.prompt and not config.completion:

@@ -29,9 +29,7 @@ class ModelSpec:
 
     @cached_property
     def chat(self) -> Chat:
-        return Chat(
-            self.tokenizer, self.config.data.template_date, parse=self.config.data.special_tokens == "parse"
-        )
+        return Chat(self.tokenizer, self.config.data.template_date, self.config.data.special_tokens)
 
     @cached_property
     def stop_ids(self) -> list[int]:

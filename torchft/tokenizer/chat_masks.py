@@ -42,13 +42,11 @@ class Encoded(NamedTuple):
 
 
 class Chat:
-    """Renders and tokenizes records. `special_tokens` is data.special_tokens, or "parse" if `parse`."""
+    """Renders and tokenizes records. `special_tokens` is data.special_tokens."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, date: str | None, special_tokens: str = "auto", *, parse: bool = False
-    ) -> None:
-        self._tokenizer, self._special_tokens = tokenizer, "parse" if parse else special_tokens
-        self._parse = self._special_tokens == "parse"
+    def __init__(self, tokenizer: Tokenizer, date: str | None, special_tokens: str = "auto") -> None:
+        self._tokenizer, self._special_tokens = tokenizer, special_tokens
+        self._parse = special_tokens == "parse"
         self._templates = {
             name: ChatTemplate(source, tokenizer.template_tokens | tokenizer.template_args, date)
             for name, source in tokenizer.templates.items()
