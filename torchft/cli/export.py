@@ -21,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Default: by the ending of PATH",
     )
     parser.add_argument("--merge", action="store_true", help="merge an adapter into its base")
-    parser.add_argument("--best", action="store_true", help="the checkpoint with the lowest evaluation loss")
+    parser.add_argument(
+        "--best", action="store_true", help="the run's best step by eval.best, not its newest"
+    )
     parser.add_argument(
         "--dtype",
         type=lambda name: _DTYPES.get(name, name),
