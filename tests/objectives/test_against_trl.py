@@ -39,9 +39,7 @@ def train_ours(tmp_path, source, records, overrides, **options):
     gradients = data.Gradients()
     with Trainer(config, train_data=records, optimizer=gradients, **options) as trainer:
         gradients.model = trainer.model
-        start = {
-            name: x.full_tensor().clone() for name, x in trainer.model.named_parameters() if x.requires_grad
-        }
+        start = {name: data.whole(x) for name, x in trainer.model.named_parameters() if x.requires_grad}
         return list(trainer.steps()), gradients.updates, start
 
 

@@ -3,6 +3,7 @@
 import zlib
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from tests.support.models import write_tiny_model
 from tests.support.runs import tiny_config
@@ -45,6 +46,11 @@ def small_config(run_dir, source, overrides):
     return tiny_config(run_dir, source, {"train.global_batch_size": 3, "train.steps": 3} | overrides)
 
 
+def whole(tensor):
+    """A copy of a weight or a gradient. An adapter on one shard is no DTensor."""
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+
 class Gradients:
     """An optimizer's factory: SGD that keeps each update's gradients by name, once `model` is set."""
 
@@ -58,4 +64,4 @@ class Gradients:
 
     def _read(self):
         weights = self.model.named_parameters()
-        return {name: x.grad.full_tensor().clone() for name, x in weights if x.grad is not None}
+        return {name: whole(x.grad) for name, x in weights if x.grad is not None}
