@@ -14,7 +14,7 @@ from torchft import CheckpointError, Config, ConfigError, Trainer, export, load_
 pytestmark = pytest.mark.slow
 
 WITH_ADDED = torch.cat([TOKENS, torch.arange(256, 260)])
-RECORDS = data.CHATS
+RECORDS = [*data.CHATS, {"prompt": "Say <|endoftext|>", "completion": "No."}]
 
 
 @pytest.fixture(scope="module")

@@ -30,6 +30,7 @@ _MARKER = re.compile(r"<\|\w+\|>")
 _TOKEN_FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 # Settings that name the source's own code, folder or files.
 _LOCAL_SETTING = re.compile(r"auto_map|_?name_or_path|.*_file|fast_tokenizer_files")
+_USER_TOKENS = "torchft_add_tokens"  # the setting in which an export names its run's model.add_tokens
 
 
 class Tokenizer:
@@ -44,7 +45,9 @@ class Tokenizer:
     ) -> None:
         self.backend, self.file = backend, file
         self.templates = templates  # by name
-        self.template_args, self.user_tokens = model.template_args, model.add_tokens
+        self.template_args = model.template_args
+        # These are read as tokens in the data. An export keeps those of the run that wrote it.
+        self.user_tokens = list(dict.fromkeys([*settings.get(_USER_TOKENS, []), *model.add_tokens]))
         self.added_ids = added_ids  # of those in model.add_tokens that the vocabulary lacked
         self.named_tokens: dict[str, str] = {
             name: _spelling(settings[name]) for name in _NAMED_TOKENS if settings.get(name)
@@ -152,6 +155,8 @@ class Tokenizer:
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
         }
+        if self.user_tokens:
+            kept[_USER_TOKENS] = self.user_tokens
         generic = {"tokenizer_class": "PreTrainedTokenizerFast", "added_tokens_decoder": added}
         return defaults | kept | tokens | generic
 
