@@ -26,6 +26,10 @@ class RunDirectory:
     """Only rank 0 locks it and writes to it through this class."""
 
     def __init__(self, path: str) -> None:
+        if "://" in path:  # it would become a local folder, with any password in its name
+            raise ConfigError(
+                f"run.dir {path} is a URL: give a local folder, and the URL in checkpoint.mirror"
+            )
         self.path = Path(path)
         self.checkpoints = self.path / "checkpoints"
         self.export = self.path / "export"

@@ -41,6 +41,14 @@ def test_a_url_in_a_key_is_refused_without_its_password(capsys, key):
     assert "127.0.0.1/a" in said and "SECRET" not in said
 
 
+@pytest.mark.parametrize("flag", ["--run.dir", "--data.cache_dir", "--to"])
+def test_a_url_does_not_become_a_folder(tiny_model, tmp_path, monkeypatch, capsys, flag):
+    monkeypatch.chdir(tmp_path)
+    command = ["export", str(tiny_model)] if flag == "--to" else ["train", "--config", "debug.toml"]
+    assert main([*command, flag, "s3://key:SECRET@bucket/a"]) == 2
+    assert "s3://bucket/a is a URL" in capsys.readouterr().err and not list(tmp_path.glob("s3*"))
+
+
 @pytest.fixture
 def open_folder():
     """A folder that every user can enter, which pytest's own are not."""

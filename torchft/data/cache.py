@@ -24,7 +24,7 @@ from torchft.data.labels import ASK_ABOUT_LABEL, labels_may_be_classes
 from torchft.data.prefixes import TOKEN, sort_sequences
 from torchft.data.records import BLANK, FILLED
 from torchft.data.workers import Workers, worker_count
-from torchft.errors import DataError, StorageError
+from torchft.errors import ConfigError, DataError, StorageError
 from torchft.file_lock import file_lock
 from torchft.metrics.progress_bar import show_progress
 from torchft.permissions import OWNER_ONLY_FOLDER, is_public
@@ -166,7 +166,10 @@ class TokenCache:
 
 
 def cache_root(cache_dir: str | None) -> Path:
-    return Path(cache_dir or os.environ.get("TORCHFT_CACHE") or "~/.cache/torchft").expanduser()
+    root = cache_dir or os.environ.get("TORCHFT_CACHE") or "~/.cache/torchft"
+    if "://" in root:
+        raise ConfigError(f"the cache {root} is a URL: give a local folder in data.cache_dir")
+    return Path(root).expanduser()
 
 
 def _folder_for(facts: object, cache_dir: str | None) -> Path:

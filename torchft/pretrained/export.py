@@ -74,6 +74,8 @@ def export(
     is "fp16" by default, and may also be "q8_0". Either default becomes "fp32" where it would erase most of
     the run's update. `replace` allows an earlier export at `to`.
     """
+    if "://" in os.fspath(to):
+        raise UserError(f"{to} is a URL: export to a local place, and upload that")
     destination = Path(to).expanduser().resolve()
     ending = destination.suffix.lower()
     format = format or ("gguf" if ending == ".gguf" else "hf")
