@@ -3,8 +3,10 @@
 The interpreter lacks some of what those kernels use, and is slow at the rest. This file makes up for both.
 """
 
+import inspect
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -96,9 +98,14 @@ def _with_large_blocks(kernel: Any, arguments: tuple) -> triton.Config:
     else:  # the kernel fixes its own, from the size that it was compiled for
         reduced = max(reduced, kernel.size_hints.get("r0_", 1))
     rows = min(triton.next_power_of_2(sizes["xnumel"]), max(1, _MOST_ELEMENTS // reduced))
-    if rows > _MOST_UNMASKED:
+    if rows > _MOST_UNMASKED and not _masks_rows(kernel.fn.fn):
         rows = max(_MOST_UNMASKED, math.gcd(rows, sizes["xnumel"]))
     return triton.Config(blocks | {"XBLOCK": max(1, rows)})
+
+
+@cache
+def _masks_rows(function: Callable) -> bool:
+    return "xmask = xindex < xnumel" in inspect.getsource(function)
 
 
 def _patch_language_once() -> None:

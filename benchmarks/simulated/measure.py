@@ -67,7 +67,8 @@ def make_config(part, folder):
     # Before Ampere a run computes in fp16, and would read all of a bf16 file to see that it fits.
     dtype = "BF16" if torch.cuda.get_device_capability() >= (8, 0) else "F16"
     model = inputs.write_model(folder / "model", inputs.SHAPES[config.model.source], dtype)
-    return config.replace({"model.source": str(model)})
+    # The debug model's chat template reads no arguments.
+    return config.replace({"model.source": str(model), "model.template_args": {}})
 
 
 def token_records(part, config):
