@@ -9,6 +9,7 @@ import threading
 import traceback
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import fsspec
@@ -84,11 +85,20 @@ class Saver:
         wait_for(lambda: not (self.mirror._pending or self.mirror._sending))
 
 
+def restore(mirror, local):
+    try:
+        mirror.fetch(local, has_saved=local is not None)
+    except Exception:
+        mirror.abandon()
+        raise
+    mirror.install()
+
+
 @contextmanager
 def saving(run, remote, keep=2, timeout=60):
     saver = Saver(run, remote, keep, timeout)
     with saver.manager:
-        saver.mirror.restore(saver.manager.latest())
+        restore(saver.mirror, saver.manager.latest())
         saver.mirror.upload()
         try:
             yield saver
@@ -106,7 +116,7 @@ def restored(run, remote):
     """The checkpoints that an empty disk gets."""
     shutil.rmtree(run, ignore_errors=True)
     run.mkdir()
-    Mirror(f"file://{remote}", RunDirectory(str(run)), 2, 60).restore(None)
+    restore(Mirror(f"file://{remote}", RunDirectory(str(run)), 2, 60), None)
     return checkpoints(run)
 
 
@@ -386,7 +396,7 @@ def test_a_start_does_not_wait_for_ever(run, remote, hangs_at):
     save_steps(run, remote, 1)
     shutil.rmtree(run)
     with hanging(lambda operation, _: operation == hangs_at), pytest.raises(StorageError, match="no answer"):
-        Saver(run, remote, 2, timeout=0.2).mirror.restore(None)
+        restore(Saver(run, remote, 2, timeout=0.2).mirror, None)
 
 
 def test_a_download_is_tried_again(run, remote, monkeypatch, caplog):
@@ -464,10 +474,10 @@ def test_a_failed_last_upload_is_said_and_made_good_and_no_password_is_shown(run
     command = ["train", "--config=debug.toml", f"--run.dir={run}", "--train.steps=2", "--data.eval=none"]
     command.append(f"--checkpoint.mirror=faulty://me:{PASSWORD}@{remote}")
     FaultyStore.hook = lambda operation, path: operation == "put" and "/export/" in path and fail("", path)
-    assert main(command) == 0
+    assert main(command) == 1
     output = "".join(capfd.readouterr())
-    assert f"warning: the last upload to faulty://{remote} FAILED: no route" in output
-    assert status(run)["state"] == "finished" != status(remote)["state"]
+    assert f"error: the last upload to faulty://{remote} FAILED: no route" in output
+    assert status(run)["state"] == "failed" and status(remote)["state"] != "finished"
 
     FaultyStore.hook = None
     assert main(command) == 0
@@ -475,6 +485,138 @@ def test_a_failed_last_upload_is_said_and_made_good_and_no_password_is_shown(run
     assert PASSWORD not in output + "".join(capfd.readouterr())
     assert [name for name, content in contents(run).items() if PASSWORD.encode() in content] == []
     assert f'mirror = "faulty://{remote}"' in (run / "config.toml").read_text()
+
+
+@pytest.mark.slow
+def test_the_status_is_finished_only_once_the_mirror_is_whole_and_failed_if_it_breaks(run, remote):
+    config = mirrored_config(run, f"faulty://{remote}", {"train.steps": 1, "export.final": True})
+    states = set()
+    FaultyStore.hook = lambda operation, path: (
+        operation == "put" and "status.json" not in path and states.add(status(run)["state"])
+    )
+    train(config)
+    assert states == {"running"} and status(remote)["state"] == "finished"
+    FaultyStore.hook = fail
+    with pytest.raises(StorageError, match="FAILED"):
+        train(config)
+    assert status(run)["state"] == "failed"
+    FaultyStore.hook = None
+    assert train(config) == [] and contents(remote) == contents(run) and status(run)["state"] == "finished"
+
+
+@pytest.mark.parametrize("while_running", [False, True])
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: file.write_bytes(b"")])
+def test_files_that_the_mirror_has_lost_are_sent_again(run, remote, harm, while_running):
+    def lose_files():
+        for pattern in ("*.distcp", "*.safetensors", "*.jsonl", "mirror_id"):
+            for file in remote.rglob(pattern):
+                harm(file)
+
+    with saving(run, remote) as saver:
+        (run / "export").mkdir()
+        (run / "export/model.safetensors").write_text("weights")
+        (run / "export" / EXPORT_RECORD).write_text('{"files": ["model.safetensors"], "step": 2}')
+        saver.write_eval(1, "one")
+        saver.save(1)
+        saver.save(2)
+        saver.mirror.flush(run / "export")
+        lose_files()
+        if while_running:
+            saver.mirror.flush(run / "export")
+            assert contents(remote) == contents(run)
+    with saving(run, remote) as saver:
+        saver.mirror.flush(run / "export")
+    assert contents(remote) == contents(run)
+
+
+def test_the_mirror_gives_back_the_best_step_and_the_logs_that_the_disk_has_lost(run, remote):
+    with saving(run, remote) as saver:
+        (run / "rollouts.jsonl").write_text("replies")
+        saver.save(1, 0.5, resumable=False)
+        saver.save(2, 0.7)
+    before = contents(run)
+    damage(run / "checkpoints/weights-step-000001/__0_0.distcp")
+    (run / "rollouts.jsonl").unlink()
+    save_steps(run, remote)
+    shutil.rmtree(run / "checkpoints/damaged-weights-step-000001")
+    assert contents(run) == contents(remote) == before
+
+
+@pytest.mark.slow
+def test_a_damaged_disk_resumes_from_the_mirror_and_a_refused_start_changes_nothing(tmp_path, run, remote):
+    config = mirrored_config(run, str(remote), {"checkpoint.keep": 1})
+    train(config, stop_at=1)
+    behind = shutil.copytree(run, tmp_path / "behind")
+    train(config, stop_at=2)
+    damage(run / "checkpoints/step-000002/__0_0.distcp")
+    for folder in (behind, run):
+        before = contents(folder), contents(remote)
+        with pytest.raises(ConfigError, match=r"(?s)step 2 of checkpoint\.mirror.*optimizer\.lr"):
+            train(config.replace({"run.dir": str(folder), "optimizer.lr": 0.5}))
+        assert (contents(folder), contents(remote)) == before
+    assert [metrics.step for metrics in train(config)] == [3, 4]
+    assert checkpoints(run) == ["damaged-step-000002", "step-000004"] and logged(run, "step") == [1, 2, 3, 4]
+
+
+def test_replies_to_private_data_stay_private_in_a_folder_and_on_the_way_back(run, remote):
+    with saving(run, remote) as saver:
+        (run / "rollouts.jsonl").touch(0o600)
+        (run / "evals").mkdir(0o700)
+        saver.write_eval(1, "one")
+        saver.save(1)
+    restored(run, remote)
+    for name in ("rollouts.jsonl", "evals/step-000001.jsonl"):
+        assert {(folder / name).stat().st_mode & 0o077 for folder in (run, remote)} == {0}
+
+
+def test_pruning_the_mirror_leaves_a_users_file(run, remote):
+    save_steps(run, remote, 1)
+    (remote / "checkpoints/step-000001/notes.txt").write_text("mine")
+    save_steps(run, remote, 2, 3)
+    assert contents(remote) == contents(run) | {"checkpoints/step-000001/notes.txt": b"mine"}
+
+
+@pytest.mark.parametrize("says_so", [False, True])
+def test_a_store_that_will_not_delete_gets_the_uploads_and_a_warning(
+    run, remote, monkeypatch, caplog, says_so
+):
+    def refuse(self, path, **options):
+        if says_so:
+            raise PermissionError(path)
+
+    monkeypatch.setattr(FaultyStore, "rm", refuse)
+    save_steps(run, remote, 1)
+    save_steps(run, remote, 2, 3)
+    assert "would not delete checkpoints/step-000001/" in caplog.text and "FAILED" not in caplog.text
+    assert restored(run, remote) == ["step-000003"]
+
+
+def test_an_empty_folder_that_lists_itself_is_empty(tmp_path, run, monkeypatch):
+    listing = FaultyStore.ls
+
+    def with_marker(self, path, **options):
+        return [*listing(self, path, **options), {"name": f"{path.rstrip('/')}/", "type": "file", "size": 0}]
+
+    monkeypatch.setattr(FaultyStore, "ls", with_marker)
+    ((remote := tmp_path / "export") / "checkpoints").mkdir(parents=True)
+    save_steps(run, remote, 1)
+    assert contents(remote) == contents(run)
+
+
+def test_a_time_limit_leaves_room_for_the_last_upload(run, remote, monkeypatch):
+    config = mirrored_config(run, str(remote), {"run.max_minutes": 60, "checkpoint.every_steps": None})
+    monkeypatch.setattr(mirror_module, "_BYTES_PER_SECOND", 1)
+    assert len(train(config)) == 1 and status(remote)["checkpoint"] == 1
+
+
+def test_the_upload_is_estimated_from_those_before_it(run, remote, monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(mirror_module, "time", SimpleNamespace(monotonic=lambda: clock[-1]))
+    FaultyStore.hook = lambda operation, path: operation == "put" and ".distcp" in path and clock.append(20)
+    with saving(run, remote) as saver:
+        saver.save(1)
+        saver.wait()
+        assert saver.mirror.seconds_to_finish(0) == 30
 
 
 @pytest.mark.parametrize(

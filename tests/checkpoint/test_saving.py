@@ -54,6 +54,28 @@ def test_pruning_a_link_leaves_what_it_points_to(tmp_path):
     find_checkpoint(tmp_path / "elsewhere").verify()
 
 
+@pytest.mark.parametrize("name", ["notes.txt", "tensors.json", "merged/config.json"])
+def test_pruning_and_replacing_leave_what_a_user_added_or_changed(tmp_path, caplog, name):
+    def write_into(folder):
+        (file := tmp_path / folder / name).parent.mkdir(exist_ok=True)
+        file.write_text(text := "x" * (file.stat().st_size if file.exists() else 1))
+        os.utime(file, (later := file.stat().st_mtime + 1, later))
+        return text
+
+    with CheckpointManager(tmp_path, {"job": Values(x=torch.ones(2))}, keep=1, background=False) as manager:
+        manager.save(1)
+        texts = {"step-000001": write_into("step-000001")}
+        manager.save(2)
+        texts["kept-step-000002"] = write_into("step-000002")
+        manager.save(2)
+        assert list(committed(tmp_path)) == [2] and manager.latest().step == 2
+        manager.save(3)
+    assert names_in(tmp_path) == ["kept-step-000002", "step-000001", "step-000003"] and not caplog.text
+    for folder, text in texts.items():
+        assert (tmp_path / folder / name).read_text() == text
+        assert names_in(tmp_path / folder) == [".pruned", name.partition("/")[0]]
+
+
 def test_a_new_directory_has_nothing_to_load_and_is_not_made(tmp_path):
     assert Job().load(tmp_path / "new") is None
     with pytest.raises(CheckpointError, match="does not exist"):
@@ -263,12 +285,12 @@ def test_a_kill_before_any_file_operation_leaves_the_old_checkpoint_or_the_new(t
     assert found.count("old") > 8 and found.count("new") > 8
 
 
-def test_a_save_reads_no_manifest_twice(tmp_path, monkeypatch):
+def test_a_save_does_not_read_the_kept_manifests_again(tmp_path, monkeypatch):
     read, read_manifest = [], store.read_manifest
     monkeypatch.setattr(store, "read_manifest", lambda folder: read.append(folder) or read_manifest(folder))
     save_scores(tmp_path, dict.fromkeys(range(5), 1.0), keep=20)
     assert len(save_scores(tmp_path, dict.fromkeys(range(5, 30), 2.0), keep=20)) == 21
-    assert len(read) == 5
+    assert len(read) == 5 + 9  # those of the first manager, and each that is deleted, for its list of files
 
 
 def test_weights_that_are_kept_for_their_score_are_never_resumed_from(tmp_path):

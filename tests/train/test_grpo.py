@@ -55,12 +55,12 @@ def test_every_sampled_log_probability_is_the_trainers(tmp_path, source, monkeyp
 
 @pytest.mark.slow
 def test_a_step_without_signal_changes_nothing_and_resumes(tmp_path, source, caplog):
-    def run(folder, reward, steps):
+    def run(folder, reward, steps, stop_at=None):
         config = config_of(tmp_path / folder, source, {"train.steps": steps, "grpo.max_tokens": 2})
-        return train(config, train_data=data.PROMPTS, rewards={"own": reward})
+        return train(config, stop_at=stop_at, train_data=data.PROMPTS, rewards={"own": reward})
 
     run("start", lambda *_: 0.1, 0)
-    steps = run("run", lambda *_: 0.1, 10)
+    steps = run("run", lambda *_: 0.1, 11, stop_at=10)
     assert {(x.loss, x.grad_norm, x.computed_tokens, x.extra["no_signal_share"]) for x in steps} == {
         (0, 0, 0, 1)
     }

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.runs import logged, saved_tensors, status, tiny_config, train
-from torchft import CheckpointError, EarlyStopping, Trainer, TrainingError, export
+from torchft import CheckpointError, EarlyStopping, StorageError, Trainer, TrainingError, export
 from torchft.checkpoint.store import find_checkpoint
 from torchft.cli.main import main
 from torchft.objectives.sft import SupervisedObjective
@@ -85,10 +85,10 @@ def test_a_resume_drops_the_weights_of_steps_that_it_takes_again(tmp_path):
     config = tiny_config(tmp_path, None, {"train.steps": 9, "eval.every_steps": 1, "eval.max_tokens": 1})
     held_out = [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ahoy"}]}]
     train(config, stop_at=1, eval_data=held_out)
-    with pytest.raises(KeyError), Trainer(config, eval_data=held_out) as trainer:
+    with pytest.raises(StorageError), Trainer(config, eval_data=held_out) as trainer:
         for metrics in trainer.steps():
             if metrics.step == 4:
-                raise KeyError
+                raise StorageError("disk full")  # so that the step is not saved
     assert find_checkpoint(tmp_path, best=True).step > 2
     assert [each.step for each in train(config, stop_at=2, eval_data=held_out)] == [2]
     assert find_checkpoint(tmp_path, best=True).step <= 2

@@ -157,6 +157,30 @@ def test_an_evaluation_that_was_logged_and_not_saved_stands_once(tmp_path):
     assert logged(tmp_path, "step") == [0, 1, 2, 2, 3, 4, 4]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["build.Run._restore", "reporting.MetricsLogger"])
+def test_a_start_that_crashes_says_so_and_the_next_goes_on(tmp_path, monkeypatch, place):
+    config = tiny_config(tmp_path, None, {"train.steps": 2})
+    train(config, stop_at=1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(f"torchft.train.{place}", lambda *_: 1 / 0)
+        train(config)
+    assert status(tmp_path) == {"state": "failed", "step": 1, "total_steps": 2, "checkpoint": 1}
+    assert len(train(config)) == 1
+
+
+@pytest.mark.slow
+def test_a_resume_keeps_as_many_checkpoints_as_the_run_was_told_to(tmp_path):
+    mirror = tmp_path / "mirror"
+    settings = {"checkpoint.every_steps": 1, "train.global_batch_size": 1, "checkpoint.mirror": str(mirror)}
+    config = tiny_config(run := tmp_path / "run", None, settings)
+    train(config.replace({"checkpoint.keep": 9}), stop_at=3)
+    train(config)
+    assert list(committed(run / "checkpoints")) == list(committed(mirror / "checkpoints")) == [1, 2, 3, 4]
+    train(config.replace({"checkpoint.keep": 2, "train.steps": 5}))
+    assert list(committed(run / "checkpoints")) == list(committed(mirror / "checkpoints")) == [4, 5]
+
+
 def test_a_signal_cuts_the_export(tmp_path):
     config = tiny_config(tmp_path, None, {"export.final": True})
     callback = SimpleNamespace(on_step=lambda trainer, metrics: metrics.step == 4 and terminate())

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,29 @@ from torchft.distributed.ranks import Ranks
 from torchft.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a directory of checkpoints has to resume from."""
+
+    directory: Path
+    newest: Checkpoint | None  # whose hashes match
+    damaged: dict[Path, str]  # the later ones, each with the reason
+    quarantined: list[Path]  # by earlier resumes
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.newest or self.damaged or self.quarantined)
+
+    def all_damaged(self, also: str = "") -> CheckpointError:
+        """The error for a directory that has checkpoints, and no good one."""
+        reasons = [*self.damaged.values(), *(f"{x} was set aside as damaged" for x in self.quarantined)]
+        return CheckpointError(
+            f"every checkpoint in {self.directory} is damaged{also}:\n"
+            + "".join(f"  {reason}\n" for reason in reasons)
+            + "Restore one from a backup, or start again in another folder"
+        )
 
 
 class CheckpointManager:
@@ -52,7 +76,8 @@ class CheckpointManager:
         self.directory = Path(directory).expanduser().absolute()
         self._states = states
         self._background, self._on_commit = background, on_commit
-        self._prune = partial(store.prune, keep=keep, known={})
+        self.keep = keep
+        self._known: dict[str, store.Summary] = {}  # saves a pruning from reading manifests again
         alone = dist.is_initialized() and dist.get_backend() == "fake"
         self._ranks = Ranks(timeout, alone=alone)
         # The writer thread needs its own group: collectives from two threads would be mismatched.
@@ -149,9 +174,26 @@ class CheckpointManager:
 
         Newer, damaged ones are set aside with a warning. If all are damaged, that is an error.
         """
+        found = self.survey()
+        if found.newest:
+            self.set_aside(found.damaged, found.newest.step)
+        elif not found.is_empty:  # nothing is renamed, so that repairing a file is enough to resume
+            raise found.all_damaged()
+        return found.newest
+
+    def survey(self) -> Survey:
+        """The first half of `latest`, which changes no checkpoint."""
         self.wait()
-        self._verified = newest_good(self.directory, self._ranks)
-        return self._verified
+        found = _survey(self.directory, self._ranks)
+        self._verified = found.newest
+        return found
+
+    def set_aside(self, damaged: Mapping[Path, str], step: int) -> None:
+        """The second half of `latest`: rename the damaged checkpoints, since the run goes on from `step`."""
+        with self._ranks.sync_errors(), _may_change(self.directory, self._ranks) as may_change:
+            for folder, reason in damaged.items():
+                moved = f", and kept as {store.quarantine(folder).name}" if may_change else ""
+                logger.warning("%s. It is PASSED OVER%s. Going back to step %d", reason, moved, step)
 
     def load(
         self,
@@ -202,6 +244,9 @@ class CheckpointManager:
             _check_stateful(name, self._states[name])
         return {name: self._states[name] for name in names}
 
+    def _prune(self, saved: Checkpoint) -> None:
+        store.prune(saved, self.keep, self._known)
+
     def _announce(self, checkpoint: Checkpoint) -> None:
         if self._on_commit is not None:
             self._on_commit(checkpoint)
@@ -236,8 +281,8 @@ def _check_stateful(part: str, state: object) -> None:
         raise CheckpointError(f'"{part}" needs the methods state_dict and load_state_dict')
 
 
-def newest_good(directory: Path, ranks: Ranks) -> Checkpoint | None:
-    """Collective. The newest intact checkpoint, or None if the directory has never held one."""
+def _survey(directory: Path, ranks: Ranks) -> Survey:
+    """Collective. Verify the checkpoints from the newest on, until one is intact."""
     folders, earlier_damage = {}, []
     with ranks.sync_errors(), _may_change(directory, ranks) as may_change:
         if may_change:
@@ -255,20 +300,8 @@ def newest_good(directory: Path, ranks: Ranks) -> Checkpoint | None:
         except DamagedCheckpointError as error:
             damage[folder] = str(error)
             continue
-        with ranks.sync_errors(), _may_change(directory, ranks) as may_change:
-            for damaged, reason in damage.items():
-                moved = f", and kept as {store.quarantine(damaged).name}" if may_change else ""
-                logger.warning("%s. It is PASSED OVER%s. Going back to step %d", reason, moved, step)
-        return checkpoint
-
-    # The damaged folders are not renamed here, so that repairing a file is enough to resume.
-    if reasons := [*damage.values(), *(f"{folder} was set aside as damaged" for folder in earlier_damage)]:
-        raise CheckpointError(
-            f"every checkpoint in {directory} is damaged:\n"
-            + "".join(f"  {reason}\n" for reason in reasons)
-            + "Restore one from a backup, or start again in another folder"
-        )
-    return None
+        return Survey(directory, checkpoint, damage, earlier_damage)
+    return Survey(directory, None, damage, earlier_damage)
 
 
 def open_verified(folder: Path, ranks: Ranks, parts: list[str] | None = None) -> Checkpoint:

@@ -5,13 +5,14 @@ import math
 import os
 import secrets
 import shutil
+import stat
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import TypeVar
 
 from torchft.checkpoint import store
@@ -19,6 +20,7 @@ from torchft.checkpoint.manifest import DamagedCheckpointError
 from torchft.checkpoint.remote import EVAL_FILE, RemoteRun, check_url
 from torchft.checkpoint.store import Checkpoint
 from torchft.errors import CheckpointError, ConfigError, StorageError, TorchftError
+from torchft.permissions import make_private
 from torchft.run_dir import MIRROR_ID, RunDirectory
 from torchft.urls import describe_error, without_credentials
 
@@ -26,8 +28,9 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_ROLLOUTS = "rollouts.jsonl"
 # A start writes the config and the status anew, so only these come back, with the evaluations.
-_LOGS = ("metrics.jsonl", "events.jsonl", "wandb_id", "mlflow_id")
+_LOGS = ("metrics.jsonl", "events.jsonl", _ROLLOUTS, "wandb_id", "mlflow_id")
 _SCRATCH = ".mirror-"
 _NOT_RETRIED = (PermissionError, FileNotFoundError, NotADirectoryError)
 
@@ -36,6 +39,7 @@ _CONNECT_SECONDS = 60
 _BEHIND_SECONDS = 5
 _SECONDS_BETWEEN_WARNINGS = 60
 _FIRST_PAUSE, _LONGEST_PAUSE = 1, 15
+_BYTES_PER_SECOND = 50e6  # assumed until the upload of a checkpoint has been timed
 
 
 class Mirror:
@@ -44,11 +48,15 @@ class Mirror:
     def __init__(self, url: str, directory: RunDirectory, keep: int, timeout: float) -> None:
         check_url(url, directory.path)
         self._url, self.name = url, without_credentials(url)
-        self._directory, self._keep, self._timeout = directory, keep, timeout
+        self._directory, self.keep, self._timeout = directory, keep, timeout
+        self._status_file = directory.path / "status.json"
         self._id_file = directory.path / MIRROR_ID
         self._id = (self._id_file.exists() and self._id_file.read_text().strip()) or secrets.token_hex(16)
         self._replaced_id: str | None = None  # of a run that never got as far as a checkpoint
         self._damaged: dict[str, str] = {}  # the reason for each that a restore passed over
+        self._downloads: Path | None = None  # where what `fetch` got waits for `install`
+        self._fetched_files: list[str] = []
+        self._fetched_checkpoints: list[Checkpoint] = []
         for leftover in directory.path.glob(f"{_SCRATCH}*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
@@ -57,28 +65,35 @@ class Mirror:
         self._rewind_to: int | None = None
         self._local: dict[Path, Checkpoint] = {}  # saves reading manifests again
         self._sent: dict[str, int] = {}  # when each evaluation's file was written
+        self._slowest_round = self._slowest_checkpoint = 0.0  # in seconds, of those that succeeded
+        self._lacking = 0  # how many checkpoints the round in progress has set out to send
 
         self._changed = threading.Condition()
         self._pending: set[Path] = set()
         self._sending: set[Path] = set()
-        self._started = self._closed = False
+        self._started = self._closed = self._must_list = False
         self._cause: str | None = None  # of the last attempt, if it failed
         self._sending_since = self._failing_since = self._failed_at = self._progress_at = -math.inf
         self._warned_at: dict[str, float] = {}
 
-    def restore(self, local: Checkpoint | None) -> bool:
-        """Download the newest good checkpoint, if it is newer than `local`. Refuses another run's mirror."""
+    def fetch(self, local: Checkpoint | None, *, has_saved: bool) -> Checkpoint | None:
+        """Download what the disk lacks, and return the checkpoint that is newer than `local`, if any.
+
+        The run directory stays as it is until `install`. Another run's mirror is refused. `has_saved` says
+        whether the disk shows any trace of a checkpoint, good or damaged.
+        """
         deadline, pause = math.inf, _FIRST_PAUSE
         while True:
             try:
-                return self._restore(local)
+                return self._fetch(local, has_saved)
             except TorchftError:
                 raise
             except Exception as error:  # each store has its own
                 cause, hopeless = describe_error(error, self._url), isinstance(error, _NOT_RETRIED)
+            self._discard_downloads()
             if local:
                 self._warn("cannot read the mirror %s: %s. Going on from the local disk", cause)
-                return False
+                return None
             deadline = min(deadline, time.monotonic() + _PATIENCE_SECONDS)
             if hopeless or time.monotonic() >= deadline:  # to start from zero might be to start over
                 raise StorageError(
@@ -89,12 +104,28 @@ class Mirror:
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def undo_restore(self) -> None:
-        """Empty a run directory that was filled from another run's mirror."""
-        for folder in store.all_committed(self._directory.checkpoints):
-            store.remove(folder)
-        for name in (*_LOGS, *self._evals(), MIRROR_ID):
-            (self._directory.path / name).unlink(missing_ok=True)
+    def install(self) -> None:
+        """Move what `fetch` has downloaded into the run directory.
+
+        The newest checkpoint goes in last, so that a kill never leaves it without its logs and the best.
+        """
+        directory = self._directory
+        if self._downloads and (self._fetched_files or self._fetched_checkpoints):
+            self._write_id()  # it marks the folder as a run's
+            for name in self._fetched_files:
+                if name == _ROLLOUTS or EVAL_FILE.fullmatch(name):  # they quote data that may be private
+                    make_private(self._downloads / name)
+                (directory.path / name).parent.mkdir(exist_ok=True)
+                shutil.move(self._downloads / name, directory.path / name)
+            for each in reversed(self._fetched_checkpoints):
+                with store.staging(directory.checkpoints, each.step):
+                    if (damaged := directory.checkpoints / each.path.name).exists():
+                        store.quarantine(damaged)
+                    for file in each.path.iterdir():
+                        shutil.move(file, store.staging_folder(directory.checkpoints, each.step))
+                    prefix = "" if each.summary.resumable else store.WEIGHTS
+                    store.commit(directory.checkpoints, each.step, prefix)
+        self._discard_downloads()
 
     def upload(self, *folders: Path) -> None:
         """Have the mirror brought up to date. `folders` have changed: checkpoints, or the export."""
@@ -110,23 +141,52 @@ class Mirror:
                 self._warn("the mirror %s is %d checkpoints behind, and may skip some", behind)
             self._changed.notify_all()
 
-    def close(self) -> None:
-        """Wait for the last upload, and say so if it fails."""
-        if self._started and not self._closed:
+    def seconds_to_finish(self, checkpoint_bytes: int) -> float:
+        """An estimate, with a margin, of the wait for the checkpoints still to be sent and for one more."""
+        with self._changed:
+            queued = self._lacking + sum("step-" in folder.name for folder in self._pending)
+        untimed = 2 * self._slowest_round + checkpoint_bytes / _BYTES_PER_SECOND
+        return (self._slowest_checkpoint or untimed) * (1.5 + min(queued, self.keep))
+
+    def flush(self, *folders: Path) -> None:
+        """Wait until the mirror holds all that the disk does, or raise. What it has lost is sent again."""
+        with self._changed:
+            self._must_list = True
             # A run that fails may not have announced its last checkpoint.
-            self.upload(self._directory.path, *store.all_committed(self._directory.checkpoints)[-1:])
-            logger.info("waiting for the upload to %s", self.name)
-            if cause := self._wait():
-                logger.warning(
-                    f"the last upload to {self.name} FAILED: {cause}. "
-                    f"Keep {self._directory.path}: the same command uploads what is missing"
-                )
+            last = store.all_committed(self._directory.checkpoints)[-1:]
+            self.upload(self._directory.path, *last, *folders)
+        logger.info("waiting for the upload to %s", self.name)
+        self._wait_or_raise()
+
+    def flush_status(self) -> None:
+        """Send status.json alone, after a `flush`, and end the uploads."""
+        self.upload(self._status_file)
+        self._wait_or_raise()
         self.abandon()
+
+    def close(self) -> None:
+        """Send what is left of a run that has failed. That error matters more than one of the upload's."""
+        try:
+            if self._started and not self._closed:
+                self.flush()
+        except StorageError as error:
+            logger.warning("%s", error)
+        finally:
+            self.abandon()
 
     def abandon(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+        self._discard_downloads()
+
+    def _wait_or_raise(self) -> None:
+        if cause := self._wait():
+            self.abandon()
+            raise StorageError(
+                f"the last upload to {self.name} FAILED: {cause}. "
+                f"Keep {self._directory.path}: the same command uploads what is missing"
+            )
 
     def _wait(self) -> str | None:
         """Until all is sent. Returns the cause if it gives up."""
@@ -140,9 +200,9 @@ class Mirror:
                 self._changed.wait(0.1)
         return None
 
-    def _restore(self, local: Checkpoint | None) -> bool:
+    def _fetch(self, local: Checkpoint | None, has_saved: bool) -> Checkpoint | None:
         remote = self._watch(self._connect, min(_CONNECT_SECONDS, self._timeout))
-        never_saved = local is None and self._directory.status().get("checkpoint") is None
+        never_saved = not has_saved and self._directory.status().get("checkpoint") is None
         if never_saved and remote.id:
             status = self._watch(lambda: remote.read_json("status.json"), self._timeout)
             if remote.resumable() or remote.damaged:
@@ -159,54 +219,47 @@ class Mirror:
         for name, reason in remote.damaged.items():
             self._pass_over(name, reason)
 
-        for checkpoint in remote.resumable():
-            if local and local.step >= checkpoint.step:
-                break
-            with self._scratch() as scratch:
-                if self._download(remote, checkpoint, scratch):
-                    self._install(remote, checkpoint, scratch)
-                    return True
-        if local is None and self._damaged:
-            raise CheckpointError(
-                f"every checkpoint in the mirror {self.name} is damaged:\n"
-                + "".join(f"  {reason}\n" for reason in self._damaged.values())
-                + "Restore one from a backup, or start again with another mirror"
-            )
-        return False
-
-    def _download(self, remote: RemoteRun, checkpoint: Checkpoint, scratch: Path) -> bool:
-        """False if it is damaged."""
-        logger.info("downloading %s from %s", checkpoint.path.name, self.name)
-        try:
-            self._watch(lambda: remote.get_checkpoint(checkpoint, scratch), self._timeout)
-            store.open_checkpoint(scratch / checkpoint.path).verify()
-        except DamagedCheckpointError as error:
-            self._pass_over(checkpoint.path.name, str(error).replace(f"{scratch}/", ""))
-            return False
-        return True
-
-    def _install(self, remote: RemoteRun, newest: Checkpoint, scratch: Path) -> None:
-        """`newest` goes in last, so that a kill never leaves it without its logs and the best before it."""
-        directory, checkpoints = self._directory, [newest]
-        best = _best_up_to(newest.step, list(remote.checkpoints.values()))
-        lacking = best and best.step < newest.step and not (directory.path / best.path).exists()
-        if best and lacking and self._download(remote, best, scratch):
-            checkpoints.insert(0, best)
-        evals = filter(None, map(EVAL_FILE.fullmatch, remote.files))
-        files = [*remote.files.intersection(_LOGS), *(x[0] for x in evals if int(x[1]) <= newest.step)]
-        self._watch(lambda: remote.get_files(files, scratch), self._timeout)
-
-        self._write_id()  # it marks the folder as a run's
-        for name in files:
-            (directory.path / name).parent.mkdir(exist_ok=True)
-            shutil.move(scratch / name, directory.path / name)
-        for each in checkpoints:
-            with store.staging(directory.checkpoints, each.step):
-                for file in (scratch / each.path).iterdir():
-                    shutil.move(file, store.staging_folder(directory.checkpoints, each.step))
-                store.commit(
-                    directory.checkpoints, each.step, "" if each.summary.resumable else store.WEIGHTS
+        self._downloads = downloads = Path(mkdtemp(prefix=_SCRATCH, dir=self._directory.path))
+        later = (each for each in remote.resumable() if local is None or each.step > local.step)
+        newer = next(filter(None, (self._download(remote, each, downloads) for each in later)), None)
+        if (start := newer or local) is None:
+            if self._damaged:
+                raise CheckpointError(
+                    f"every checkpoint in the mirror {self.name} is damaged:\n"
+                    + "".join(f"  {reason}\n" for reason in self._damaged.values())
+                    + "Restore one from a backup, or start again with another mirror"
                 )
+            return None
+
+        best = _best_up_to(start.step, list(remote.checkpoints.values()))
+        if best and best.step < start.step and not _is_intact(self._directory.path / best.path):
+            self._download(remote, best, downloads)
+        evals = filter(None, map(EVAL_FILE.fullmatch, remote.files))
+        files = [*(remote.files.keys() & _LOGS), *(x[0] for x in evals if int(x[1]) <= start.step)]
+        self._fetched_files = [name for name in files if newer or not (self._directory.path / name).exists()]
+        self._watch(lambda: remote.get_files(self._fetched_files, downloads), self._timeout)
+        return newer
+
+    def _download(self, remote: RemoteRun, checkpoint: Checkpoint, downloads: Path) -> Checkpoint | None:
+        """The verified copy, or None if the checkpoint is damaged."""
+        logger.info("downloading %s from %s", checkpoint.path.name, self.name)
+        folder = downloads / checkpoint.path
+        try:
+            self._watch(lambda: remote.get_checkpoint(checkpoint, downloads), self._timeout)
+            store.open_checkpoint(folder).verify()
+        except DamagedCheckpointError as error:
+            self._pass_over(checkpoint.path.name, str(error).replace(f"{downloads}/", ""))
+            shutil.rmtree(folder, ignore_errors=True)
+            return None
+        # Two levels below the run directory, as in checkpoints/: that is how a checkpoint finds its run.
+        folder = folder.rename(downloads / folder.name.removeprefix(store.REPLACED))
+        self._fetched_checkpoints.append(store.open_checkpoint(folder))
+        return self._fetched_checkpoints[-1]
+
+    def _discard_downloads(self) -> None:
+        if self._downloads:
+            shutil.rmtree(self._downloads, ignore_errors=True)
+        self._downloads, self._fetched_files, self._fetched_checkpoints = None, [], []
 
     def _pass_over(self, name: str, reason: str) -> None:
         if name not in self._damaged:
@@ -239,6 +292,8 @@ class Mirror:
                     return
                 self._sending |= self._pending
                 self._pending, self._sending_since = set(), time.monotonic()
+                if self._must_list:
+                    self._remote, self._must_list = None, False
             try:
                 self._sync()
             except Exception as error:
@@ -254,34 +309,46 @@ class Mirror:
                 with self._changed:
                     if self._cause:
                         logger.info("the mirror %s works again", self.name)
-                    self._sending, self._cause, pause = set(), None, _FIRST_PAUSE
+                    self._sending, self._lacking, self._cause, pause = set(), 0, None, _FIRST_PAUSE
                     self._changed.notify_all()
 
     def _sync(self) -> None:
         """The newest checkpoint comes after all that a resume from it needs, and before the others."""
         directory, remote = self._directory, self._claim()
+        if self._sending == {self._status_file}:
+            remote.put_file(self._status_file, self._status_file.name)
+            return
         with self._scratch() as scratch:
             # Copied first and sent last, it never claims more than the mirror holds.
-            status = _copy(directory.path / "status.json", scratch)
+            status = _copy(self._status_file, scratch)
             with self._locked():
                 missing = self._missing(remote)
+                self._lacking = len(missing)
                 step = max(store.committed(directory.checkpoints), default=-1)
                 best = _best_up_to(step, list(self._local.values()))
                 first = [_link(each, scratch) for each in missing if each is best or each.step == step]
-            for name in ("config.toml", *_LOGS):
+            # The id goes again, since a rule that expires a bucket's old objects would take it first.
+            for name in (MIRROR_ID, "config.toml", *_LOGS):
                 if file := _copy(directory.path / name, scratch):
-                    remote.put_file(file, name)
+                    remote.put_file(file, name, private=_is_private(directory.path / name))
             for name, written in self._evals().items():
-                if name not in remote.files or self._sent.get(name) != written:
-                    remote.put_file(directory.path / name, name)
+                is_whole = remote.files.get(name) == (directory.path / name).stat().st_size
+                if not is_whole or self._sent.get(name) != written:
+                    remote.put_file(
+                        directory.path / name, name, private=_is_private(directory.path / "evals")
+                    )
                     self._sent[name] = written
             for checkpoint in first:
                 remote.put_checkpoint(checkpoint)
-            remote.prune(self._keep)
+            remote.prune(self.keep)
             if directory.export in self._sending:
                 remote.put_export(directory.export)
             if status:
                 remote.put_file(status, status.name)
+        seconds = time.monotonic() - self._sending_since
+        self._slowest_round = max(self._slowest_round, seconds)
+        if any(each.summary.resumable for each in first):
+            self._slowest_checkpoint = self._slowest_round
 
         for checkpoint in reversed(missing):
             if not self._pending and not remote.has(checkpoint):
@@ -291,7 +358,14 @@ class Mirror:
                             continue
                         checkpoint = _link(checkpoint, scratch)
                     remote.put_checkpoint(checkpoint)
-                remote.prune(self._keep)
+                remote.prune(self.keep)
+        if undeleted := remote.undeleted:
+            remote.undeleted = []
+            self._warn(
+                "the mirror %s would not delete %s, so it grows past checkpoint.keep. Give its credentials "
+                "the right to delete",
+                undeleted[0],
+            )
 
     def _claim(self) -> RemoteRun:
         """The store, once it is known to be this run's and not ahead of it."""
@@ -307,7 +381,7 @@ class Mirror:
             remote.put_file(self._id_file, MIRROR_ID)
         if self._rewind_to is not None:
             remote.rewind(self._rewind_to, self._damaged)
-        self._remote, self._rewind_to, self._damaged = remote, None, {}
+        self._remote, self._rewind_to = remote, None
         return remote
 
     def _missing(self, remote: RemoteRun) -> list[Checkpoint]:
@@ -317,14 +391,20 @@ class Mirror:
         known |= {each.path: each for each in store.readable(set(folders) - known.keys())}
         self._local = {path: known[path] for path in folders if path in known}
         both = remote.checkpoints | {path.name: each for path, each in self._local.items()}
-        pruned = store.superfluous((each.summary for each in both.values()), self._keep)
-        return [each for each in self._local.values() if not remote.has(each) and each.summary not in pruned]
+        pruned = store.superfluous((each.summary for each in both.values()), self.keep)
+        wanted = (each for each in self._local.values() if each.summary not in pruned)
+        return [each for each in wanted if not remote.has(each) and each.has_all_files()]
 
     def _connect(self) -> RemoteRun:
         return RemoteRun(self._url, self._note_progress)
 
     def _check_owner(self, remote: RemoteRun) -> None:
-        if remote.is_foreign or remote.id not in (self._id, self._replaced_id, None):
+        if remote.id:
+            is_ours = remote.id in (self._id, self._replaced_id)
+        else:  # one that has lost its id is known by a checkpoint
+            folders = store.all_committed(self._directory.checkpoints)
+            is_ours = remote.is_empty or any(map(remote.knows, store.readable(folders)))
+        if not is_ours:
             otherwise = ", or resume that one in an empty run.dir" if remote.id else ""
             raise ConfigError(
                 f"checkpoint.mirror {self.name} holds another run than {self._directory.path}. "
@@ -372,6 +452,19 @@ class Mirror:
 def _best_up_to(step: int, checkpoints: list[Checkpoint]) -> Checkpoint | None:
     best = store.best_of(each.summary for each in checkpoints if each.step <= step)
     return next((each for each in checkpoints if each.summary == best), None)
+
+
+def _is_private(path: Path) -> bool:
+    """Whether the run has closed this file or folder to other users, as it does for private data."""
+    return not path.stat().st_mode & stat.S_IROTH
+
+
+def _is_intact(folder: Path) -> bool:
+    try:
+        store.open_checkpoint(folder).verify()
+    except CheckpointError:
+        return False
+    return True
 
 
 def _copy(file: Path, folder: Path) -> Path | None:

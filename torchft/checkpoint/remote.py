@@ -10,11 +10,13 @@ from urllib.parse import unquote
 
 import fsspec
 from fsspec.callbacks import Callback
+from fsspec.implementations.local import LocalFileSystem
 
 from torchft.checkpoint import store
 from torchft.checkpoint.manifest import MANIFEST, DamagedCheckpointError, damage_error, parse_manifest
 from torchft.checkpoint.store import Checkpoint
 from torchft.errors import ConfigError
+from torchft.permissions import make_private
 from torchft.run_dir import EXPORT_RECORD, MIRROR_ID, OWN_NAMES
 from torchft.urls import credentials_in, describe_error, without_credentials
 
@@ -22,6 +24,8 @@ EVAL_FILE = re.compile(r"evals/step-([0-9]+)\.jsonl")
 
 # These have no folders, and show a file only once it is whole.
 _OBJECT_STORES = {"s3", "gs", "abfs"}
+# What an upload, whole or cut short, leaves in a checkpoint's folder. Anything else there is the user's.
+_CHECKPOINT_FILE = re.compile(r"__[0-9_]+\.distcp|\.metadata|tensors\.json|\.?manifest\.json(\.new)?")
 
 
 def check_url(url: str, run_dir: Path) -> None:
@@ -67,22 +71,24 @@ class RemoteRun:
             [protocols] if isinstance(protocols, str) else protocols
         )
 
+        self.files: dict[str, int] = {}  # the size of each, by its path within the store
+        self.undeleted: list[str] = []  # the files that the store would not delete
         names = self._list("")
         if not names and not self._has_folders:
             with suppress(PermissionError):  # the credentials may cover only a prefix
                 self._fs.ls(self._root.partition("/")[0])  # a missing bucket is not an empty one
         self.id = self.read_id()
-        self.is_foreign = not self.id and not names.isdisjoint([*OWN_NAMES, "checkpoints", "evals"])
-        self.files = names | {f"evals/{name}" for name in self._list("evals")}
+        members = {folder: self._list(folder) for folder in ("checkpoints", "evals", "export")}
+        self.is_empty = not any(members.values()) and self.files.keys().isdisjoint(OWN_NAMES)
         self.checkpoints: dict[str, Checkpoint] = {}  # by folder name; their paths are within the store
         self.damaged: dict[str, str] = {}  # the reason for each
         self._folders = {
             name
-            for name in self._list("checkpoints")
-            if self.id and store.FOLDER_NAME.fullmatch(name.removeprefix(store.REPLACED))
+            for name in members["checkpoints"]
+            if store.FOLDER_NAME.fullmatch(name.removeprefix(store.REPLACED))
         }
         for name in self._folders:
-            folder = Path("checkpoints", name)
+            self._list(folder := Path("checkpoints", name))
             try:
                 if (content := self._read(folder / MANIFEST)) is not None:
                     self.checkpoints[name] = Checkpoint(folder, parse_manifest(content, folder))
@@ -103,9 +109,14 @@ class RemoteRun:
         found = (each for each in self.checkpoints.values() if each.summary.resumable)
         return sorted(found, key=lambda each: (each.step, each.path.name), reverse=True)
 
-    def has(self, local: Checkpoint) -> bool:
+    def knows(self, local: Checkpoint) -> bool:
+        """Whether the store has this checkpoint's manifest, whatever has become of its other files."""
         ours = self.checkpoints.get(local.path.name)
         return ours is not None and ours.manifest == local.manifest
+
+    def has(self, local: Checkpoint) -> bool:
+        """Whether the store has this checkpoint, with each file at its full size."""
+        return self.knows(local) and not self._outdated(local, local.path.name)
 
     def get_files(self, names: Iterable[str | Path], folder: Path) -> None:
         for name in names:
@@ -120,24 +131,30 @@ class RemoteRun:
             except FileNotFoundError:
                 raise damage_error(checkpoint.path / file, "is missing") from None
 
-    def put_file(self, file: Path, name: str | Path) -> None:
-        """In one step, also where a store shows a file that is half written."""
+    def put_file(self, file: Path, name: str | Path, *, private: bool = False) -> None:
+        """In one step, also where a store shows a file that is half written.
+
+        In a local folder, a `private` file is closed to other users. Other stores have rules of their own.
+        """
         if self._has_folders:
-            self._put(file, staged := Path(name).with_name(f".{Path(name).name}.new"))
+            staged = Path(name).with_name(f".{Path(name).name}.new")
+            if private and isinstance(self._fs, LocalFileSystem):
+                (target := Path(self._path(staged))).parent.mkdir(exist_ok=True)
+                make_private(target)
+            self._put(file, staged)
             self._fs.mv(self._path(staged), self._path(name))
+            self.files[str(name)] = self.files.pop(str(staged))
         else:
             self._put(file, name)
-        self.files.add(str(name))
 
     def put_checkpoint(self, local: Checkpoint, prefix: str = "") -> None:
         """The manifest goes last, and only a folder that has one counts."""
-        name, files = prefix + local.path.name, local.manifest.files
-        folder, earlier = Path("checkpoints", name), self.checkpoints.get(name)
-        changed = [file for file in files if not earlier or earlier.manifest.files.get(file) != files[file]]
-        if changed and name in self._folders:
-            if self.resumable() == [earlier] and not prefix:  # never leave the store without one
-                self.put_checkpoint(local, store.REPLACED)
-            self._remove(folder / MANIFEST)
+        name = prefix + local.path.name
+        folder, changed = Path("checkpoints", name), self._outdated(local, name)
+        if changed and name in self._folders and not self.knows(local):
+            if self.resumable() == [self.checkpoints.get(name)] and not prefix:
+                self.put_checkpoint(local, store.REPLACED)  # never leave the store without one
+            self._remove(folder, [MANIFEST])
         self._folders.add(name)
         for file in changed:
             self._put(local.path / file, folder / file)
@@ -147,42 +164,66 @@ class RemoteRun:
     def put_export(self, folder: Path) -> None:
         """Its record goes last, and marks it as whole. Only what an export wrote is replaced."""
         record, earlier = folder / EXPORT_RECORD, self.read_json(Path("export", EXPORT_RECORD))
+        files = [file for file in folder.iterdir() if file.is_file() and file != record]
         if record.exists() and earlier == json.loads(record.read_bytes()):
-            return
-        for name in [EXPORT_RECORD, *self._list("export").intersection(earlier.get("files", []))]:
-            self._remove(Path("export", name))
-        for file in sorted(filter(Path.is_file, folder.iterdir()), key=lambda file: file == record):
-            (self.put_file if file == record else self._put)(file, Path("export", file.name))
+            files = [file for file in files if self.files.get(f"export/{file.name}") != file.stat().st_size]
+        else:
+            self._remove("export", [EXPORT_RECORD])
+            self._remove("export", earlier.get("files", []))
+        for file in files:
+            self._put(file, Path("export", file.name))
+        if files and record.exists():
+            self.put_file(record, Path("export", EXPORT_RECORD))
 
     def rewind(self, step: int, damaged: Iterable[str]) -> None:
         """Drop what a resume from `step` will make again, and the checkpoints that it passed over."""
         later = [each.summary for each in self.checkpoints.values() if each.step > step]
         self._drop([*damaged, *(each.name for each in later if not each.resumable)])
-        for name in sorted(self.files):
-            if (match := EVAL_FILE.fullmatch(name)) and int(match[1]) > step:
-                self._remove(name)
-                self.files.remove(name)
+        evals = filter(None, map(EVAL_FILE.fullmatch, self.files))
+        self._remove("evals", [PurePosixPath(match[0]).name for match in evals if int(match[1]) > step])
 
     def prune(self, keep: int) -> None:
         """By the rule of the local folder. What interrupted uploads have left goes too."""
         self._drop(self._folders - {name for name in self.checkpoints if store.FOLDER_NAME.fullmatch(name)})
         self._drop(x.name for x in store.superfluous((x.summary for x in self.checkpoints.values()), keep))
 
+    def _outdated(self, local: Checkpoint, name: str) -> list[str]:
+        """The files of `local` that the store's folder `name` lacks, or has cut short or outdated."""
+        earlier = self.checkpoints[name].manifest.files if name in self.checkpoints else {}
+        return [
+            file
+            for file, entry in local.manifest.files.items()
+            if earlier.get(file) != entry or self.files.get(f"checkpoints/{name}/{file}") != entry.size
+        ]
+
     def _drop(self, names: Iterable[str]) -> None:
         for name in self._folders.intersection(names):
-            self._remove(Path("checkpoints", name, MANIFEST))
-            self._remove(Path("checkpoints", name))
+            self._remove(folder := Path("checkpoints", name), [MANIFEST])
+            self._remove(folder, filter(_CHECKPOINT_FILE.fullmatch, self._list(folder)))
+            if self._has_folders:
+                with suppress(OSError):  # it stays if it holds anything else
+                    self._fs.rmdir(self._path(folder))
             self._folders.remove(name)
             self.checkpoints.pop(name, None)
 
     def _path(self, name: str | Path) -> str:
         return f"{self._root}/{name}"
 
-    def _list(self, folder: str) -> set[str]:
+    def _list(self, folder: str | Path) -> set[str]:
+        """The names in `folder`. It notes the sizes of those that are files."""
+        self._on_progress()
         self._fs.invalidate_cache()
-        with suppress(FileNotFoundError):
-            return {PurePosixPath(path).name for path in self._fs.ls(self._path(folder), detail=False)}
-        return set()
+        try:
+            entries = self._fs.ls(self._path(folder), detail=True)
+        except FileNotFoundError:
+            return set()
+        # An S3 console marks a folder with an empty object, which is listed as a member of that folder.
+        itself = self._path(folder).strip("/")
+        members = {PurePosixPath(x["name"]).name: x for x in entries if x["name"].strip("/") != itself}
+        for name, entry in members.items():
+            if entry["type"] != "directory":
+                self.files[str(PurePosixPath(folder, name))] = entry["size"]
+        return set(members)
 
     def _read(self, name: str | Path) -> bytes | None:
         self._on_progress()
@@ -194,9 +235,18 @@ class RemoteRun:
         self._on_progress()  # not every store calls back
         if self._has_folders:
             self._fs.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
+        size = file.stat().st_size
         self._fs.put_file(str(file), self._path(name), callback=self._callback)
+        self.files[str(name)] = size
 
-    def _remove(self, name: str | Path) -> None:
+    def _remove(self, folder: str | Path, names: Iterable[str]) -> None:
+        """Delete those of the files that exist, and look again: s3fs does not report a refusal to delete."""
+        present = [name for name in names if f"{folder}/{name}" in self.files]
+        if not present:
+            return
         self._on_progress()
-        with suppress(FileNotFoundError):
-            self._fs.rm(self._path(name), recursive=True)
+        with suppress(FileNotFoundError, PermissionError):
+            self._fs.rm([self._path(f"{folder}/{name}") for name in present])
+        for name in present:
+            del self.files[f"{folder}/{name}"]
+        self.undeleted += [f"{folder}/{name}" for name in sorted(self._list(folder).intersection(present))]

@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 # Folder name prefixes: for a checkpoint that is being replaced, and for one found damaged.
 REPLACED = ".replaced-"
 DAMAGED = "damaged-"
+# For what a user had put into a checkpoint that was replaced.
+_KEPT = "kept-"
 # For one that is kept for its score alone, and never resumed from.
 WEIGHTS = "weights-"
 # Scores are compared only between checkpoints whose metadata agree on these.
@@ -41,6 +43,8 @@ _HASHING_THREADS = 8
 
 _WRITING = ".writing-"
 _REMOVING = ".removing-"
+# This file marks a folder that is no checkpoint any more, and stays for the user's files in it.
+_PRUNED = ".pruned"
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,13 @@ class Checkpoint:
         )
         with ThreadPoolExecutor(_HASHING_THREADS) as threads:
             list(threads.map(self._verify_file, largest_first[rank::ranks]))
+
+    def has_all_files(self) -> bool:
+        """Whether each file is there at its full size, which is much quicker to tell than `verify`."""
+        try:
+            return all((self.path / name).stat().st_size == x.size for name, x in self.manifest.files.items())
+        except FileNotFoundError:
+            return False
 
     def _verify_file(self, name: str) -> None:
         path, expected = self.path / name, self.manifest.files[name]
@@ -128,9 +139,13 @@ def committed(directory: Path, prefix: str = "") -> dict[int, Path]:
         raise CheckpointError(f"cannot look for checkpoints in {directory}: {error.strerror}") from error
     # A replaced folder sorts first, so it is used only if the save that replaced it was killed.
     pattern = re.compile(f"(?:{re.escape(REPLACED)})?{prefix}step-([0-9]+)")
-    matches = {name: pattern.fullmatch(name) for name in names}
+    matches = {name: pattern.fullmatch(name) for name in names if not _is_pruned(directory / name)}
     folders = {int(match[1]): directory / name for name, match in matches.items() if match}
     return dict(sorted(folders.items()))
+
+
+def _is_pruned(folder: Path) -> bool:
+    return os.path.exists(folder / _PRUNED)
 
 
 def all_committed(directory: Path) -> list[Path]:
@@ -254,7 +269,8 @@ def commit(directory: Path, step: int, prefix: str = "") -> Path:
 
 def prune(saved: Checkpoint, keep: int, known: dict[str, Summary]) -> None:
     """Delete what is superfluous, up to `saved`, which is good. `known` saves reading manifests again."""
-    directory, names = saved.path.parent, set(os.listdir(saved.path.parent))
+    directory = saved.path.parent
+    names = {name for name in os.listdir(directory) if not _is_pruned(directory / name)}
     known[saved.path.name] = saved.summary
     for name in known.keys() - names:
         del known[name]
@@ -282,20 +298,56 @@ def clear_leftovers(directory: Path) -> None:
             remove(folder)
         else:
             folder.rename(final)
+    for marker in directory.glob(f"*step-*/{_PRUNED}"):
+        if marker.with_name(MANIFEST).exists():
+            remove(marker.parent)
 
 
 def quarantine(folder: Path) -> Path:
     """Rename a damaged checkpoint, so that resuming ignores it but it can still be inspected."""
-    names = (f"{DAMAGED}{folder.name}" + (f"-{count}" if count > 1 else "") for count in itertools.count(1))
+    return _set_aside(folder, DAMAGED + folder.name)
+
+
+def _set_aside(folder: Path, name: str) -> Path:
+    names = (name + (f"-{count}" if count > 1 else "") for count in itertools.count(1))
     return folder.rename(next(path for path in map(folder.with_name, names) if not path.exists()))
 
 
 def remove(folder: Path) -> None:
-    """Rename first, so that a half-deleted folder is never taken for a checkpoint."""
+    """Delete a checkpoint, except for the files that a user has added to it or changed.
+
+    The folder is renamed or marked first, so that a half-deleted one is never taken for a checkpoint.
+    """
+    name = folder.name.removeprefix(REPLACED)
     try:
-        _delete(folder.rename(folder.with_name(_REMOVING + folder.name.removeprefix(REPLACED))))
+        own = _unchanged_files(folder)
+        if folder.is_symlink() or set(os.listdir(folder)) <= {*own, _PRUNED}:
+            _delete(folder.rename(folder.with_name(_REMOVING + name)))
+            return
+        if name != folder.name:  # the new checkpoint has its name
+            folder = _set_aside(folder, _KEPT + name)
+        (folder / _PRUNED).touch()
+        for file in own:
+            (folder / file).unlink(missing_ok=True)
+        logger.info("%s stays, for the files in it that torchft did not write", folder)
     except OSError as error:
         logger.warning("could not remove %s: %s", folder, error.strerror)
+
+
+def _unchanged_files(folder: Path) -> list[str]:
+    """The files that a save wrote into `folder`, and that are as it wrote them. The manifest comes last."""
+    try:
+        entries = read_manifest(folder).files
+    except CheckpointError:
+        return []
+    saved_at, unchanged = (folder / MANIFEST).stat().st_mtime_ns, []
+    for name, entry in entries.items():
+        if not (file := folder / name).is_file() or file.stat().st_size != entry.size:
+            continue
+        # The manifest was written last, so only a newer file is worth hashing.
+        if file.stat().st_mtime_ns <= saved_at or describe_file(file) == entry:
+            unchanged.append(name)
+    return [*unchanged, f".{MANIFEST}.new", MANIFEST]
 
 
 def _delete(folder: Path) -> None:

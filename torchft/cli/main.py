@@ -12,6 +12,9 @@ from torchft import __version__
 from torchft.cli.options import keys_help, refuse_unknown, split_overrides
 from torchft.errors import TorchftError, UserError, safe_message
 from torchft.launcher import exit_codes
+from torchft.launcher.process import exit_within
+
+_SECONDS_TO_EXIT = 10
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
 COMMANDS = {
@@ -34,7 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # data and replies may not fit the locale
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        code = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        if argv is None and code != exit_codes.FINISHED:  # a scorer that hung may have left threads waiting
+            exit_within(_SECONDS_TO_EXIT, code)
+        return code
     except TorchftError as error:
         print(f"error: {error}", file=sys.stderr)
         return exit_codes.USER_ERROR if isinstance(error, UserError) else exit_codes.CRASHED

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from torchft.cli.options import add_config_argument, load_config
 from torchft.config import Config
 from torchft.launcher import exit_codes
-from torchft.launcher.exit_codes import LAUNCHER_PID, STOPPED_EARLY, report, report_error
+from torchft.launcher.exit_codes import LAUNCHER_PID, STOPPED_EARLY, ExitStatus, report, report_error
 from torchft.launcher.process import (
     freeze_gc_after_imports,
     ignore_broken_pipes,
@@ -32,6 +32,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _LEAST_SET_UP_SECONDS = 30  # that run.max_minutes allows
+_INSISTED = ExitStatus(
+    exit_codes.STOPPED, "stopped by a second Ctrl-C; the same command resumes from the last checkpoint"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,9 +45,9 @@ def run(args: argparse.Namespace) -> int:
     with ignore_broken_pipes(), ExitStack() as stack:
         try:
             return _train(load_config(args), stack)
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             # Report before closing the Trainer, which disconnects the other ranks and may wait for them.
-            code = report_error(error)
+            code = report_error(error) if isinstance(error, Exception) else report(_INSISTED)
             stack.__exit__(*sys.exc_info())
             return code
 

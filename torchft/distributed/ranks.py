@@ -3,7 +3,7 @@
 import resource
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -21,7 +21,7 @@ MIN_JOIN_TIMEOUT = timedelta(seconds=60)
 
 _SOCKETS_PER_RANK = 7  # one to each peer for each of up to six gloo groups, and one for the store
 _BEAT_SECONDS = 0.1
-_WAKE = signal.SIGURG  # ignored by default, so a late one does no harm
+WAKE = signal.SIGURG  # interrupts the main thread. It is ignored by default, so a late one does no harm
 
 
 class Ranks:
@@ -35,6 +35,7 @@ class Ranks:
         self.rank = 0 if alone else dist.get_rank()
         self.size = 1 if alone else dist.get_world_size()
         self.group = None
+        self.shared_error: Exception | None = None  # the last that `sync_errors` has raised, as on all ranks
         if self.size > 1:
             raise_open_file_limit(self.size)
             self.group = dist.new_group(backend="gloo", timeout=timeout)
@@ -82,13 +83,15 @@ class Ranks:
             message = str(error) if isinstance(error, TorchftError) else f"{type(error).__name__}: {error}"
             self.any(True)
             self.all_gather((kind, message))
+            self.shared_error = error
             raise
         if not self.any(False)[0]:
             return
         for rank, failure in enumerate(self.all_gather(None)):
             if failure is not None:
                 kind, message = failure
-                raise kind(f"rank {rank}: {message}")
+                self.shared_error = kind(f"rank {rank}: {message}")
+                raise self.shared_error
 
     def close(self) -> None:
         if self.group is not None and dist.is_initialized():
@@ -96,13 +99,14 @@ class Ranks:
         self.group = None
 
     @contextmanager
-    def slow_phase(self) -> Iterator[None]:
+    def slow_phase(self, on_beat: Callable[[], None] | None = None) -> Iterator[None]:
         """`sync_errors()` for slow work: the timeout applies only to a rank whose heartbeat stops.
 
-        The block must not use these ranks, or contain another `slow_phase()`.
+        The block must not use these ranks, or contain another `slow_phase()`. `on_beat` may use them: while
+        any rank is in the block, all call it together, several times a second and from another thread.
         """
         failure = None
-        with _heartbeat(self) if self.size > 1 else nullcontext():
+        with _heartbeat(self, on_beat) if self.size > 1 or on_beat else nullcontext():
             try:
                 yield
             except Exception as error:
@@ -113,7 +117,7 @@ class Ranks:
 
 
 @contextmanager
-def _heartbeat(ranks: Ranks) -> Iterator[None]:
+def _heartbeat(ranks: Ranks, on_beat: Callable[[], None] | None) -> Iterator[None]:
     """Run short collectives on `ranks` from a thread, until every rank has left the block.
 
     The timeout then applies to each beat and not to the block, which tells a slow rank from a lost one.
@@ -125,12 +129,13 @@ def _heartbeat(ranks: Ranks) -> Iterator[None]:
     def beat() -> None:
         try:
             while ranks.any(not done.wait(_BEAT_SECONDS))[0]:
-                pass
+                if on_beat:
+                    on_beat()
         except RuntimeError as error:
             failures.append(error)
             # The block may be waiting for a file lock that a frozen rank holds. Only a signal ends that.
             while can_wake and not done.wait(_BEAT_SECONDS):
-                signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
+                signal.pthread_kill(threading.main_thread().ident or 0, WAKE)
 
     def raise_if_lost() -> None:
         if failures:
@@ -141,7 +146,7 @@ def _heartbeat(ranks: Ranks) -> Iterator[None]:
             done.set()
             raise_if_lost()
 
-    previous = signal.signal(_WAKE, wake) if can_wake else None
+    previous = signal.signal(WAKE, wake) if can_wake else None
     thread = threading.Thread(target=beat, name="torchft-heartbeat", daemon=True)
     thread.start()
     try:
@@ -152,7 +157,7 @@ def _heartbeat(ranks: Ranks) -> Iterator[None]:
     finally:
         done.set()  # an interrupt leaves without waiting for the others
         if can_wake:
-            signal.signal(_WAKE, previous)
+            signal.signal(WAKE, previous)
 
 
 def raise_open_file_limit(ranks: int) -> None:

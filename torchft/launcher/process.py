@@ -7,12 +7,13 @@ import os
 import platform
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
-from torchft.train.stopping import STOP_SIGNALS
+from torchft.train.stopping import STOP_SIGNALS, handling_stop_signals, is_second_ctrl_c
 
 
 def reuse_host_memory() -> None:
@@ -38,14 +39,20 @@ def freeze_gc_after_imports() -> Iterator[None]:
 
 @contextmanager
 def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
-    previous = {number: signal.signal(number, lambda got, _: handle(got)) for number in STOP_SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            # Python takes a second to unload torch, and a signal then would replace the exit code.
-            atexit.register(signal.signal, number, signal.SIG_IGN)
-            signal.signal(number, handler)
+    with handling_stop_signals(handle):
+        try:
+            yield
+        finally:
+            for number in STOP_SIGNALS:
+                # Python takes a second to unload torch, and a signal then would replace the exit code.
+                atexit.register(signal.signal, number, signal.SIG_IGN)
+
+
+def exit_within(seconds: float, code: int) -> None:
+    """End the process if Python's own exit takes longer. That waits for all threads and child processes."""
+    timer = threading.Timer(seconds, os._exit, [code])
+    timer.daemon = True
+    timer.start()
 
 
 class _UnbreakableStream:
@@ -94,6 +101,5 @@ class StopRequest:
             self.signal, self._since = number, time.monotonic()
             if not self.ranks_running:
                 raise StoppedEarly
-        # A wrapper that forwards Ctrl-C makes one press arrive twice.
-        elif number == signal.SIGINT and time.monotonic() - self._since > 1:
+        elif is_second_ctrl_c(number, self._since):
             self.force = True

@@ -105,11 +105,10 @@ class Run:
         if config.optimizer.name == "muon" and optimizer is None:
             world.connect_pairs(world.device_mesh.get_group("shard"))
         self.directory = _lock_directory(config.run.dir, world, stack)
-        self.reporter = stack.enter_context(closing(Reporter(self.directory, world.ranks)))
+        self.reporter = stack.enter_context(Reporter(self.directory, world.ranks))
         self.checkpointer = Checkpointer(config, world, stack, on_commit)
         self.progress = self.checkpointer.progress
-        latest = self.checkpointer.latest()
-        stack.enter_context(checks := ExitStack()).enter_context(self.checkpointer.refusing_another_mirror())
+        latest = stack.enter_context(checks := ExitStack()).enter_context(self.checkpointer.opening())
         if latest is None:
             self.reporter.check_never_saved()
         self.saved = saved = RunMetadata.of(latest) if latest else None

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torchft.checkpoint.mirror import Mirror
 from torchft.checkpoint.snapshot import take_snapshot
 from torchft.checkpoint.states import AdaptiveState, ModelState, OptimizerState
 from torchft.checkpoint.store import Checkpoint
+from torchft.checkpoint.writer import writing
 from torchft.config import Config
 from torchft.data.dataset import Dataset
 from torchft.distributed.process_groups import World
@@ -25,6 +26,7 @@ from torchft.run_metadata import RunMetadata
 from torchft.train.callbacks import EarlyStopping, callback_states
 from torchft.train.engine import Engine
 from torchft.train.progress import Progress
+from torchft.urls import without_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -63,31 +65,37 @@ class Checkpointer:
         stack.enter_context(self.manager)
         self.saved_step: int | None = None
         self.awaits_evaluation = False  # that save lacks the result of its step's evaluation
-        self._restored_into_empty = False
-
-    def latest(self) -> Checkpoint | None:
-        """The newest good checkpoint, on the disk or in the mirror."""
-        local = self.manager.latest()
-        if not self._config.mirror:
-            return local
-        with self._world.ranks.slow_phase():
-            restored = self._mirror is not None and self._mirror.restore(local)
-        self._restored_into_empty = restored and local is None
-        return self.manager.latest() if self._world.ranks.broadcast(restored) else local
 
     @contextmanager
-    def refusing_another_mirror(self) -> Iterator[None]:
-        """Around the checks of a resume: what they refuse must not stay on a disk that was empty."""
+    def opening(self) -> Iterator[Checkpoint | None]:
+        """Yield the newest good checkpoint, on the disk or in the mirror, for the block to check and load.
+
+        Only after the block are damaged checkpoints set aside and downloads moved in, so that a start
+        which is refused leaves the run as it was.
+        """
+        found, fetched = self.manager.survey(), None
+        url = self._config.mirror and without_credentials(self._config.mirror)
+        with self._mirroring():
+            if self._mirror:
+                fetched = self._mirror.fetch(found.newest, has_saved=not found.is_empty)
+        fetched = self._world.ranks.broadcast(fetched)
+        latest = fetched or found.newest
+        if latest is None and not found.is_empty:
+            raise found.all_damaged(f", and the mirror {url} has none" if url else "")
         try:
-            yield
+            yield latest
         except ConfigError as error:
-            if not (self._mirror and self._restored_into_empty):
+            if fetched is None:
                 raise
-            self._mirror.undo_restore()
             raise ConfigError(
-                f"checkpoint.mirror {self._mirror.name} holds another run than this config's, and a new run "
-                f"needs a mirror of its own. As it was downloaded, {error}"
+                f"cannot go on from step {fetched.step} of checkpoint.mirror {url}. If that holds another "
+                f"run than this config's, give this one a mirror of its own. The cause: {error}"
             ) from None
+        if latest:
+            self.manager.set_aside(found.damaged, latest.step)
+        with self._mirroring(), writing(self._directory.path):
+            if self._mirror:
+                self._mirror.install()
 
     def track(
         self,
@@ -104,8 +112,11 @@ class Checkpointer:
         foreign = any(not type(each).__module__.startswith("torchft.") for each in hooks)
         self._amends = None if foreign or isinstance(engine.objective, Stateful) else ["progress", *states]
         self._metadata, self._saved_at = metadata, time.monotonic()
-        share = sum(weight.numel() for weight in engine.model_parameters.values()) // self._world.size
-        self.seconds_to_save = 2 + share * _BYTES_PER_PARAMETER / _BYTES_PER_SECOND
+        self.manager.keep = metadata.config.checkpoint.keep  # a resume may have inherited it
+        if self._mirror:
+            self._mirror.keep = self.manager.keep
+        self._bytes = _BYTES_PER_PARAMETER * sum(x.numel() for x in engine.model_parameters.values())
+        self.seconds_to_save = 2 + self._bytes / self._world.size / _BYTES_PER_SECOND
 
         objective = {"objective": engine.objective} if isinstance(engine.objective, Stateful) else {}
         # A program's state that cannot be saved must fail now, and not after the training.
@@ -120,6 +131,7 @@ class Checkpointer:
             self._states["buffers"] = buffers
         self._states |= {"scaler": engine.loss_scale} if engine.loss_scale else {}
         self._states |= objective
+        self.forward_changes_state = bool(objective) or "buffers" in self._states
         if isinstance(engine.objective, nn.Module):
             self._states["objective"] = _ObjectiveState(engine.objective)
             # Its own state_dict may leave some out.
@@ -182,6 +194,16 @@ class Checkpointer:
             if self._mirror:
                 self._mirror.upload()
 
+    @property
+    def seconds_to_upload(self) -> float:
+        """This rank's estimate of the wait for the mirror, if the run were to stop now."""
+        return self._mirror.seconds_to_finish(self._bytes) if self._mirror else 0.0
+
+    @property
+    def seconds_to_stop(self) -> float:
+        """What a time limit must leave for the last save and its upload."""
+        return self.seconds_to_save + self.seconds_to_upload
+
     def is_due(self, eval_seconds: float = 0) -> bool:
         """This rank's view: clocks differ, so the ranks vote. `eval_seconds` is of an evaluation to come."""
         progress = self.progress
@@ -216,11 +238,21 @@ class Checkpointer:
             parts += ["objective"] * isinstance(self._states.get("objective"), _ObjectiveState)
             self.manager.save(self.progress.step, parts=parts, resumable=False, **self._results())
 
-    def finish_mirroring(self, *, exported: bool) -> None:
-        with self._world.ranks.slow_phase() if self._config.mirror else nullcontext():
+    def flush_mirror(self, *, exported: bool) -> None:
+        """Wait until the mirror has all that the disk does. If it cannot be written, all ranks fail."""
+        with self._mirroring():
             if self._mirror:
-                self._mirror.upload(self._directory.export if exported else self._directory.path)
-                self._mirror.close()
+                self._mirror.flush(self._directory.export if exported else self._directory.path)
+
+    def finish_mirroring(self) -> None:
+        """After `flush_mirror`: send the status with which the run has ended."""
+        with self._mirroring():
+            if self._mirror:
+                self._mirror.flush_status()
+
+    def _mirroring(self) -> AbstractContextManager[None]:
+        """The other ranks wait in this while rank 0 uses the mirror."""
+        return self._world.ranks.slow_phase() if self._config.mirror else nullcontext()
 
     def _results(self) -> dict[str, Any]:
         losses = {"loss": self.progress.loss, "eval_loss": self.progress.fresh_eval_loss}

@@ -78,6 +78,7 @@ class Engine:
             parameter_groups(self.model_parameters, config)
             + parameter_groups(self.objective_parameters, config)
         )
+        self.updates_begun = 0  # by this process. While it stays the same, so do the weights
         self._peak_lrs = [group["lr"] for group in self.optimizer.param_groups]
 
     def step(self, batch: Batch, lr_factor: float) -> StepResult:
@@ -113,6 +114,7 @@ class Engine:
         read = read_later(totals | {"_norm": grad_norm[None], "_factor": gradient_factor[None]})
         for group, peak in zip(self.optimizer.param_groups, self._peak_lrs, strict=True):
             group["lr"] = peak * lr_factor
+        self.updates_begun += 1
         # AdamW clips and skips on the device. Its update is queued before the host waits for the numbers, so
         # the device has work in the meantime. Any other optimizer is called once the host knows them.
         updates_first = isinstance(self.optimizer, AdamW) and not self._is_offloaded

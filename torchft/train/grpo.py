@@ -143,7 +143,8 @@ class GRPO(Method):
             result = self._train(examples, supervised, step, lr_factor)
         else:  # a model that has diverged gives equal replies, which would pass for a step without signal
             result = replace(self._without_update(lr_factor), loss=np.nan)
-        self._warn_if_quiet(not examples)
+        has_signal = bool(advantages.ravel()[trained].any())
+        self._warn_if_quiet(not has_signal)
 
         kept = zip(prompts, replies, texts, scores, advantages[: config.log_groups].flat, strict=False)
         run.reporter.write_rollouts([{"step": step} | self._rollout(*each) for each in kept])
@@ -155,7 +156,7 @@ class GRPO(Method):
         }
         result = replace(result, extra=figures | result.extra | seconds)
         tokens = sum(len(prompt.ids) for prompt in prompts) + int(lengths.sum())
-        return Step(result, len(ids), tokens, int(supervised.sum()))
+        return Step(result, len(ids), tokens, int(supervised.sum()), has_signal)
 
     def _sample(
         self, step: int, ids: np.ndarray, check_stop: CheckStop
@@ -218,8 +219,12 @@ class GRPO(Method):
         model, reference = self._run.engine.model, self._reference
         if isinstance(reference, nn.Module):
             self._add_log_probs(batch, "reference", reference)
+        elif reference:
+            self._run.engine.updates_begun += 1  # an interrupt could leave the weights half swapped
+            with reference.in_place():
+                self._add_log_probs(batch, "reference", model)
         else:
-            with reference.in_place() if reference else adapter_off(model):
+            with adapter_off(model):
                 self._add_log_probs(batch, "reference", model)
 
     def _add_log_probs(self, batch: Batch, name: str, model: nn.Module) -> None:

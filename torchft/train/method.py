@@ -24,6 +24,7 @@ class Step(NamedTuple):
     examples: int  # by which the position in the data moves on
     tokens: int
     supervised_tokens: int
+    has_signal: bool = True  # whether it had anything to learn from
 
 
 class Method:

@@ -18,6 +18,7 @@ class Progress(AdaptiveState):
     position: Position = field(default_factory=Position)
     skipped_steps: int = 0
     diverged_in_a_row: int = 0
+    steps_without_signal: int = 0  # which had nothing to learn from, as when all of GRPO's rewards are equal
     loss: float | None = None  # of the last step that was not skipped
     eval_loss: float | None = None
     eval_step: int | None = None

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import fields
-from typing import Any
+from typing import Any, Self
 
 from torchft.config import Config
 from torchft.distributed.ranks import Ranks
@@ -24,8 +24,9 @@ class Reporter:
         self._logger: MetricsLogger | None = None
         found = directory.status(), directory.export.exists(), directory.exported_step()
         self._status, self._has_export, self._exported_step = ranks.broadcast(found)
-        self._step = self._total_steps = 0
-        self.checkpoint_step: int | None = None
+        self._step, self._total_steps = self._status.get("step", 0), self._status.get("total_steps", 0)
+        self.checkpoint_step: int | None = self._status.get("checkpoint")
+        self._has_begun = False
         self.line: Record | None = None  # what `log` adds to. Without one, its values wait for the next
         self._waiting: Record = {}
 
@@ -49,6 +50,7 @@ class Reporter:
     ) -> None:
         step = progress.step
         self._step, self._total_steps, self.checkpoint_step = step, total_steps, step if resumed else None
+        self._has_begun = True
         if self._ranks.rank == 0:
             self._write_status("running")
             self._directory.write_config(config)
@@ -98,13 +100,21 @@ class Reporter:
                 self._logger.state = state
                 self._write_status(state)
 
-    def fail(self) -> None:
+    def end_alone(self, state: State) -> None:
         """Not a collective, since other ranks may be gone. The first error matters more than this write's."""
-        with suppress(StorageError):
-            if self._logger:
-                self._write_status("failed")
+        if self._logger:
+            self._logger.state = state
+        if self._ranks.rank == 0 and (self._has_begun or self._status):
+            with suppress(StorageError):
+                self._write_status(state)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """A start that crashes has failed. One that is refused leaves the run as it was."""
+        if not self._has_begun and isinstance(error, Exception) and not isinstance(error, UserError):
+            self.end_alone("failed")
         if self._logger:
             self._logger.close()
         self.line = None

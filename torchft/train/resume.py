@@ -67,6 +67,8 @@ def inherit(config: Config, saved: RunMetadata) -> Config:
         pins.append("precision.policy")
     data_keys = ("data.template_date", "data.max_seq_len", "data.overlong")
     pins += [key for key in data_keys if config.get(key) is None]
+    if not config.is_set("checkpoint.keep"):  # the default would delete what the run was told to keep
+        pins.append("checkpoint.keep")
     # These defaults follow the objective, the data or the version of torchft.
     if config.loss_name == before.loss_name:
         pins += [key for key in ("optimizer.lr", "train.dpo_beta") if not config.is_set(key)]

@@ -4,6 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from statistics import fmean
 from typing import Any
@@ -18,10 +19,11 @@ from torchft.metrics.replies import USUAL_TOKENS, WORKING_TOKENS, Reply, with_re
 from torchft.metrics.scorers import Rewards, Scorer, open_scorers
 from torchft.pretrained.replies import Generator, Options, longest_reply, prompt_reader, with_limit
 from torchft.pretrained.spec import ModelSpec
+from torchft.train.user_code import call_stoppably
 
 logger = logging.getLogger(__name__)
 
-_SCORED_AT_ONCE = 16  # by each rank, between two looks at the clock and the signal
+_SCORED_AT_ONCE = 16  # by each rank, before it hears of another rank's failure
 _IS_LOWER_BETTER = re.compile(r"(?!loss(_|$))(.*_)?(loss|error|mse|rmse|mae|nll|kl|perplexity)(_.*)?")
 
 
@@ -122,16 +124,18 @@ def score_replies(
 ) -> list[dict[str, float]]:
     """Each reply is scored on one rank, so all agree even where a scorer would not repeat itself."""
     mine, stride = [], _SCORED_AT_ONCE * ranks.size
+
+    def score_share(start: int) -> None:
+        for index in range(start + ranks.rank, min(start + stride, len(replies)), ranks.size):
+            prompt, reply = prompts[index], str(replies[index])
+            scores = {
+                name: each(prompt.place, reply, prompt.record, prompt.reference)
+                for name, each in scorers.items()
+            }
+            mine.append((index, scores))
+
     for start in range(0, len(replies), stride):
-        check_stop()
-        with ranks.slow_phase():  # a scorer may ask a judge, or run a program
-            for index in range(start + ranks.rank, min(start + stride, len(replies)), ranks.size):
-                prompt, reply = prompts[index], str(replies[index])
-                scores = {
-                    name: each(prompt.place, reply, prompt.record, prompt.reference)
-                    for name, each in scorers.items()
-                }
-                mine.append((index, scores))
+        call_stoppably(partial(score_share, start), ranks, check_stop)  # it may ask a judge, or run a program
     found = dict(chain(*ranks.all_gather(mine)))
     return [found[index] for index in range(len(replies))]
 

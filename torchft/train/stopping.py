@@ -1,11 +1,13 @@
 """Reasons to save and stop early: a signal, a request, the clock."""
 
 import logging
+import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 logger = logging.getLogger(__name__)
 
@@ -13,10 +15,53 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 # The clock lets a phase this short end, so that a start with little time still gets somewhere.
 _GRACE_SECONDS = 2
+# A wrapper that forwards Ctrl-C makes one press arrive twice, within this time.
+_ECHO_SECONDS = 1
+
+_replaced_handlers: list[dict[signal.Signals, Any]] = []  # for each `handling_stop_signals` that is open
+_forking = threading.local()
 
 
 class Interrupted(Exception):
     """Ends a long phase, such as an evaluation, because the run is to stop."""
+
+
+@contextmanager
+def handling_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    """Call `handle` with each stop signal that this process gets. A child that it forks does not."""
+    previous = {number: signal.signal(number, lambda got, _: handle(got)) for number in STOP_SIGNALS}
+    _replaced_handlers.append(previous)
+    try:
+        yield
+    finally:
+        _replaced_handlers[:] = [each for each in _replaced_handlers if each is not previous]
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _before_fork() -> None:
+    """Hold the signals back, or one that reached the child before `_in_child` would be lost."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    """Give a child the program's own handlers, so that a scorer can end one that runs a reply's code."""
+    while _replaced_handlers:
+        for number, handler in _replaced_handlers.pop().items():
+            signal.signal(number, handler)
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+
+
+def is_second_ctrl_c(number: int, first_at: float) -> bool:
+    """Whether a signal insists on a stop that was asked for at `first_at`, by time.monotonic()."""
+    return number == signal.SIGINT and time.monotonic() - first_at > _ECHO_SECONDS
 
 
 class StopCondition:
@@ -24,6 +69,7 @@ class StopCondition:
 
     def __init__(self, max_minutes: float | None) -> None:
         self.signalled = False
+        self._signalled_at = 0.0
         self._requests = 0
         self._deadline = time.monotonic() + 60 * (max_minutes or float("inf"))
 
@@ -46,19 +92,15 @@ class StopCondition:
             or (self.out_of_time(seconds_to_save) and time.monotonic() - began > _GRACE_SECONDS)
         )
 
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        previous = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+    def catching_signals(self) -> AbstractContextManager[None]:
+        return handling_stop_signals(self._on_signal)
 
-    def _on_signal(self, number: int, _: object) -> None:
+    def _on_signal(self, number: int) -> None:
         if not self.signalled:
+            self.signalled, self._signalled_at = True, time.monotonic()
             # From a thread, since the code that was interrupted may be in the middle of printing.
             message = f"got {signal.Signals(number).name}: saving and stopping"
             threading.Thread(target=logger.info, args=(message,)).start()
-        self.signalled = True
+        elif is_second_ctrl_c(number, self._signalled_at):
+            raise KeyboardInterrupt
         self.request()

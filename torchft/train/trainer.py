@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 import torch
+from torch.distributed.checkpoint.stateful import Stateful
 
 from torchft.checkpoint.store import Checkpoint
 from torchft.config import Config
 from torchft.distributed.device import peak_flops
-from torchft.errors import TrainingError, UserError
+from torchft.errors import StorageError, TrainingError, UserError
 from torchft.metrics.logger import StepMetrics
 from torchft.metrics.scorers import RewardFunctions
 from torchft.model.custom import ModelFactory
@@ -40,6 +41,7 @@ from torchft.train.stopping import Interrupted, StopCondition
 logger = logging.getLogger(__name__)
 
 _IF_DIVERGED = "Lower optimizer.lr, or use a wider precision.policy."
+_STEPS_TO_FIND_A_SIGNAL = 10  # a shorter run without one may be a trial, or unlucky
 
 
 class Trainer:
@@ -71,6 +73,8 @@ class Trainer:
         self._stop = StopCondition(config.run.max_minutes)
         self._begun = self._closed = False
         self._unannounced: Path | None = None  # a checkpoint that waits for its step's evaluation
+        # The engine's count of updates when all that a checkpoint holds was last of one whole step.
+        self._whole_at: int | None = None
         self._timed_from = self._slowest_step = self._eval_seconds = 0.0
         with ExitStack() as stack:
             make_run = Run if model is None else partial(CustomRun, model)
@@ -86,24 +90,14 @@ class Trainer:
                 on_commit=self._on_commit,
             )
             stack.callback(setattr, self, "_closed", True)
-            self._stack = stack.pop_all()
 
-        self.config, self.tokenizer = run.config, run.tokenizer
-        self.model = cast(Llama, run.engine.model)  # or a CustomModel, whose `module` is the factory's
-        self.rank, self.device = run.world.rank, run.world.device
-        self.total_steps = run.progress.total_steps(run.config.train, len(run.datasets.train))
-        self.state: State = "running"
-        if (
-            run.saved
-            and self._is_at_end
-            and run.reporter.finished_at(self.step, self.config, run.saved.config)
-        ):
-            self.state = "finished"
-            run.checkpointer.finish_mirroring(exported=self.config.export.final)
-            limit = "eval.patience" if self._is_out_of_patience else "train.steps or train.epochs"
-            logger.info("this run has already finished. To extend it, raise %s.", limit)
-        elif run.saved:
-            logger.info("resuming from the checkpoint of step %d", self.step)
+            self.config, self.tokenizer = run.config, run.tokenizer
+            self.model = cast(Llama, run.engine.model)  # or a CustomModel, whose `module` is the factory's
+            self.rank, self.device = run.world.rank, run.world.device
+            self.total_steps = run.progress.total_steps(run.config.train, len(run.datasets.train))
+            self.state: State = "running"
+            self._take_up_saved_run()
+            self._stack = stack.pop_all()
 
     @property
     def step(self) -> int:
@@ -135,12 +129,12 @@ class Trainer:
         with self._recording_failure():
             self._begin()
             self._timed_from = time.perf_counter()
-            with self._stoppable("the step", lambda: self._stop.signalled) as check_stop:
+            with self._stoppable("the step", self._must_cut_step) as check_stop:
                 for take_step in run.method.steps(range(self.step + 1, self.total_steps + 1), check_stop):
                     if self._is_out_of_patience or self._must_stop():
                         break
                     metrics = self._train_step(take_step)
-                    if self._evaluation_is_due():
+                    if run.progress.eval_pending:
                         self._save_and_evaluate(metrics)
                     run.checkpointer.manager.poll()
                     self._save_if_due()
@@ -194,9 +188,24 @@ class Trainer:
         if error[0] is None:
             self.close()
         else:
-            # Other ranks may not have seen the error, and saving needs them all.
-            self._fail()
-            self._stack.__exit__(*error)
+            try:
+                self._fail(error[1])
+            finally:
+                self._stack.__exit__(*error)
+
+    def _take_up_saved_run(self) -> None:
+        """A run that has finished takes no step, and only has its mirror made whole."""
+        run = self._run
+        if run.saved is None:
+            return
+        if self._is_at_end and run.reporter.finished_at(self.step, self.config, run.saved.config):
+            run.checkpointer.flush_mirror(exported=self.config.export.final)
+            run.checkpointer.finish_mirroring()
+            self.state = "finished"
+            limit = "eval.patience" if self._is_out_of_patience else "train.steps or train.epochs"
+            logger.info("this run has already finished. To extend it, raise %s.", limit)
+        else:
+            logger.info("resuming from the checkpoint of step %d", self.step)
 
     def _begin(self) -> None:
         run = self._run
@@ -234,16 +243,21 @@ class Trainer:
             self._save()
 
     def _must_stop(self) -> bool:
-        """The clock always allows one step, so that every start gets somewhere."""
-        needed = 1.5 * self._slowest_step + self._run.checkpointer.seconds_to_save
-        return self._any_rank(
-            self.stop_requested or (self._slowest_step > 0 and self._stop.out_of_time(needed))
-        )
+        return self._any_rank(self.stop_requested or self._lacks_time(1.5 * self._slowest_step))
+
+    def _must_cut_step(self) -> bool:
+        """For a step that is sampling or scoring. A program's request waits for the step's end."""
+        return self._stop.signalled or self._lacks_time(0)
+
+    def _lacks_time(self, seconds: float) -> bool:
+        """For so much work and then a stop. The clock allows one step, so that every start gets somewhere."""
+        needed = seconds + self._run.checkpointer.seconds_to_stop
+        return self._slowest_step > 0 and self._stop.out_of_time(needed)
 
     @contextmanager
     def _stoppable(self, phase: str, cut_if: Callable[[], bool] | None = None) -> Iterator[CheckStop]:
         """For a long phase, which calls what this yields as it goes, on all ranks together."""
-        must_cut = cut_if or self._stop.for_phase(self._run.checkpointer.seconds_to_save)
+        must_cut = cut_if or self._stop.for_phase(self._run.checkpointer.seconds_to_stop)
 
         def check_stop() -> None:
             if self._any_rank(must_cut()):
@@ -259,14 +273,19 @@ class Trainer:
         run = self._run
         step, epoch = self.step + 1, run.progress.position.epoch
         run.reporter.line = None
+        if run.checkpointer.forward_changes_state:
+            self._whole_at = None
         with self._profile(step) if step in self.config.profile.steps else nullcontext():
             factor = lr_factor(self.config.schedule, step, self.total_steps)
-            result, examples, tokens, supervised_tokens = take_step(factor)
+            result, examples, tokens, supervised_tokens, has_signal = take_step(factor)
+        self._whole_at = None
         now = time.perf_counter()
         seconds, self._timed_from = now - self._timed_from, now
 
         self._slowest_step = max(self._slowest_step, seconds)
         run.progress.advance(result, examples, len(run.datasets.train))
+        run.progress.steps_without_signal += not (has_signal or result.skipped)
+        run.progress.eval_pending = self._evaluation_is_due()
         peak = peak_flops(self.device, run.policy.compute)
         metrics = StepMetrics(
             step=step,
@@ -287,6 +306,7 @@ class Trainer:
             expert_load=result.expert_load,
         )
         run.reporter.write(metrics)
+        self._whole_at = run.engine.updates_begun
         self._notify("on_step", metrics)
         if result.skipped:
             self._report_skip()
@@ -309,9 +329,17 @@ class Trainer:
 
     def _check_result(self) -> None:
         """A run that reaches its last step with nothing usable has failed."""
-        progress = self._run.progress
+        progress, advice = self._run.progress, _IF_DIVERGED
         if 0 < progress.step == progress.skipped_steps:
             fault = "every step was skipped"
+        elif (
+            _STEPS_TO_FIND_A_SIGNAL <= progress.step == progress.skipped_steps + progress.steps_without_signal
+        ):
+            fault = f"none of its {progress.step} steps had anything to learn from"
+            advice = (
+                "Each group's rewards were equal, or its replies were masked. Read rollouts.jsonl, and give "
+                "partial credit, raise grpo.max_tokens or choose other prompts."
+            )
         elif progress.diverged_in_a_row:
             fault = "the loss or gradient of its last step is not finite"
         elif not math.isfinite(progress.fresh_eval_loss or 0):
@@ -320,7 +348,8 @@ class Trainer:
             fault = "its weights are not finite"
         else:
             return
-        raise TrainingError(f"the run has failed, and is not exported: {fault}. {_IF_DIVERGED}")
+        self._whole_at = None  # it is not worth saving
+        raise TrainingError(f"the run has failed, and is not exported: {fault}. {advice}")
 
     @property
     def _is_out_of_patience(self) -> bool:
@@ -347,7 +376,6 @@ class Trainer:
     def _save_and_evaluate(self, metrics: StepMetrics) -> None:
         """A save that is due comes first. One is due before an evaluation that takes longer than a save."""
         run, held_out = self._run, self._run.datasets.eval
-        run.progress.eval_pending = True
         # Until one has been timed: a forward pass is about a third of a step.
         estimate = len(held_out.ids) * held_out.mean_tokens / metrics.tokens_per_s / 3 if held_out else 0
         if self._any_rank(
@@ -391,6 +419,7 @@ class Trainer:
 
     def _end(self) -> None:
         run = self._run
+        self._whole_at = None  # a save that fails or is interrupted here is not tried again
         finished = self._is_at_end and not (run.unprepared or run.progress.eval_pending)
         if finished:
             self._check_result()
@@ -404,8 +433,10 @@ class Trainer:
         elif finished and run.directory.export.exists() and run.directory.exported_step() != self.step:
             logger.warning("%s is of an earlier step. export.final = true renews it", run.directory.export)
         state: State = "finished" if finished else "stopped"
+        # status.json says "running" until the mirror has everything, since scripts give up the machine on it.
+        run.checkpointer.flush_mirror(exported=finished and self.config.export.final)
         run.reporter.end(state)
-        run.checkpointer.finish_mirroring(exported=finished and self.config.export.final)
+        run.checkpointer.finish_mirroring()
         self.state = state
         self._notify("on_end")
         logger.info("%s at step %d of %d", state, self.step, self.total_steps)
@@ -418,7 +449,7 @@ class Trainer:
 
     def _export(self) -> bool:
         """False if it was cut short."""
-        run, must_cut = self._run, self._stop.for_phase(0)
+        run, must_cut = self._run, self._stop.for_phase(self._run.checkpointer.seconds_to_upload)
 
         def check_stop() -> None:
             if must_cut():
@@ -439,9 +470,14 @@ class Trainer:
         return self._run.world.ranks.any(flag)[0]
 
     def _notify(self, hook: str, *details: object) -> None:
-        for callback in self._callbacks:
-            if method := getattr(callback, hook, None):
-                method(self, *details)
+        callbacks = [each for each in self._callbacks if getattr(each, hook, None)]
+        for index, callback in enumerate(callbacks):
+            try:
+                getattr(callback, hook)(self, *details)
+            except BaseException:
+                if any(isinstance(each, Stateful) for each in callbacks[index:]):
+                    self._whole_at = None  # its state has missed this call
+                raise
 
     @contextmanager
     def _untimed(self) -> Iterator[None]:
@@ -462,11 +498,38 @@ class Trainer:
         try:
             with self._run.advising_on_oom():
                 yield
-        except (Exception, KeyboardInterrupt):
-            self._fail()
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
+            self._fail(error)
             raise
 
-    def _fail(self) -> None:
-        if self.state == "running":
-            self.state = "failed"
-            self._run.reporter.fail()
+    def _fail(self, error: BaseException) -> None:
+        if self.state != "running":
+            return
+        insisted = isinstance(error, KeyboardInterrupt) and self._stop.signalled
+        self.state = "stopped" if insisted else "failed"
+        try:
+            self._save_sound_weights(error)
+        except Exception as second:  # the first error matters more
+            logger.warning("an error came while saving step %d before the exit: %s", self.step, second)
+        finally:
+            if self._begun:
+                self._run.reporter.end_alone(self.state)
+
+    def _save_sound_weights(self, error: BaseException) -> None:
+        """Save the last step before `error` ends the run, if nothing of it is half changed or not finite."""
+        run = self._run
+        # A save needs every rank, and the others may be gone unless they have all met this error together.
+        if isinstance(error, StorageError) or (
+            run.world.size > 1 and error is not run.world.ranks.shared_error
+        ):
+            return
+        is_whole = self._whole_at == run.engine.updates_begun and not run.progress.diverged_in_a_row
+        if self._any_rank(not (is_whole and run.engine.weights_are_finite())):
+            return
+        self._save()
+        run.checkpointer.manager.wait()
+        logger.info("step %d is saved, and the same command resumes from it", self.step)
+        if not isinstance(
+            error, KeyboardInterrupt
+        ):  # now, since a launcher soon ends ranks that report an error
+            run.checkpointer.flush_mirror(exported=False)
