@@ -1,227 +1,262 @@
-"""SIGKILLs real training runs, restarts them, and compares each with a run that was left alone.
+"""Signals and kills real runs of `torchft train`, restarts them, and compares each with an undisturbed run.
 
-    python -m benchmarks.fault_campaign --kills 100
+    python -m benchmarks.fault_campaign grpo --faults 50
+    python -m benchmarks.fault_campaign sft --faults 50 --weed WEED
 
-Most kills come at a random instant. A commit or a pruning lasts a few milliseconds, so for the others
-rank 0 is held at one of their file operations, picked at random, until the kill has come.
+A phase may last only milliseconds. So rank 0 counts the function calls of the phase that is aimed at, and
+is held at a random one until the fault has come. Each run has a mirror: a folder, or with --weed, the path
+of seaweedfs's `weed`, an S3 server on loopback. After a third of the kills the run's disk is lost too.
 """
 
 import argparse
 import itertools
-import logging
-import operator
+import os
 import random
 import shutil
 import signal
 import statistics
 import sys
 import tempfile
-import time
 from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import fsspec
+
+from tests.support.processes import wait_for
 from tests.support.ranks import PROCESSES, start_ranks
 from tests.support.runs import assert_same_run, logged, status
-from torchft import Config, Trainer
+from tests.support.servers import S3Server
+from torchft import Config
+from torchft.checkpoint import manager, mirror, store
 from torchft.checkpoint.store import find_checkpoint
+from torchft.cli.main import main as command_line
 from torchft.config.config import shipped_configs
 from torchft.run_dir import RunDirectory
+from torchft.train import build, engine, grpo, trainer
 
+# The function that each phase is.
+PHASES = {
+    "start-up": (build.Run, "__init__"),
+    "sampling": (grpo.GRPO, "_sample"),
+    "scoring": (grpo, "score_replies"),
+    "update": (engine.Engine, "step"),
+    "evaluation": (trainer, "evaluate"),
+    "saving": (manager, "save_snapshot"),
+    "pruning": (store, "remove"),
+    "upload": (mirror.Mirror, "_sync"),
+    "export": (trainer.Trainer, "_export"),
+}
+AIMS = {
+    "grpo": ["sampling", "scoring", "evaluation", "upload", "export"],
+    "sft": ["start-up", "update", "evaluation", "saving", "pruning", "upload", "export"],
+}
 LORA = {"adapter.rank": 4, "adapter.dropout": 0.1}
+GRPO = {"train.objective": "grpo", "grpo.generations": 4, "grpo.max_tokens": 4, "grpo.beta": 0.1}
+GRPO |= {"eval.best": "reward", "eval.max_tokens": 4, "train.global_batch_size": 2}
 VARIANTS = {
-    "full, 2 ranks": (2, {}),
-    "LoRA with dropout, 2 ranks": (2, LORA),
-    "full in pure bf16, 1 rank, foreground saves": (
+    "grpo, full, 2 updates a step, 1 rank": (1, GRPO | {"grpo.iterations": 2}),
+    "grpo, LoRA, 2 ranks": (2, GRPO | LORA),
+    "grpo, LoRA, 1 rank": (1, GRPO | LORA),
+    "grpo, full, 2 ranks": (2, GRPO),
+    "sft, full, 2 ranks": (2, {}),
+    "sft, LoRA, 3 ranks": (3, LORA),
+    "sft, QLoRA, 1 rank": (1, LORA | {"model.quantize": "nf4"}),
+    "sft, pure bf16, foreground saves, 1 rank": (
         1,
         {"precision.policy": "bf16-pure", "checkpoint.background": False},
     ),
-    "LoRA with dropout, 3 ranks": (3, LORA),
-    "QLoRA with dropout, 1 rank": (1, LORA | {"model.quantize": "nf4"}),
 }
-EXAMPLES, BATCH_SIZE, STEPS_PER_EPOCH = 22, 4, 6
-# The file operations that rank 0 may be held at, and how many of them a save has at least.
-OPERATIONS = {"commit": ({"open", "os.rename"}, 8), "pruning": ({"os.remove", "os.rmdir"}, 6)}
-PATIENCE_SECONDS = 120
+# It runs a program, which a signal to the process group ends too. That makes the reward false.
+SCORER = """import subprocess, zlib
+def checksum(reply, record):
+    return zlib.crc32(subprocess.run(["cat"], input=reply.encode(), capture_output=True).stdout) % 5
+"""
+STOP_SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
 
 
 @dataclass(frozen=True)
-class Kill:
-    aim: str  # "start", "clock", or a key of OPERATIONS
+class Fault:
+    phase: str
     step: int  # it comes once this step is taken
-    chance: float  # picks the instant or the operation
+    call: int  # of the phase's function calls
+    number: signal.Signals
     victims: tuple[int, ...]
 
 
-class Reporter:
-    """A callback on rank 0 that tells the campaign, through files in `marks`, how far the run has come."""
+def watched(phase: str, function: Callable[..., Any], run: Path, faults: list[Fault]) -> Callable[..., Any]:
+    """`function`, held at the instant of the fault in `faults`. It notes how many calls it makes."""
 
-    def __init__(self, marks: Path, kill: Kill | None) -> None:
-        self._marks, self._kill = marks, kill
+    def watching(*args: Any, **options: Any) -> Any:
+        calls, outer = itertools.count(), sys.getprofile()
+        step = RunDirectory(str(run)).status().get("step", 0)
+        instant = faults[0].call if faults and (step >= faults[0].step or phase == "start-up") else None
 
-    def on_start(self, trainer: Trainer) -> None:
-        if trainer.rank == 0:
-            (self._marks / "started").touch()
+        def count(*_: object) -> None:
+            if next(calls) == instant:
+                faults.clear()
+                (due := run.with_name("due")).touch()
+                wait_for(lambda: not due.exists())
 
-    def on_step(self, trainer: Trainer, metrics: object) -> None:
-        if trainer.rank == 0 and self._kill and trainer.step >= self._kill.step:
-            kill, self._kill = self._kill, None
-            if kill.aim in OPERATIONS:
-                self._hold_at_an_operation(kill)
-            else:
-                (self._marks / "due").touch()
+        sys.setprofile(count)
+        try:
+            return function(*args, **options)
+        finally:
+            sys.setprofile(outer)
+            with run.with_name(f"{run.name}-{phase}.calls").open("a") as file:
+                print(next(calls), file=file)
 
-    def _hold_at_an_operation(self, kill: Kill) -> None:
-        (events, count), seen, due = OPERATIONS[kill.aim], itertools.count(), self._marks / "due"
-
-        def hold(event: str, details: tuple[object, ...]) -> None:
-            if event not in events:
-                return
-            committing = ".writing-" in str(details[0]) and ".distcp" not in str(details[0])
-            if (committing or kill.aim == "pruning") and next(seen) == int(kill.chance * count):
-                due.touch()
-                while due.exists():
-                    time.sleep(0.001)
-
-        sys.addaudithook(hold)
+    return watching
 
 
-def train(config: Config, marks: Path, kill: Kill | None) -> None:
-    logging.getLogger("torchft").addHandler(logging.FileHandler(marks.parent / "warnings.txt"))
-    with Trainer(config, callbacks=[Reporter(marks, kill)]) as trainer:
-        trainer.fit()
+def rank_main(run: Path, phases: list[str], fault: Fault | None) -> None:
+    os.setpgid(0, 0)
+    log = os.open(run.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    for phase in phases if os.environ["RANK"] == "0" else []:
+        owner, name = PHASES[phase]
+        setattr(owner, name, watched(phase, getattr(owner, name), run, [fault] if fault else []))
+    os._exit(command_line(["train", "--config", str(run.with_suffix(".toml")), "--run.dir", str(run)]))
 
 
-def attempt(config: Config, ranks: int, kill: Kill | None, pace: dict[str, float]) -> str | None:
-    """Start the run once. Returns where the kill fell, or None if the run finished first."""
-    run_dir = Path(config.run.dir)
-    marks = Path(tempfile.mkdtemp(dir=run_dir.parent))
-    started = start_ranks(ranks, train, config, marks, kill, join=False)
-    processes, deadline, place = (
-        [process for process, _ in started],
-        time.monotonic() + PATIENCE_SECONDS,
-        None,
-    )
+def start(run: Path, ranks: int, phases: list[str], fault: Fault | None = None) -> tuple[list[int], bool]:
+    """Give the command once. Returns the ranks' exit codes, and whether the fault came before the end."""
+    processes = [process for process, _ in start_ranks(ranks, rank_main, run, phases, fault, join=False)]
+    due = run.with_name("due")
     try:
-        if kill:
-            while kill.aim != "start" and not (marks / "due").exists() and processes[0].is_alive():
-                assert time.monotonic() < deadline, "the run hangs"
-                time.sleep(0.001)
-            time.sleep(kill.chance * pace.get(kill.aim, 0))
-            place = where_it_is(config, marks)
-            for victim in kill.victims:
-                processes[victim].kill()
-            for victim in kill.victims:
-                processes[victim].join()
-            (marks / "due").unlink(missing_ok=True)
-            if place == "start-up":
-                # A rank that has not met the others cannot miss them. In a real job the launcher ends it.
-                deadline = time.monotonic()
-        for process in processes:
-            process.join(max(deadline - time.monotonic(), 0))
-            assert place == "start-up" or not process.is_alive(), "a rank hangs"
+        wait_for(lambda: due.exists() or not processes[0].is_alive())
+        if came := due.exists():
+            for victim in (processes[rank] for rank in fault.victims):
+                # A stop signal goes to the rank's whole process group, as from a terminal.
+                victim.kill() if fault.number == signal.SIGKILL else os.killpg(victim.pid, fault.number)
+            due.unlink()
+        wait_for(lambda: not any(process.is_alive() for process in processes))
     finally:
         for process in processes:
             process.kill()
             process.join()
-    if place and any(processes[victim].exitcode == -signal.SIGKILL for victim in kill.victims):
-        return place
-    assert status(run_dir)["state"] == "finished", started[0][1].recv()
-    return None
+    return [process.exitcode for process in processes], came
 
 
-def where_it_is(config: Config, marks: Path) -> str | None:
-    """What the run is doing, judged by its files."""
-    run_dir = Path(config.run.dir)
-    if RunDirectory(config.run.dir).status().get("state") == "finished":
-        return None
-    if not (marks / "started").exists():
-        return "start-up"
-    if any(run_dir.glob("checkpoints/.removing-*")):
-        return "pruning"
-    if any(run_dir.glob("checkpoints/.writing-*")):
-        return "committing" if any(run_dir.glob("checkpoints/.writing-*/.metadata")) else "writing tensors"
-    last = run_dir / "checkpoints" / f"step-{config.train.steps:06d}"
-    return "exporting" if last.exists() else "a step or an evaluation"
+def check_outcome(run: Path, url: str, codes: list[int], fault: Fault | None) -> None:
+    """The exit codes and status.json must be true of the disk and of the mirror."""
+    said = RunDirectory(str(run)).status()
+    if fault and fault.number == signal.SIGKILL:
+        assert codes == [-signal.SIGKILL if rank in fault.victims else 1 for rank in range(len(codes))], codes
+        assert 0 in fault.victims or said["state"] == "failed", said
+        if said.get("state") != "finished":
+            return
+    else:
+        assert set(codes) == {{"finished": 0, "stopped": 75}[said["state"]]}, (codes, said)
+        assert fault or said["state"] == "finished"
+    for copy in (run, download(url, run.with_name("downloaded"))):
+        if said["step"] > 0:
+            (newest := find_checkpoint(copy)).verify()
+            assert newest.step == said["step"] == said["checkpoint"], said
+        assert said["state"] != "finished" or (copy / "export/README.md").exists()
+        assert -signal.SIGKILL in codes or status(copy) == said
 
 
-def make_config(scratch: Path, name: str, epochs: int, overrides: dict[str, object]) -> Config:
+def download(url: str, folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    files, root = fsspec.url_to_fs(url, skip_instance_cache=True)
+    files.get(root, str(folder), recursive=True)
+    return folder
+
+
+def make_config(run: Path, steps: int, overrides: dict[str, object]) -> Config:
+    """The debug model on 22 records, so that an epoch's last step is short."""
     lines = (shipped_configs() / "data" / "harbour_train.jsonl").read_text().splitlines(keepends=True)
-    (scratch / "train.jsonl").write_text("".join(lines[:EXAMPLES]))
-    (scratch / "eval.jsonl").write_text("".join(lines[-3:]))
-    settings = {
-        "run.dir": str(scratch / name),
-        "data.train": str(scratch / "train.jsonl"),
-        "data.eval": str(scratch / "eval.jsonl"),
-        "data.cache_dir": str(scratch / f"{name}-cache"),
-        "train.global_batch_size": BATCH_SIZE,
-        "train.steps": epochs * STEPS_PER_EPOCH,
-        "checkpoint.every_steps": 3,
-        "checkpoint.keep": 1,
-    }
+    run.with_name("train.jsonl").write_text("".join(lines[:22]))
+    run.with_name("eval.jsonl").write_text("".join(lines[-3:]))
+    settings = {"run.dir": run, "data.cache_dir": run / "cache", "train.steps": steps}
+    settings |= {"data.train": run.with_name("train.jsonl"), "data.eval": run.with_name("eval.jsonl")}
+    settings |= {"train.global_batch_size": 4, "eval.every_steps": 2}
+    settings |= {"checkpoint.every_steps": 3, "checkpoint.keep": 1}
+    if overrides.get("train.objective") == "grpo":
+        run.with_name("scorer.py").write_text(SCORER)
+        settings["grpo.rewards"] = [f"{run.with_name('scorer.py')}:checksum"]
     return Config.from_toml("debug.toml", settings | overrides)
 
 
 def torment(
-    scratch: Path, variant: str, kills: int, rng: random.Random, epochs: int = 4
-) -> list[tuple[str, str]]:
-    """A run with up to `kills` kills, checked against one with none. Returns where each fell, on whom."""
+    scratch: Path, variant: str, aims: list[str], rng: random.Random, steps: int = 16, mirrors: str = ""
+) -> list[Fault]:
+    """A run with a fault in each of the phases `aims`, checked against a calm one. Returns those that hit."""
     ranks, overrides = VARIANTS[variant]
-    calm, killed = (make_config(scratch, name, epochs, overrides) for name in ("calm", "killed"))
-    began = time.monotonic()
-    attempt(calm, ranks, None, {})
-    step_seconds = statistics.median(
-        map(operator.truediv, logged(calm.run.dir, "tokens"), logged(calm.run.dir, "tokens_per_s"))
-    )
-    pace = {"start": min(time.monotonic() - began, 15 * step_seconds), "clock": 3 * step_seconds}
+    calm, run, mirrors = scratch / "calm", scratch / "run", mirrors or str(scratch / "mirrors")
+    for each in (calm, run):
+        config = make_config(each, steps, overrides | {"checkpoint.mirror": f"{mirrors}/{each.name}"})
+        each.with_suffix(".toml").write_text(config.to_toml())
+    check_outcome(calm, f"{mirrors}/calm", start(calm, ranks, sorted(set(aims)))[0], None)
 
-    fallen = []
-    for step in sorted(rng.randint(1, calm.train.steps) for _ in range(kills)):
-        aim = rng.choices(["clock", "start", *OPERATIONS], weights=[11, 2, 3, 4])[0]
-        victims = tuple(range(ranks)) if rng.random() < 0.4 else (rng.randrange(ranks),)
-        if (place := attempt(killed, ranks, Kill(aim, step, rng.random(), victims), pace)) is None:
+    faults = []
+    for phase in aims:
+        calls = statistics.median_low(map(int, (scratch / f"calm-{phase}.calls").read_text().split()))
+        # Ranks that have yet to meet cannot tell each other of a fault. That is the launcher's job.
+        early = phase == "start-up"
+        number = signal.SIGKILL if early or rng.random() < 0.5 else rng.choice(STOP_SIGNALS)
+        victims = tuple(range(ranks)) if early or rng.random() < 0.4 else (rng.randrange(ranks),)
+        last = phase == "export" or (phase == "upload" and rng.random() < 0.5)
+        step = steps if last else rng.randrange(steps - 3)
+        faults.append(Fault(phase, step, rng.randrange(calls), number, victims))
+
+    came = []
+    for fault in sorted(faults, key=lambda fault: (fault.step, fault.phase)):
+        codes, has_come = start(run, ranks, [fault.phase], fault)
+        check_outcome(run, f"{mirrors}/run", codes, fault if has_come else None)
+        came += [fault] if has_come else []
+        if 0 in codes:
             break
-        fallen.append((place, "all ranks" if len(victims) == ranks else "one rank of several"))
-    attempt(killed, ranks, None, {})
-    compare(Path(calm.run.dir), Path(killed.run.dir))
-    assert (scratch / "warnings.txt").read_text().count("damaged") == 0
-    return fallen
+        if fault.number == signal.SIGKILL and rng.random() < 1 / 3:
+            shutil.rmtree(run, ignore_errors=True)
+    check_outcome(run, f"{mirrors}/run", start(run, ranks, [])[0], None)
+    for copy in (run, download(f"{mirrors}/run", scratch / "downloaded")):
+        compare(calm, copy)
+    assert "damaged" not in run.with_suffix(".log").read_text()
+    return came
 
 
-def compare(calm: Path, killed: Path) -> None:
-    assert_same_run(calm, killed)
-    for field in ("step", "epoch", "grad_norm", "lr", "eval_loss"):
-        assert logged(calm, field) == logged(killed, field), field
-    for weights in calm.glob("export/*.safetensors"):
-        assert weights.read_bytes() == (killed / "export" / weights.name).read_bytes()
-    assert find_checkpoint(calm, best=True).step == find_checkpoint(killed, best=True).step
+def compare(calm: Path, other: Path) -> None:
+    assert_same_run(calm, other)
+    for field in ("step", "epoch", "grad_norm", "lr", "reward", "eval_loss", "eval_reward"):
+        assert logged(calm, field) == logged(other, field), field
+    for file in [*calm.glob("export/*.safetensors"), *calm.glob("evals/*"), *calm.glob("rollouts.jsonl")]:
+        assert file.read_bytes() == (other / file.relative_to(calm)).read_bytes(), file
+    assert find_checkpoint(calm, best=True).step == find_checkpoint(other, best=True).step
     # Whatever else is in checkpoints/ is a leftover, and fails here.
-    for folder in (killed / "checkpoints").iterdir():
+    for folder in (other / "checkpoints").iterdir():
         assert folder.name.removeprefix("weights-") == f"step-{find_checkpoint(folder).step:06d}"
         find_checkpoint(folder).verify()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100, help="how many must hit a live run")
-    parser.add_argument("--seed", type=int, default=0, help="picks the kills, and the variant to begin with")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("objective", choices=AIMS)
+    parser.add_argument("--faults", type=int, default=50, help="how many must hit a live run")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--weed")
     args = parser.parse_args()
-    PROCESSES.set_forkserver_preload(
-        ["torch._dynamo", "torchft.train.trainer", "tests.support.runs", "__main__"]
-    )
-    rng, fallen = random.Random(args.seed), []
-    variants = itertools.islice(itertools.cycle(VARIANTS), args.seed, None)
-    while len(fallen) < args.kills:
+    PROCESSES.set_forkserver_preload(["torch._dynamo", "torchft.train.trainer", "__main__"])
+    rng, faults = random.Random(args.seed), []
+    variants = itertools.cycle(name for name in VARIANTS if name.startswith(args.objective))
+    while len(faults) < args.faults:
         variant, scratch = next(variants), Path(tempfile.mkdtemp(prefix="fault-campaign-"))
-        print(f"{variant}, in {scratch}: ", end="", flush=True)
-        hits = torment(scratch, variant, min(10, args.kills - len(fallen)), rng)
+        print(f"{variant}, in {scratch}: ", end="", flush=True)  # the folder stays if a check fails
+        aims = (2 * AIMS[args.objective])[: args.faults - len(faults)]
+        with ExitStack() as stack:
+            if args.weed:
+                os.environ.update(stack.enter_context(S3Server(args.weed, scratch / "server")).environment)
+            came = torment(scratch, variant, aims, rng, mirrors="s3://bucket" if args.weed else "")
         shutil.rmtree(scratch)
-        print(f"bit-identical after {len(hits)} kills")
-        fallen += hits
-    for heading, column in zip(("during", "of"), zip(*fallen, strict=True), strict=True):
-        print(
-            f"kills {heading}:", ", ".join(f"{name} {count}" for name, count in Counter(column).most_common())
-        )
+        print(f"bit-identical after {len(came)} faults", flush=True)
+        faults += came
+    print("phases:", dict(Counter(fault.phase for fault in faults)))
+    print("signals:", dict(Counter(fault.number.name for fault in faults)))
 
 
 if __name__ == "__main__":

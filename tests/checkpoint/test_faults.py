@@ -14,10 +14,16 @@ from torchft import StorageError
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("variant", "seed"), [("full, 2 ranks", 1), ("LoRA with dropout, 2 ranks", 2)])
-def test_a_short_fault_campaign(tmp_path, variant, seed):
-    # `torment` fails unless the killed run ends bit-identical to one that was left alone.
-    assert len(torment(tmp_path, variant, 4, random.Random(seed), epochs=3)) >= 2
+@pytest.mark.parametrize(
+    ("variant", "aims"),
+    [
+        ("sft, full, 2 ranks", ["update", "saving", "pruning"]),
+        ("grpo, LoRA, 1 rank", ["scoring", "upload", "export"]),
+    ],
+)
+def test_a_short_fault_campaign(tmp_path, variant, aims):
+    # `torment` fails unless each exit code is true, and the run ends bit-identical to a calm one.
+    assert len(torment(tmp_path, variant, aims, random.Random(1), steps=7)) >= 2
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
