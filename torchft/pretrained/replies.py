@@ -112,7 +112,7 @@ class Generator:
         options: Options,
         seed: int | Sequence[int] = 0,
         on_progress: Callable[[float], None] | None = None,
-    ) -> list[Any]:
+    ) -> list[Reply]:
         return [self.text(each, options) for each in self.complete(prompts, options, seed, on_progress)]
 
     def complete(

@@ -18,6 +18,7 @@ from torchft.config import Config
 from torchft.distributed.device import peak_flops
 from torchft.errors import StorageError, TrainingError, UserError
 from torchft.metrics.logger import StepMetrics
+from torchft.metrics.replies import Reply
 from torchft.metrics.scorers import RewardFunctions
 from torchft.model.custom import ModelFactory
 from torchft.model.transformer import Llama
@@ -26,7 +27,7 @@ from torchft.optim.registry import OptimizerFactory
 from torchft.optim.schedule import lr_factor
 from torchft.pretrained.destination import check_destination
 from torchft.pretrained.export import export_folder
-from torchft.pretrained.replies import Options, Prompts, read_prompts
+from torchft.pretrained.replies import Options, Prompts, prepare_prompts
 from torchft.pretrained.saved_model import open_saved
 from torchft.pretrained.transforms import WatchedWeights
 from torchft.run_dir import State
@@ -145,19 +146,19 @@ class Trainer:
         self,
         prompts: Prompts,
         *,
-        max_tokens: int = 256,
+        max_tokens: int | None = None,
         temperature: float = 0.0,
         top_p: float = 1.0,
         top_k: int = 0,
         stop: Sequence[str] = (),
         seed: int | Sequence[int] = 0,
         system: str | None = None,
-    ) -> list[str]:
+    ) -> list[Reply]:
         """As `torchft.generate`, with the weights as they are. All ranks call it with the same arguments."""
         if isinstance(self._run, CustomRun):
             raise UserError("torchft cannot generate with a model of your own: save it, and use its library")
         options = Options(max_tokens, temperature, top_p, top_k, stop)
-        ids = [prompt.ids for prompt in read_prompts(self._run.spec, prompts, system)]
+        ids, options = prepare_prompts(self._run.spec, prompts, system, options)
         if self._closed:
             raise UserError("this Trainer is closed. Use torchft.generate with its run directory")
         if not self._run.world.ranks.all_equal(repr((ids, options, seed))):
