@@ -165,3 +165,5 @@ def test_compiled_it_is_the_same_in_one_graph_for_each_half(name, monkeypatch):
     for batch in random_batch(seed=1), random_batch((40, 3), seed=2):
         assert_near(loss_and_gradients(joined, batch), loss_and_gradients(plain, batch), 1e-4)
     assert counter.frame_count == 2
+    with torch.no_grad():
+        assert_near([joined(batch)], [plain(batch)], 1e-4)

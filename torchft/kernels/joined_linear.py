@@ -248,8 +248,11 @@ class _JoinedLinears(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, joined: Joined, make_input: Callable, first: Tensor, second: Any, *adapters: Tensor
+        ctx: Any, joined: Joined, make_input: Callable, first: Tensor, *rest: Any
     ) -> tuple[Tensor, ...]:
+        # `second` is not a parameter: without gradients, Dynamo leaves `ctx` out of a call that has as many
+        # arguments as `forward` has parameters, and a layer with one adapter would make such a call.
+        second, *adapters = rest
         ctx.joined, ctx.make_input = joined, make_input
         lora_A, lora_B = adapters[: len(joined.adapted)], adapters[len(joined.adapted) :]
         source, ranks, width = make_input(first, second), [len(A) for A in lora_A], sum(joined.widths)
