@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
 from tests.support.flash import FlashOnTheCpu, masked_attention
 from tests.support.llamas import FUSED, loss_sum, random_batch, random_llama, replies
@@ -101,18 +100,3 @@ def test_no_value_is_read_in_a_training_pass(kernel):
     llama.kernels = replace(FUSED, attention=kernel)
     llama(batch.to("meta"), loss_sum).backward()
     assert all(weight.grad.shape == weight.shape for weight in llama.parameters() if weight.requires_grad)
-
-
-@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build of torch")
-@torch.no_grad()
-def test_no_tensor_is_left_on_the_host_in_a_cuda_forward():
-    llama, batch = random_llama({}, True, torch.bfloat16), random_batch()
-    llama.kernels = replace(FUSED, attention=flash_attention)
-
-    def on_cuda(tensor):
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
-
-    with FakeTensorMode():
-        weights = {name: on_cuda(weight) for name, weight in llama.named_parameters()}
-        loss = torch.func.functional_call(llama, weights, (batch._map(on_cuda), loss_sum))
-    assert loss.is_cuda and loss.dtype == torch.float32

@@ -59,6 +59,3 @@ def _without_garbage_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-record_cuda_graph = CudaGraphs  # the name that tests/kernels/test_device.py imports
