@@ -1,8 +1,11 @@
 """Which linear layers an adapter covers, and with what rank. Nothing here needs torch."""
 
-import re
+import math
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
+
+import regex
 
 from torchft.config import AdapterConfig
 from torchft.errors import ConfigError
@@ -11,6 +14,8 @@ from torchft.model.args import ModelArgs
 T = TypeVar("T")
 
 PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_MATCH_SECONDS = 1  # for one name, which takes microseconds
+_MOST_REPEATS = 10_000
 
 
 class Lora(NamedTuple):
@@ -43,7 +48,28 @@ def in_moe(name: str) -> bool:
 
 def matches(pattern: str, name: str) -> bool:
     """PEFT's rule for its patterns: a regular expression for the end of a name, from one of its dots on."""
-    return re.fullmatch(rf"(.*\.)?(?:{pattern})", name) is not None
+    try:
+        return _compiled(pattern).fullmatch(name, timeout=_MATCH_SECONDS) is not None
+    except (TimeoutError, MemoryError):
+        raise _unusable(pattern, "takes too long to match, as nested repeats such as (a+)+ do") from None
+
+
+@lru_cache(maxsize=4096)
+def _compiled(pattern: str) -> regex.Pattern:
+    """The `regex` package has the time limit that `re` lacks. It writes out counted repeats, such as a{9}."""
+    if math.prod(int(count) for count in regex.findall(r"\{0*([1-9]\d*)", pattern)) > _MOST_REPEATS:
+        raise _unusable(pattern, "repeats more than any layer's name could")
+    try:
+        return regex.compile(rf"(.*\.)?(?:{pattern})")
+    except (regex.error, RecursionError) as error:
+        raise _unusable(pattern, f"is not a regular expression ({error})") from None
+
+
+def _unusable(pattern: str, cause: str) -> ConfigError:
+    return ConfigError(
+        f"{pattern!r}, in adapter.targets, rank_pattern or alpha_pattern, {cause}. "
+        "A pattern need only match the end of a name, as q_proj does"
+    )
 
 
 def first_match(patterns: Mapping[str, T], name: str, default: T) -> T:
