@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 class Movable:
-    """A base for classes whose attributes include tensors and other Movables. Each method gives a copy."""
+    """A base for classes whose attributes include tensors and other Movables. Each method gives a copy.
+
+    An attribute whose name begins with `host_` stays where it is.
+    """
 
     def pin_memory(self) -> Self:
         return self._map(Tensor.pin_memory)
@@ -32,6 +35,8 @@ class Movable:
     def _map(self, move: Callable[[Tensor], Tensor]) -> Self:
         moved = copy.copy(self)
         for name, value in vars(self).items():
+            if name.startswith("host_"):
+                continue
             if isinstance(value, Tensor):
                 vars(moved)[name] = move(value)
             elif isinstance(value, Movable):
@@ -168,7 +173,7 @@ class MicroBatch(Movable):
     row_nodes: Tensor
     target_rows: Tensor
     row_offsets: np.ndarray  # each row's first target, and the target count; stays on the host
-    host_tokens: np.ndarray | None = None  # `tokens`, so that an embedding on the host need not fetch them
+    host_tokens: Tensor | None = None  # `tokens`, so that an embedding on the host need not fetch them
     example_ids: tuple[int, ...] = ()
     sequences: int = 1
     shared_tokens: int = 0  # how many more nodes there would be without sharing
@@ -206,7 +211,7 @@ def make_batch(tokens: Tensor, positions: Tensor, paths: Paths, targets: np.ndar
         row_nodes=torch.from_numpy(row_nodes),
         target_rows=torch.from_numpy(rows),
         row_offsets=np.append(row_starts, len(labels)),
-        host_tokens=tokens.numpy() if tokens.is_cpu else None,
+        host_tokens=tokens if tokens.is_cpu else None,
     )
 
 

@@ -258,7 +258,7 @@ class Decoder(nn.Module):
     def _embed(self, batch: MicroBatch) -> Tensor:
         if not self.embedding_on_host:
             return self.embed_tokens(batch.tokens)
-        tokens = batch.tokens.cpu() if batch.host_tokens is None else torch.from_numpy(batch.host_tokens)
+        tokens = batch.tokens.cpu() if batch.host_tokens is None else batch.host_tokens
         return from_host(self.embed_tokens(tokens), batch.tokens.device)
 
 
