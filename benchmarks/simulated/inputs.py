@@ -33,6 +33,8 @@ SHAPES = {
     "meta-llama/Llama-3.2-1B-Instruct": _LLAMA_3 | _sizes(2048, 8192, 16, 32) | {"tie_word_embeddings": True},
     "meta-llama/Llama-3.1-8B-Instruct": _LLAMA_3 | _sizes(4096, 14336, 32, 32),
     "meta-llama/Llama-3.1-70B-Instruct": _LLAMA_3 | _sizes(8192, 28672, 80, 64),
+    "meta-llama/Llama-2-7b-chat-hf": _sizes(4096, 11008, 32, 32)
+    | {"vocab_size": 32000, "num_key_value_heads": 32},
     "Qwen/Qwen3-8B": _QWEN_3
     | _sizes(4096, 12288, 36, 32)
     | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "num_key_value_heads": 8},
@@ -77,11 +79,11 @@ def _write_zeros(path, sizes, dtype):
         file.truncate(file.tell() + end)
 
 
-def token_records(count, longest, varied):
-    """Records of `longest` tokens that share no prefix; or chat-like ones, a third as long on average."""
+def token_records(count, longest, varied, shared_prefix=0):
+    """Records of `longest` tokens with a prefix in common; or chat-like ones, a third as long on average."""
     draw = random.Random(0)
     for number in range(count):
-        start, length = [number % 256, number // 256 % 256], longest
+        start, length = [2] * shared_prefix + [number % 256, number // 256 % 256], longest
         if varied:
             start = CHAT_HEADER + start
             length = min(longest, len(start) + 2 + int(longest / 3 * draw.lognormvariate(-0.25, 0.7)))

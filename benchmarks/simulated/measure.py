@@ -73,7 +73,7 @@ def make_config(part, folder):
 
 def token_records(part, config):
     count = config.train.global_batch_size * config.train.steps
-    return list(inputs.token_records(count, config.data.assumed_seq_len, part.varied))
+    return list(inputs.token_records(count, config.data.assumed_seq_len, part.varied, part.shared_prefix))
 
 
 @contextmanager

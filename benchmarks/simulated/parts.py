@@ -19,6 +19,7 @@ class Part:
     measure: str = "steps"  # the function of measure.py that runs it
     steps: int = 3
     varied: bool = False  # whether records have chat-like lengths, and not all the longest
+    shared_prefix: int = 0  # how many tokens all records begin with
     lists_kernels: bool = False  # whether one more step is taken, to count each kernel's bytes
     on_paper: bool = False  # whether it is the LoRA step that paper.py has rates for
 
@@ -31,6 +32,14 @@ def config_part(file):
 
 _LORA = str(CONFIGS / "llama8b_lora.toml")
 _FOUR_RECORDS = {"train.global_batch_size": 4}
+_LONG = {"data.max_seq_len": 131_072, "train.global_batch_size": 1}
+# Without grouped queries, attention's copies of a shared prefix's keys and values set the peak.
+_UNGROUPED_HEADS = {
+    "model.source": "meta-llama/Llama-2-7b-chat-hf",
+    "train.global_batch_size": 9,
+    "train.micro_batch_tokens": 4608,
+    "parallel.recompute": "full",
+}
 _GRPO = {
     "train.objective": "grpo",
     "train.global_batch_size": 32,
@@ -44,6 +53,8 @@ PARTS = {file.name: part for file in sorted(CONFIGS.glob("*.toml")) if (part := 
     "fp8": Part(
         _LORA, overrides=_FOUR_RECORDS | {"precision.policy": "fp8-mixed"}, lists_kernels=True, on_paper=True
     ),
+    "long": Part(str(CONFIGS / "llama8b_qlora.toml"), "4090", overrides=_LONG),
+    "shared-prefix": Part(_LORA, overrides=_UNGROUPED_HEADS, shared_prefix=4032),
     "generation": Part(_LORA, overrides={"eval.prompts": ["Hi"]}, measure="generation"),
     "grpo": Part(_LORA, overrides=_GRPO, measure="grpo"),
 }

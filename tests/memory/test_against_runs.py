@@ -5,15 +5,13 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from benchmarks import long_sequences, planner, planner_trace
+from benchmarks import long_sequences, planner
 from benchmarks.tensor_memory import tensor_memory
 from tests.support.ranks import run_ranks
 from tests.support.runs import saved_tensors, tiny_config, train
-from torchft import Config
 from torchft.formats.source import open_source
 from torchft.memory.job import Job
 from torchft.memory.planner import Plan
-from torchft.model.args import ModelArgs
 from torchft.precision import resolve_policy
 
 
@@ -33,17 +31,6 @@ def test_the_measure_follows_views_resizes_and_frees():
 def test_the_peak_is_within_a_tenth_of_real_runs(tmp_path, variant, ranks, recompute):
     for name, estimated, measured in planner.compare(tmp_path, variant, ranks, [recompute]):
         assert estimated == pytest.approx(measured, rel=0.1), name
-
-
-@pytest.mark.slow
-def test_the_peak_is_within_a_tenth_of_a_trace_at_70b_width():
-    args = ModelArgs(128256, 8192, 28672, 4, 64, 8, 128)
-    config = Config.from_toml(
-        "llama70b.toml", {"parallel.reshard_after_forward": True, "data.max_seq_len": 1024}
-    )
-    config = config.replace({"train.micro_batch_tokens": 1024})
-    _, estimated, measured = run_ranks(1, planner_trace.compare, config, args, 64, join=False)[0]
-    assert estimated == pytest.approx(measured, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -78,22 +65,3 @@ def test_a_run_that_follows_the_advice_stays_within_the_device(tmp_path, share):
 def test_tiles_halve_the_peak_within_a_recomputed_block(tmp_path):
     whole, tiled = long_sequences.without_and_with_tiles(tmp_path, 1280)
     assert tiled < 0.55 * whole  # 0.5 is for sequences that are long beside the weights
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "gpus", "overrides", "prefix"),
-    [
-        ("llama8b_qlora.toml", 1, {"parallel.offload_activations": True, "parallel.keep_attention": True}, 0),
-        ("llama8b_128k.toml", 16, {"parallel.context": 16, "data.max_seq_len": 2**19}, 0),
-        ("llama8b_lora.toml", 1, {"data.max_seq_len": 4096, "train.micro_batch_tokens": 4608}, 4032),
-    ],
-)
-def test_the_peak_is_within_a_tenth_of_a_trace_of_a_long_sequence(name, gpus, overrides, prefix):
-    args = ModelArgs(1024, 4096, 14336, 3, 32, 32 if prefix else 8, 128)
-    long = {"data.max_seq_len": 49152, "parallel.recompute": "full", "train.micro_batch_tokens": 16384}
-    config = Config.from_toml(name, long | {"train.global_batch_size": 9 if prefix else 1} | overrides)
-    _, estimated, measured = run_ranks(
-        1, planner_trace.compare, config, args, gpus, 80 * 2**30, prefix, join=False
-    )[0]
-    assert estimated == pytest.approx(measured, rel=0.1)
