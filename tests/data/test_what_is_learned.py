@@ -112,6 +112,18 @@ def test_under_grpo_other_columns_go_to_the_scorers_but_pictures_cannot():
             tokenize([record], form="prompts")
 
 
+def test_under_grpo_prose_beside_a_prompt_does_not_take_its_place():
+    record = {"prompt": "Q", "text": "A ticket", "history": "Second complaint", "tools": "a hammer"}
+    assert texts([record], form="prompts") == texts([chat("Q")], form="prompts")
+
+
+def test_under_grpo_an_answer_that_no_record_has_is_named():
+    records = [{"q": "Q", "model": {"truth": "A"}}, {"q": "R"}]
+    assert len(tokenize(records, form="prompts", prompt="{q}", completion="{model.truth}")) == 2
+    with pytest.raises(DataError, match=r"the column model\.truht is empty in every record"):
+        tokenize(records, form="prompts", prompt="{q}", completion="{model.truht}")
+
+
 @pytest.mark.parametrize("form", ["single", "prompts"])
 def test_a_blank_prompt_is_dropped_and_counted(form):
     records = [{"prompt": prompt, "completion": "A", "system": "S"} for prompt in "Q "]

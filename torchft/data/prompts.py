@@ -48,6 +48,9 @@ class PromptReader:
         forms: list[Form] = ["pairs", "single"] if form == "pairs" else ["single", "pairs"]
         self._readers = [_Reader(config, template_words=words, form=each) for each in forms]
         self._has_free_columns = form == "prompts"  # which are for scorers, whatever their names
+        # These hold lists where they are part of a chat. Prose in one is for the scorers, unless it is named.
+        named = ColumnPattern("data.prompt", config.prompt or "").columns
+        self._lists = {"history", "tools", "functions"} - named
         self.notes: set[str] = set()  # on the last record's prompt
 
     def read(self, place: str, row: Row) -> Prompt:
@@ -72,6 +75,8 @@ class PromptReader:
 
     def _content(self, fields: Fields) -> Content:
         """Of a pair, the chosen side."""
+        if self._has_free_columns:
+            fields = {key: x for key, x in fields.items() if not (key in self._lists and _is_prose(x))}
         content, notes = self._best_reading(fields)
         self.notes = {note for note in notes - _BLANK_REPLIES if not note.startswith(UNREAD)}
         return content
@@ -136,8 +141,13 @@ class PromptReader:
 
 
 class _Reader(RecordReader):
-    keeps_bad_replies = True
-
     def _fill(self, pattern: ColumnPattern, fields: Fields) -> Any:
-        is_unanswered = pattern in self._mapping[1:] and not pattern.columns <= self._record.keys()
-        return "" if is_unanswered else super()._fill(pattern, fields)
+        missing = pattern.columns - self._record.keys()
+        if not missing or pattern not in self._mapping[1:]:
+            return super()._fill(pattern, fields)
+        self._notes |= {BLANK + name for name in missing}  # a name that no record has is refused
+        return ""
+
+
+def _is_prose(value: Any) -> bool:
+    return isinstance(value, str) and not value.lstrip().startswith(("[", "{"))
