@@ -169,12 +169,8 @@ def test_a_new_adapter_is_exported_for_peft(family, tmp_path, name, options):
     ours, folder = load_model(tmp_path / "run"), export(tmp_path / "run", tmp_path / "adapter")
     assert difference(ours, reference_model(export(tmp_path / "run", tmp_path / "merged", merge=True))) < 1e-5
     theirs = with_adapter(reference_model(family(name)), folder)
-    assert (
-        difference(load_model(folder), theirs)
-        < 1e-5
-        < 0.01
-        < difference(theirs, reference_model(family(name)))
-    )
+    unquantized = open_saved(folder, overrides={"model.quantize": None}).open().model  # as PEFT has the base
+    assert difference(unquantized, theirs) < 1e-5 < 0.01 < difference(theirs, reference_model(family(name)))
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,7 @@ def test_a_qlora_merge_is_the_model_that_was_trained(tiny_model, tmp_path):
     )
     assert difference(ours(run), reference_model(export(run, tmp_path / "merged", merge=True))) < 1e-4
     adapter = export(run, tmp_path / "adapter")
+    assert difference(ours(adapter), ours(run)) == 0
     unquantized = {"model.quantize": None}
     on_original = reference_model(export(adapter, tmp_path / "original", merge=True, overrides=unquantized))
     assert difference(on_original, with_adapter(reference_model(tiny_model), adapter)) < 1e-4

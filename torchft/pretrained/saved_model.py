@@ -269,6 +269,7 @@ def _open_peft(name: str, values: dict[str, Any], overrides: Mapping[str, Any]) 
     _refuse_changes(overrides, _OVERRIDABLE | {"model.quantize", "model.add_tokens"})
     adapter = open_adapter(name)
     model: dict[str, str | None] = {"tokenizer": name if has_tokenizer(adapter.folder) else None}
+    model["quantize"] = adapter.quantize
     if "model.source" not in overrides:
         if not adapter.base:
             raise ModelError(f"the adapter {name} does not name its base: give it with --model.source")
