@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.scorers import list_figures, math_figures
 from torchft import Config, ConfigError, TorchftError, UserError
 from torchft.metrics import math_answers
 from torchft.metrics.scorers import Scorer, open_scorers
@@ -31,6 +32,7 @@ from torchft.metrics.scorers import Scorer, open_scorers
         ("last_number", "-0.5", ["x = -.5", "\u22120.50", "-$0.5"], ["0.5", "1-0.5"]),
         ("last_number", "3", ["1,2,3", "Done.3", "03"], ["0.3", ".3", "9" * 5000]),
         ("last_number", "5/8", ["It is 5/8.", r"$\frac{5}{8}$", "0.625", "⅝"], ["1/8", "-5/8", "8", "5/0"]),
+        ("last_number", "<answer>30</answer>", ["<answer>30</answer> in 2 steps"], ["4:30", "1,30"]),
         ("last_number", "8", ["16/2", "**8**", r"\boxed{8} in 2 ways"], ["1/8", r"\frac{\pi}{8}", "2^8"]),
         ("last_number", "8", ["8 cm^2", r"8^\circ"], [r"\sqrt{8}", r"8\pi", r"\boxed{(1, 8)}", r"\boxed{8"]),
         ("last_number", "6250", [r"\boxed{6{,}250}", r"6,\!250", r"6\,250", "6 250", "6.25e3"], ["6\n250"]),
@@ -73,6 +75,7 @@ def test_last_number_takes_only_plain_numbers():
         (r"\frac{?}{", [r"\frac{?}{"], ["?"]),
         ("52_8", [r"\boxed{52_{8}}"], [r"\boxed{52_9}"]),
         (".0000672", ["0.0000672"], [".0000673"]),
+        ("1e-07", ["0.0000001"], ["0", "2e-07"]),
         (["2", "x+1"], ["1+x", "2"], ["x+2"]),
     ],
 )
@@ -95,6 +98,19 @@ def test_math_ends_an_endless_comparison_on_any_thread_and_never_scores_an_inter
     verifier._process.kill()
     with pytest.raises(TorchftError, match="the scorer math ended"):
         score("4/2")
+
+
+@pytest.mark.slow
+def test_public_answers_are_paid_and_changed_ones_are_not(public_data):
+    folder = public_data / "datasets"
+    every = 1 if os.environ.get("TORCHFT_TEST_ALL_RECORDS") else 12
+    for label, (paid, total) in (math_figures(folder, every) | list_figures(folder)).items():
+        if "changed" in label:
+            assert paid <= 5 / every < total, label
+        elif "another" in label:
+            assert paid == 0 < total, label
+        else:
+            assert paid == total > 0, label
 
 
 def test_a_function_of_ones_own_is_found_beside_the_config_and_its_faults_name_the_record(tmp_path):

@@ -273,6 +273,37 @@ def test_the_default_limit_follows_the_data_and_a_resume_keeps_its_own(config, l
     assert limits[3:] == [64] * 3
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "column", "score"),
+    [
+        ("a.jsonl", '{"q": "Q", "a": ["Christiania", "Oslo"]}', "a", 1),
+        ("a.jsonl", '{"q": "Q", "a": ["Bergen"]}', "a", 0),
+        ("a.jsonl", '{"q": "Q", "a": {"id": 1, "aliases": ["Oslo"]}}', "a.aliases", 1),
+        ("a.jsonl", '{"q": "Q", "a": "[\\"Oslo\\"]"}', "a", 0),  # a reply that is JSON
+        ("a.csv", "q,a\nQ,\"['Christiania', 'Oslo']\"", "a", 1),
+    ],
+)
+def test_any_answer_of_a_list_counts(tiny_model, limits, tmp_path, capsys, name, text, column, score):
+    (tmp_path / name).write_text(text + "\n")
+    words = ["--data.prompt", "{q}", "--data.completion", f"{{{column}}}", "--eval.metrics", "exact_match"]
+    assert main(["eval", str(tiny_model), "--data", str(tmp_path / name), "--json", *words]) == 0
+    assert json.loads(capsys.readouterr().out)["eval_exact_match"] == score
+
+
+def test_a_reply_that_starts_inside_reasoning_and_never_leaves_it_scores_0(
+    tiny_model, limits, tmp_path, capsys
+):
+    (template := tmp_path / "template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+        "{{ 'assistant: <think>\\n' if add_generation_prompt }}"
+    )
+    data = write(tmp_path / "a.jsonl", [{"prompt": "Q", "completion": "<think>\nHm\n</think>\n\nOslo"}])
+    words = ["eval", str(tiny_model), "--data", data, "--json", "--eval.metrics", "contains"]
+    for more, score in ([], 1), (["--model.chat_template", str(template)], 0):
+        assert main(words + more) == 0
+        assert json.loads(capsys.readouterr().out)["eval_contains"] == score
+
+
 class WithAccuracy:
     def weights(self, supervised_tokens):
         return np.ones_like(supervised_tokens)

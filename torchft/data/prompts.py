@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 from torchft.config.objectives import Form
 from torchft.config.sections import DataConfig
+from torchft.data.accepted import accepted_answers, with_list_as_text
 from torchft.data.columns import ColumnPattern
 from torchft.data.file_formats import Row, record_of
 from torchft.data.records import BLANK, Content, Document, PlainText, RecordReader, Tokenized
 from torchft.errors import BadRecordError
+from torchft.metrics.answers import opens_reasoning
 from torchft.tokenizer.chat_masks import UNREAD, Chat
 from torchft.tokenizer.messages import Conversation, Fields, fields_of
 from torchft.tokenizer.tokenizer import Tokenizer
@@ -26,6 +28,7 @@ _REPLY_COLUMNS = {
     "text_input": "output",
 }
 _BLANK_REPLIES = {BLANK + column for column in _REPLY_COLUMNS.values()}  # no fault in a prompt's record
+_TAG_TOKENS = 16  # enough for a tag and the space after it, even at a token a byte
 
 
 class Prompt(NamedTuple):
@@ -33,6 +36,15 @@ class Prompt(NamedTuple):
     record: dict[str, Any]
     ids: list[int]
     reference: str | None  # the record's own last reply
+    accepted: list[str] | None = None  # where that is a list of answers, each of them
+    in_reasoning: bool = False  # the prompt ends in <think>, so that a reply starts with reasoning
+
+    @property
+    def answers(self) -> list[str]:
+        """The replies that are right. A list counts whole too, since that is how it is trained on."""
+        if self.reference is None or self.accepted == []:
+            return []
+        return [*(self.accepted or []), self.reference]
 
 
 class PromptReader:
@@ -45,6 +57,7 @@ class PromptReader:
         words = chat.template_words if tokenizer.templates else None
         if config.prompt and not config.completion:
             config = config.model_copy(update={"completion": "{completion}"})  # which a record may lack
+        self._completion = ColumnPattern("data.completion", config.completion or "{completion}")
         forms: list[Form] = ["pairs", "single"] if form == "pairs" else ["single", "pairs"]
         self._readers = [_Reader(config, template_words=words, form=each) for each in forms]
         self._has_free_columns = form == "prompts"  # which are for scorers, whatever their names
@@ -61,14 +74,19 @@ class PromptReader:
                 raise BadRecordError(
                     f"the prompt has {len(ids)} tokens, and the model attends to {self._context}: shorten it"
                 )
-            return Prompt(place, record, ids, reference)
+            fields, is_table_row = fields_of(record, "a record"), not isinstance(row.value, str)
+            accepted = accepted_answers(self._completion, fields, is_table_row) if reference else None
+            in_reasoning = opens_reasoning(self._tokenizer.decode(ids[-_TAG_TOKENS:]))
+            return Prompt(place, record, ids, reference, accepted, in_reasoning)
         except (BadRecordError, RecursionError) as error:
             cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
             raise BadRecordError(f"{place}: {cause}") from None
 
     def split(self, record: Any) -> tuple[Content, list[int], str | None]:
         """What the record holds, its prompt's tokens, and its own last reply."""
-        ids, reference = self._split(content := self._content(fields_of(record, "a record")))
+        ids, reference = self._split(
+            content := self._content(with_list_as_text(fields_of(record, "a record")))
+        )
         if not ids:
             raise BadRecordError("the prompt is empty")
         return content, ids, reference

@@ -1,12 +1,10 @@
-"""Finding the answer in a text: after its reasoning, in its last box, or after `####`."""
+"""Finding the answer in a text: after its reasoning, and in its tags, in its last box or after `####`."""
 
 import re
 
 _REASONING_OPENS = re.compile(r"<think>|<thinking>|\[THINK\]")
 _REASONING_CLOSES = re.compile(r"</think>|</thinking>|\[/THINK\]")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-# GSM8K's mark, on the last line. A heading in Markdown has lines after it.
-_MARKED_LINE = re.compile(r"####([^\n]+)\Z")
 _LATEX_TEXT = re.compile(r"\\(?:text|textbf|textrm|mbox|mathrm|operatorname)\s*\{([^{}]*)\}")
 _LATEX_COMMAND = re.compile(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+")
 # Two letters are mostly a product, as in xy, and a few longer words are functions.
@@ -46,10 +44,13 @@ def last_box(text: str) -> str | None:
 
 def final_answer(text: str) -> str:
     """What a worked solution marks as its answer, or else the whole text."""
+    if "<answer>" in text:
+        text = text.rpartition("<answer>")[2].partition("</answer>")[0]
     if (boxed := last_box(text)) is not None:
         return boxed
-    marked = _MARKED_LINE.search(text)
-    return (marked[1] if marked else text).strip()
+    _, mark, marked = text.rpartition("####")
+    is_last_line = "\n" not in marked.strip()  # GSM8K's mark is, and a heading in Markdown is not
+    return (marked if mark and is_last_line else text).strip()
 
 
 def unwrap_latex_text(text: str) -> str:

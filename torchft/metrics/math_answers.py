@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from decimal import Decimal
 from functools import cache
 
 from torchft.errors import TorchftError
@@ -22,6 +23,7 @@ CPU_SECONDS = 5.0  # for one comparison
 
 _ANSWER_IS = re.compile(r"answer(?: is:?|:)", re.IGNORECASE)
 _DECORATION = re.compile(r"\s|\\?\$|\\[()\[\],;! ]|\\left|\\right|\.$")
+_SCIENTIFIC = re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d{1,2}")
 _BASE = re.compile(r"\d_\{?(\d+)\}?$")
 
 
@@ -55,6 +57,8 @@ def _boxed_if_formula(answer: str) -> str:
     for candidate in answer, _ANSWER_IS.split(answer)[-1]:
         if not is_prose(candidate):
             formula = re.sub(r"(?<!\\)(?:\$|\\[()\[\]])", "", candidate).strip().removesuffix(".")
+            if _SCIENTIFIC.fullmatch(formula):  # as a column of floats gives it. To LaTeX, e is Euler's
+                formula = f"{Decimal(formula):f}"
             return rf"\boxed{{{formula}}}"
     return answer
 

@@ -34,8 +34,10 @@ _NUMBER = re.compile(
     rf"(?P<numerator>{_DECIMAL})(?: ?/ ?(?P<denominator>{_DECIMAL}))?"
     rf"(?: (?P<scale>{'|'.join(_SCALES)})\b)?"
 )
-# Beside these, digits are only a part of a value: an exponent, an index, a root, or a multiple of pi.
-_BINDS_BEFORE = re.compile(r"(?:\^|\w_|\w\*\*|/|\}\{|√|sqrt(?:\[\d\])?|\\(?:log|ln|sin|cos|tan)) ?[{(]? ?$")
+# Beside these, digits are only a part of a value: an exponent, a root, a multiple of pi, 4:30 or 1,5.
+_BINDS_BEFORE = re.compile(
+    r"(?:(?:\^|\w_|\w\*\*|/|\}\{|√|sqrt(?:\[\d\])?|\\(?:log|ln|sin|cos|tan)) ?[{(]? ?|(?<![\d,])\d+[,:])$"
+)
 _BINDS_AFTER = re.compile(r" ?(?:\^|_\{?\d|\}\{|[²³]|/? ?(?:\\pi|π|\\sqrt|√))|[abinrtyz]\b")
 # In a sentence, these show that the last number is one term of a sum, or one item of a tuple.
 _JOINS_BEFORE = re.compile(r"(?:(?:\d|\b[a-z]|\d[a-z]|[)}]) ?[-+*]|\\pm|[(\[][-\d., ]+,) ?$")

@@ -101,7 +101,7 @@ class Scoring:
 def check_references(scorers: Iterable[Scorer], prompts: Iterable[Prompt], kind: str, begun: bool) -> None:
     """Refuse records whose own reply a scorer cannot compare with. `prompts` are read only for those."""
     comparing = [scorer for scorer in scorers if scorer.compares]
-    references = [(prompt.place, prompt.reference) for prompt in prompts] if comparing else []
+    references = [(prompt.place, prompt.answers) for prompt in prompts] if comparing else []
     for scorer in comparing:
         for place, answers in references:
             scorer.check(place, answers)
@@ -129,7 +129,7 @@ def score_replies(
         for index in range(start + ranks.rank, min(start + stride, len(replies)), ranks.size):
             prompt, reply = prompts[index], str(replies[index])
             scores = {
-                name: each(prompt.place, reply, prompt.record, prompt.reference)
+                name: each(prompt.place, reply, prompt.record, prompt.answers, prompt.in_reasoning)
                 for name, each in scorers.items()
             }
             mine.append((index, scores))
