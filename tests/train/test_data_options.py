@@ -34,7 +34,7 @@ def test_each_named_set_has_its_own_loss(tmp_path):
         and again.model.template_args == options["model.template_args"]
     )
     card = (export(tmp_path / "named", tmp_path / "out") / "README.md").read_text()
-    assert '"short" = "a.jsonl"' in card and str(tmp_path) not in card
+    assert "a.jsonl" not in card and str(tmp_path) not in card
 
 
 @pytest.mark.slow

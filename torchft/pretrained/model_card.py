@@ -1,12 +1,12 @@
 """The README.md of an export: its base, its settings and its final losses."""
 
 import json
-from pathlib import PurePath
 from typing import Any
 
 from torchft import __version__
-from torchft.config.keys import as_toml
+from torchft.config.keys import all_keys, as_toml
 from torchft.config.objectives import unread_keys
+from torchft.model.targets import adapted_layers
 from torchft.pretrained.saved_model import SavedModel
 
 _SECTIONS = (
@@ -21,18 +21,10 @@ _SECTIONS = (
     "schedule",
     "precision",
 )
-# Model cards get published, so absolute paths in these keys are cut down to their last component.
-_PATH_KEYS = (
-    "source",
-    "tokenizer",
-    "chat_template",
-    "init_from",
-    "train",
-    "eval",
-    "cache_dir",
-    "teacher",
-    "rewards",
-)
+# Cards get published, and a user's own text or file name may be private. Only these texts are shown.
+_PUBLIC_TEXTS = ("adapter.targets", "adapter.rank_pattern", "adapter.alpha_pattern", "data.template_date")
+_HIDDEN = "(not shown)"
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that its --max-lora-rank takes
 
 
 def model_card(saved: SavedModel, *, as_adapter: bool) -> str:
@@ -49,12 +41,13 @@ def model_card(saved: SavedModel, *, as_adapter: bool) -> str:
         "## Use",
         "`folder` is this folder, or its name on the hub.",
         f"```python\n{_usage(saved, as_adapter)}\n```",
+        *(_serving(saved) if as_adapter else []),
     ]
     if saved.metadata:
         config = saved.metadata.config.to_dict()
         unused = _without_effect(config)
         settings = {
-            f"{section}.{key}": _without_folders(value) if key in _PATH_KEYS else value
+            f"{section}.{key}": _shown(f"{section}.{key}", value)
             for section in _SECTIONS
             for key, value in config.get(section, {}).items()
             if f"{section}.{key}" not in unused
@@ -83,9 +76,10 @@ def merge_advice(saved: SavedModel) -> str | None:
             "vLLM and llama.cpp refuse an adapter with also_train weights, added tokens or trained rows. "
             "For them, merge it: export with `--merge`, or with `--format gguf`."
         )
-    if adapter and adapter.dora:
+    if adapter and (adapter.dora or adapter.rank_pattern):
+        lacking = "run DoRA" if adapter.dora else "read rank_pattern"
         return (
-            "For a server that does not run DoRA, merge it: export with `--merge`, or with `--format gguf`."
+            f"For a server that does not {lacking}, merge it: export with `--merge`, or with `--format gguf`."
         )
     return None
 
@@ -112,6 +106,11 @@ def _caveats(saved: SavedModel, as_adapter: bool) -> list[str]:
     model, caveats = saved.spec.config.model, []
     if model.init == "random":
         caveats.append("The weights started random: only the base's config and tokenizer were used.")
+    if saved.spec.config.data.system or saved.spec.config.data.prompt:
+        caveats.append(
+            "It was trained with a system prompt or a pattern for prompts, which this folder does not hold. "
+            "Give it prompts of the same form."
+        )
     if model.quantize and as_adapter:
         caveats.append(
             "It was trained on the base in NF4, and torchft loads it so. On the unquantized base its outputs "
@@ -151,15 +150,37 @@ def _usage(saved: SavedModel, as_adapter: bool) -> str:
     return "\n".join([*lines, "tokenizer = AutoTokenizer.from_pretrained(folder)"])
 
 
+def _serving(saved: SavedModel) -> list[str]:
+    """The command for vLLM, unless the adapter has to be merged first."""
+    spec = saved.spec
+    assert spec.config.adapter
+    layers = adapted_layers(spec.config.adapter, spec.args)
+    rank = max(lora.rank for lora in layers.values())
+    if merge_advice(saved) or rank > max(_VLLM_RANKS):
+        return []
+    flags = f"--enable-lora --max-lora-rank {min(each for each in _VLLM_RANKS if each >= rank)}"
+    module: dict[str, Any] = {"name": "mine", "path": "FOLDER"}
+    if any(".experts." in name for name in layers):
+        # Without both, vLLM expects a module for each expert, where PEFT has one tensor for all.
+        flags += " --enable-mixed-moe-lora-format"
+        module["is_3d_lora_weight"] = True
+    command = f"vllm serve BASE {flags} \\\n  --lora-modules '{json.dumps(module)}'"
+    return ["With vLLM:", f"```sh\n{command}\n```"]
+
+
 def _block(values: dict[str, Any]) -> str:
     """Each line starts with its key and holds its value as TOML, so no user's text can end the block."""
     lines = (f"{key} = {as_toml(value)}" for key, value in values.items())
     return "\n".join(["```toml", *lines, "```"])
 
 
-def _without_folders(value: Any) -> object:
-    if isinstance(value, dict):
-        return {name: _without_folders(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_without_folders(item) for item in value]
-    return PurePath(value).name if PurePath(value).is_absolute() else value
+def _shown(key: str, value: Any) -> Any:
+    """A setting's value as the card gives it."""
+    is_public = key in _PUBLIC_TEXTS or all_keys()[key].choices or not _has_text(value)
+    return value if is_public else _HIDDEN
+
+
+def _has_text(value: Any) -> bool:
+    if isinstance(value, list | dict):  # a table's keys are texts
+        return any(map(_has_text, value))
+    return isinstance(value, str)
