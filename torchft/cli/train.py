@@ -82,7 +82,7 @@ def _train(config: Config, stack: ExitStack) -> int:
     with closing(progress):
         trainer.fit()
     finished = trainer.state == "finished"
-    logger.info("%s", closing_lines(trainer.config, finished))
+    logger.info("%s", closing_lines(trainer.config, finished, best=trainer.ended_early))
     return exit_codes.FINISHED if finished else exit_codes.STOPPED
 
 
@@ -123,12 +123,14 @@ def _stop_when_orphaned(parent: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def closing_lines(config: Config, finished: bool) -> str:
+def closing_lines(config: Config, finished: bool, *, best: bool) -> str:
+    """What the user is told last. With `best`, the run's result is its best step, and not its last."""
     run = Path(config.run.dir)
     if not finished:
         return f"The run is in {_short(run)}. The same command resumes it."
     prompt = config.eval.prompts[0] if config.eval.prompts else "Hello"
-    talk = f"To talk to it: {_program()} {shlex.join(['generate', _short(run), '--prompt', prompt])}"
+    command = ["generate", _short(run), *(["--best"] if best else []), "--prompt", prompt]
+    talk = f"To talk to it: {_program()} {shlex.join(command)}"
     if config.export.final:
         result = "Hugging Face model" if config.adapter is None else "PEFT adapter"
         return f"The {result} is in {_short(run / 'export')}\n{talk}"
