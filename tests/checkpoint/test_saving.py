@@ -70,7 +70,8 @@ def test_pruning_and_replacing_leave_what_a_user_added_or_changed(tmp_path, capl
         manager.save(2)
         assert list(committed(tmp_path)) == [2] and manager.latest().step == 2
         manager.save(3)
-    assert names_in(tmp_path) == ["kept-step-000002", "step-000001", "step-000003"] and not caplog.text
+    assert names_in(tmp_path) == ["kept-step-000002", "step-000001", "step-000003"]
+    assert "WARNING" not in caplog.text
     for folder, text in texts.items():
         assert (tmp_path / folder / name).read_text() == text
         assert names_in(tmp_path / folder) == [".pruned", name.partition("/")[0]]

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from torchft.cli.options import add_config_argument, load_config
 from torchft.config import Config
+from torchft.config.config import read_toml
 from torchft.launcher import exit_codes
 from torchft.launcher.exit_codes import LAUNCHER_PID, STOPPED_EARLY, ExitStatus, report, report_error
 from torchft.launcher.process import (
@@ -24,6 +25,7 @@ from torchft.launcher.process import (
     reuse_host_memory,
 )
 from torchft.metrics.logger import EvalMetrics, StepMetrics
+from torchft.run_dir import RunDirectory
 
 if TYPE_CHECKING:
     from torchft.metrics.console import Console
@@ -44,12 +46,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with ignore_broken_pipes(), ExitStack() as stack:
         try:
-            return _train(load_config(args), stack)
+            return _train(_with_runs_keep(load_config(args), args), stack)
         except (Exception, KeyboardInterrupt) as error:
             # Report before closing the Trainer, which disconnects the other ranks and may wait for them.
             code = report_error(error) if isinstance(error, Exception) else report(_INSISTED)
             stack.__exit__(*sys.exc_info())
             return code
+
+
+def _with_runs_keep(config: Config, args: argparse.Namespace) -> Config:
+    """Only a flag lowers a run's checkpoint.keep: the run may have begun with a flag that is forgotten."""
+    stored = Path(config.run.dir, "config.toml")
+    if "checkpoint.keep" in args.overrides or not (RunDirectory(config.run.dir).status() and stored.exists()):
+        return config
+    kept = read_toml(stored).get("checkpoint", {}).get("keep", 0)
+    if kept <= config.checkpoint.keep:
+        return config
+    logger.info("this run keeps %d checkpoints. To keep fewer, give --checkpoint.keep", kept)
+    return config.replace({"checkpoint.keep": kept})
 
 
 def _train(config: Config, stack: ExitStack) -> int:
