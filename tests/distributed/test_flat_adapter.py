@@ -39,6 +39,45 @@ def test_replicas_average_their_gradients_and_stay_equal(tiny_model, tmp_path):
     assert_near(first, trained(tmp_path / "one", tiny_model, {}, False), 1e-4)
 
 
+def trained_with_an_mlp_dropped_on_rank_1(folder, model):
+    with Trainer(tiny_config(folder, model, LORA | {"parallel.replicate": 2, "train.steps": 1})) as trainer:
+        mlp = trainer.model.blocks[0].mlp
+        if trainer.rank == 1:
+            mlp.forward = torch.zeros_like
+        trainer.fit()
+        return mlp.up_proj.lora_B.detach()
+
+
+@pytest.mark.slow
+def test_replicas_stay_equal_where_only_one_has_used_a_weight(tiny_model, tmp_path):
+    first, second = run_ranks(2, trained_with_an_mlp_dropped_on_rank_1, tmp_path, tiny_model)
+    assert first.any() and first.equal(second)
+
+
+def test_a_weight_that_a_program_freezes_stays_as_it_is(tiny_model, tmp_path):
+    with Trainer(tiny_config(tmp_path, tiny_model, LORA | {"train.steps": 2})) as trainer:
+        first, second = (block.mlp.up_proj.lora_B for block in trainer.model.blocks[:2])
+        steps = trainer.steps()
+        first.requires_grad_(False)
+        next(steps)
+        assert second.any() and not first.any()
+        trained_once = second.requires_grad_(False).clone()
+        first.requires_grad_(True)
+        next(steps)
+        assert first.any() and second.equal(trained_once)
+
+
+def test_after_a_forward_pass_a_state_dict_is_still_of_the_weights_that_train(tiny_model, tmp_path):
+    with Trainer(tiny_config(tmp_path, tiny_model, LORA | {"precision.policy": "bf16-mixed"})) as trainer:
+        layer = trainer.model.blocks[0].mlp.up_proj
+        weight = layer.lora_B
+        trainer.model.logits([1])
+        assert layer.state_dict(keep_vars=True)["lora_B"] is weight
+        trainer.model.logits([1])
+        layer.load_state_dict({"lora_B": torch.ones_like(weight)}, strict=False)
+        assert (weight == 1).all()
+
+
 def test_a_step_casts_the_adapter_once_and_sees_what_a_program_has_assigned(tiny_model, tmp_path):
     class Casts(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):

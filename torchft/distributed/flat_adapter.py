@@ -7,11 +7,13 @@ and reduced as one tensor. The copies that the model computes with never move, s
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from torchft.distributed.process_groups import World
 from torchft.precision import DtypePolicy
 
 
@@ -19,11 +21,11 @@ class FlatAdapter:
     """This is the `Sharding` of a model whose base is whole on every rank, and whose adapter is small.
 
     As under FSDP, the modules hold the optimizer's weights between steps. A forward pass puts copies in the
-    compute dtype in their place, until `reshard`.
+    compute dtype in their place, until `reshard`, or until a state dict is read or loaded.
     """
 
-    def __init__(self, model: nn.Module, policy: DtypePolicy, replicas: dist.ProcessGroup | None) -> None:
-        self._model, self._policy, self._replicas = model, policy, replicas
+    def __init__(self, model: nn.Module, policy: DtypePolicy, world: World) -> None:
+        self._model, self._policy, self._world = model, policy, world
         self._slots = [
             (module, name)
             for module in model.modules()
@@ -37,8 +39,11 @@ class FlatAdapter:
         self._addresses: list[int] = []
         self._is_gathered = False
         self._gradient: Tensor | None = None  # flat, summed over the step's micro-batches so far
-        self._with_gradient: set[int] = set()
+        self._has_gradient = [False] * len(self._slots)
         self._add_hook()
+        for module in {module for module, _ in self._slots}:
+            module.register_state_dict_pre_hook(lambda *_: self.reshard())
+            module.register_load_state_dict_pre_hook(lambda *_: self.reshard())
 
     @contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:
@@ -76,6 +81,8 @@ class FlatAdapter:
         if self._addresses != [weight.data_ptr() for weight in self._weights]:
             self._move_into_buffer()
         self._flat_copies.copy_(self._flat_weights)
+        for copy, weight in zip(self._copies, self._weights, strict=True):
+            copy.requires_grad_(weight.requires_grad)  # a program may have frozen it
         self._place(self._copies)
         self._is_gathered = True
 
@@ -103,11 +110,11 @@ class FlatAdapter:
         """Add a micro-batch's gradients to the step's, in the dtype that they are reduced in."""
         parts = []
         for index, copy in enumerate(self._copies):
-            if copy.grad is None:  # a program has dropped its module
+            if copy.grad is None:  # a program has frozen it, or dropped its module
                 parts.append(copy.new_zeros(copy.numel()))
             else:
                 parts.append(copy.grad.flatten())
-                self._with_gradient.add(index)
+                self._has_gradient[index] = True
             copy.grad = None
         if self._gradient is None:
             self._gradient = torch.cat(parts).to(self._policy.reduce)
@@ -117,9 +124,12 @@ class FlatAdapter:
     def _hand_over_gradients(self) -> None:
         """Give the optimizer's weights their gradients: as under FSDP, the mean over the ranks."""
         assert self._gradient is not None
-        if self._replicas is not None:
-            dist.all_reduce(self._gradient.div_(self._replicas.size()), group=self._replicas)
+        if self._world.size > 1:
+            replicas = self._world.device_mesh.get_group("replicate")
+            dist.all_reduce(self._gradient.div_(replicas.size()), group=replicas)
         views = self._views(self._gradient.to(self._policy.trainable))
-        for index in self._with_gradient:
-            self._weights[index].grad = views[index]
-        self._gradient, self._with_gradient = None, set()
+        # A weight that any rank has used is updated by all of them, or the replicas would drift apart.
+        used = self._world.ranks.any(*self._has_gradient)
+        for weight, view in compress(zip(self._weights, views, strict=True), used):
+            weight.grad = view
+        self._gradient, self._has_gradient = None, [False] * len(self._slots)

@@ -181,8 +181,7 @@ def parallelize(
 
     store(set(model.parameters()).difference(groups.root, *groups.blocks))
     if has_flat_adapter(model, groups):
-        replicas = world.device_mesh.get_group("replicate") if world.mesh.replicate > 1 else None
-        return FlatAdapter(model, policy, replicas)
+        return FlatAdapter(model, policy, world)
     # The root comes first, since FSDP would not look for its adapters inside blocks that are sharded already.
     root = shard(model, groups.root, False)
     blocks = [
