@@ -22,10 +22,12 @@ from tests.support.llamas import (
     random_llama,
     replies,
 )
+from tests.support.runs import logged, tiny_config, train
 from torchft.kernels import compile
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_linear import Identity
-from torchft.kernels.joined_linear import join, joined_linears
+from torchft.kernels.joined_linear import can_join, join, joined_linears
+from torchft.memory.job import Job
 from torchft.model.lora import adapter_off, linears
 from torchft.model.recompute import Recomputation
 
@@ -76,6 +78,26 @@ def test_recomputing_in_tiles_and_generating_and_the_base_alone_are_as_without()
     assert replies(joined, [[1, 2, 3], [4]], 5) == replies(plain, [[1, 2, 3], [4]], 5)
     with adapter_off(joined), adapter_off(plain):
         assert_near([joined(batch)], [plain(batch)])
+
+
+def test_turning_the_adapter_off_does_not_change_which_layers_are_joined():
+    llama = random_llama({"rank_pattern": {"k_proj": 2}}, kernels=JOINED)
+    attention = llama.blocks[0].self_attn
+    llama.logits([1, 2, 3])
+    addresses = [weight.data_ptr() for weight in llama.parameters()]
+    with adapter_off(llama):
+        llama.logits([1, 2, 3])
+        assert can_join([attention.o_proj])
+    assert addresses == [weight.data_ptr() for weight in llama.parameters()]
+
+
+@pytest.mark.slow
+def test_a_run_joins_its_weights_where_fsdp_holds_the_adapter(tiny_model, tmp_path, monkeypatch):
+    overrides = {"adapter.also_train": ["embed_tokens"], "optimizer.lr": 0.01, "train.steps": 2}
+    train(tiny_config(tmp_path / "apart", tiny_model, overrides))
+    monkeypatch.setattr(Job, "joins_weights", True)
+    train(tiny_config(tmp_path / "joined", tiny_model, overrides))
+    assert logged(tmp_path / "joined") == pytest.approx(logged(tmp_path / "apart"), abs=1e-4)
 
 
 def test_two_forward_passes_may_share_a_backward():

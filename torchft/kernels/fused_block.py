@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchft.kernels.compile import call_compiled
 from torchft.kernels.fused_experts import FusedExperts, Groups, LoopedMM
 from torchft.kernels.fused_linear import GATES, Identity, Input, Layer, RMSNorm, fused_linears
-from torchft.kernels.joined_linear import Joined, can_join, join, joined_linears
+from torchft.kernels.joined_linear import Joined, can_join, join, join_frozen, joined_linears
 from torchft.model.layers import ZeroCenteredRMSNorm
 from torchft.model.lora import Linear, linears
 from torchft.model.moe import MoE
@@ -96,7 +96,7 @@ class FusedBlock:
         """Join the frozen weights now, and not in the middle of the first pass."""
         for block in blocks if self.join_weights else ():
             for layers in filter(can_join, layers_by_input(block)):
-                join(layers)
+                join_frozen(layers)
             torch.cuda.empty_cache()  # or the allocator would come to hold the weights' old places too
 
     def _projections(self, layers: list[Linear], x: Tensor, context: Context) -> Projections:

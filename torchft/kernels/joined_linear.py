@@ -72,10 +72,13 @@ class Joined(NamedTuple):
 def can_join(layers: Sequence[Linear]) -> bool:
     """Whether these layers' weights are frozen and dense, and their adapters plain LoRA at one scale."""
     adapted = [layer for layer in layers if layer.lora_A is not None]
+    scales = {layer.lora_scale for layer in adapted}
+    if scales == {0.0}:  # `adapter_off` hides their scales, and must not change which layers are joined
+        return layers[0] in _MATRICES
     return (
         not any(layer.weight.requires_grad or layer.quantized for layer in layers)
         and not any(layer.lora_dropout or layer.lora_magnitude is not None for layer in adapted)
-        and len({layer.lora_scale for layer in adapted}) <= 1
+        and len(scales) <= 1
     )
 
 
@@ -105,18 +108,26 @@ def _widens(inputs: int, outputs: int) -> bool:
     return outputs > inputs
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
+def join_frozen(layers: Sequence[Linear]) -> "_Matrix | _Float8Matrix":
+    """Bring the layers' joined matrix up to date with their frozen weights. The first call makes it."""
+    if layers[0] not in _MATRICES:
+        _MATRICES[layers[0]] = (_Float8Matrix if layers[0].float8 else _Matrix)(layers)
+    matrix = _MATRICES[layers[0]]
+    matrix.follow([layer.weight for layer in layers])
+    return matrix
+
+
 def join(layers: Sequence[Linear], compiled: bool = False) -> Joined:
-    """Bring the layers' joined matrix up to date with their weights. The first call makes it."""
+    """Join the layers with their adapters. This is for a forward pass, in which FSDP has gathered those."""
+    matrix = join_frozen(layers)
     widths = [layer.out_features for layer in layers]
     adapted = [index for index, layer in enumerate(layers) if layer.lora_A is not None]
     lora_A: Any = [layers[index].lora_A for index in adapted]
     lora_B: Any = [layers[index].lora_B for index in adapted]
-    with torch.inference_mode(False), torch.no_grad():
-        if layers[0] not in _MATRICES:
-            _MATRICES[layers[0]] = (_Float8Matrix if layers[0].float8 else _Matrix)(layers)
-        matrix = _MATRICES[layers[0]]
-        matrix.follow([layer.weight for layer in layers])
-        if adapted:
+    if adapted:
+        with torch.inference_mode(False), torch.no_grad():
             matrix.write_margin(lora_A, lora_B, [sum(widths[:index]) for index in adapted], compiled)
     biases: Any = [layer.bias for layer in layers]
     scale = layers[adapted[0]].lora_scale if adapted else 0.0
