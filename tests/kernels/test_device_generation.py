@@ -58,6 +58,22 @@ def test_graphs_are_recorded_once_and_again_only_for_weights_that_moved(family):
     assert replies(llama, prompts, 9) == replies(plain, prompts, 9) and recorded == [4, 4]
 
 
+def test_a_recording_keeps_its_workspace_in_its_own_pool():
+    """Any other memory could be given back to the device while a graph still holds its address."""
+
+    def held_outside_pools():
+        segments = [each for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] == (0, 0)]
+        return sum(each["allocated_size"] for each in segments)
+
+    x = torch.ones(64, 64, device="cuda")
+    graphs, expected = CudaGraphs(), x @ x
+    before = held_outside_pools()
+    (replay,), found = graphs.record(lambda _: x @ x)
+    assert held_outside_pools() <= before
+    replay()
+    assert found.equal(expected)
+
+
 def test_a_cache_that_grows_needs_no_new_graph(monkeypatch):
     """Only a sequence that is over the budget has such a cache on a GPU."""
     monkeypatch.setattr(kv_cache, "GROWTH", 3)

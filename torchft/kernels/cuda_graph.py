@@ -22,10 +22,10 @@ class CudaGraphs:
 
     def record(self, forward: CutPass) -> tuple[list[Replay], Tensor]:
         """See `GraphRecorder`. Unlike `torch.cuda.graph`, it neither waits nor empties torch's caches."""
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            forward(lambda: None)  # libraries set themselves up at their first call, which cannot be recorded
-        torch.cuda.current_stream().wait_stream(self._stream)
+        # Libraries set themselves up at their first call, which cannot be recorded. That call is not on the
+        # recording's stream, so that this stream's cuBLAS workspace comes from the graphs' pool. torch 2.13
+        # frees it with any graph of the stream, and outside the pool the others would write to freed memory.
+        forward(lambda: None)
         return self._capture(forward)
 
     def _capture(self, forward: CutPass) -> tuple[list[Replay], Tensor]:
