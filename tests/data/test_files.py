@@ -17,10 +17,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.data import chat, learned, open_tokenizer, stock_template, texts, tokenize, write_jsonl
-from torchft.config import DataConfig
+from torchft.config import Config, DataConfig
 from torchft.data import file_formats
 from torchft.data.dataset import open_datasets
 from torchft.errors import DataError
+from torchft.pretrained.replies import read_prompts
+from torchft.pretrained.spec import open_spec
 
 RECORDS = [
     {"prompt": 'Say "a, b; c"', "completion": "a, b;\tc"},
@@ -371,3 +373,39 @@ def test_what_datasets_prints_of_uneven_objects_and_of_booleans(tmp_path):
         file = write_jsonl(tmp_path / f"{number}.jsonl", rows)
         datasets.Dataset.from_json(str(file), cache_dir=str(tmp_path)).to_csv(table := tmp_path / "a.csv")
         assert (texts(table, qwen), learned(table, qwen)) == (texts(rows, qwen), learned(rows, qwen))
+
+
+def test_a_data_frame_of_prompts_is_its_rows():
+    import pandas
+
+    spec = open_spec(Config.from_toml("debug.toml"))
+    found = read_prompts(spec, pandas.DataFrame({"prompt": ["Q", "R", "S"], "id": [1, 2, 3]}))
+    assert [prompt.ids for prompt in found] == [prompt.ids for prompt in read_prompts(spec, ["Q", "R", "S"])]
+
+
+def test_a_percentage_is_read_as_it_is_shown(tmp_path):
+    shown = {"25%": 9, "25.00%": 10, "25.0%": "0.0%", "0.25": '0.00"%"'}  # 9 and 10 are Excel's own
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        book.add_worksheet("Notes").write("A1", "Made in May")
+        sheet = book.add_worksheet()
+        sheet.write_row("Z2", ["prompt", "completion"])
+        for row, number_format in enumerate(shown.values(), 2):
+            sheet.write_row(row, 25, ["Q", 0.25], book.add_format({"num_format": number_format}))
+    assert texts(tmp_path / "a.xlsx") == texts([chat("Q", text) for text in shown])
+
+
+def test_a_table_that_was_saved_as_text_is_not_learned_as_one_text(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"Id\tPrompt\tCompletion\r\n1\tQ\tA\r\n")
+    with pytest.raises(DataError, match=r"names the columns of a table.*\.tsv"):
+        tokenize(tmp_path / "a.txt")
+    (tmp_path / "b.txt").write_text("Question\n\tWhy?\n")
+    assert len(tokenize(tmp_path / "b.txt")) == 1
+
+
+def test_a_projects_pages_and_long_names_of_splits_beside_records(tmp_path):
+    write_jsonl(tmp_path / "training.jsonl", RECORDS)
+    (tmp_path / "CHANGELOG.md").write_text("Added records")
+    assert texts(tmp_path) == texts(RECORDS)
+    write_jsonl(tmp_path / "testset.jsonl", RECORDS)
+    with pytest.raises(DataError, match="holds training data and held-out data"):
+        tokenize(tmp_path)

@@ -66,3 +66,15 @@ def test_a_run_of_the_first_release_keeps_its_copies():
     # Its order of eight ids does not depend on what they hold.
     distinct = read(RECORDS[:8], config={"eval_fraction": 0.5})
     assert (split.eval.ids.tolist(), len(split.train)) == (distinct.eval.ids.tolist(), 4)
+
+
+def test_a_fraction_holds_out_whole_texts_unless_one_is_more_than_the_share():
+    texts = [{"text": "".join(f"{letter}{number}, " for number in range(8))} for letter in "abcdefgh"]
+    config = {"eval_fraction": 0.25, "max_seq_len": 9}
+    data = read(texts, config=config)
+    held, trained = ({place for place, _ in part.rows()} for part in (data.eval, data.train))
+    assert (len(data.eval), len(held), len(trained)) == (8, 2, 6)
+    alone = read(texts[:1], config=config)
+    assert (len(alone.eval), len(alone.train)) == (1, 3)
+    # A run of the first release drew pieces, and keeps them.
+    assert len(list(read(texts, config=config, resuming=True).eval.rows())) > 2

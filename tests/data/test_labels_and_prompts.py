@@ -73,7 +73,7 @@ def test_prompts_with_any_columns_and_with_or_without_a_reply():
         chat("Q"),
         chat("Q", "A", prompt="A title"),
     ]
-    assert texts([{"prompt": "Sort.", "input": "2 1", "output": "1 2"}], form="prompts") == [
+    assert texts([{"prompt": "Sort.", "input": "2 1", "completion": "1 2"}], form="prompts") == [
         asked("Sort.\n\n2 1")
     ]
     assert texts(records, form="prompts") == [asked("Q")] * 7
@@ -95,3 +95,13 @@ def test_a_long_prompt_is_dropped_and_never_cut():
     assert [place for place, _ in dataset.rows()] == ["train_data, index 1"]
     with pytest.raises(DataError, match="it has 69 tokens"):
         tokenize(records, form="prompts", max_seq_len=30, overlong="error")
+
+
+def test_an_input_that_may_be_for_the_scorers_is_asked_about():
+    records = [{"prompt": "Sort.", "input": "2 1", "output": "1 2"}]
+    with pytest.raises(DataError, match="or be for the scorers alone"):
+        tokenize(records, form="prompts")
+    assert texts(records, form="prompts", prompt="{prompt}") == [asked("Sort.")]
+    assert texts(records, form="prompts", prompt="{prompt}\n\n{input}") == [asked("Sort.\n\n2 1")]
+    plain = [{"prompt": "Sort.", "input": [2, 1]}, {"prompt": "Sort.", "input": ""}]
+    assert texts(plain, form="prompts") == [asked("Sort.")] * 2

@@ -56,3 +56,9 @@ def test_tools_that_the_template_drops_are_refused(spec):
     assert "look_up" in spec.tokenizer.decode(read_prompts(spec, records)[0].ids)
     with pytest.raises(DataError, match="would drop its tools"):
         read_prompts(open_spec(Config.from_toml("debug.toml")), records)
+
+
+def test_a_prompt_is_not_answered_without_its_context(spec):
+    with pytest.raises(DataError, match="prompts, index 1: its column context may be part of the task"):
+        read_prompts(spec, ["Q", {"prompt": "Who?", "context": "Ada signed."}])
+    assert read_prompts(spec, [{"prompt": "Ada signed. Who?", "context": "Ada signed.", "topic": "law"}])

@@ -19,6 +19,7 @@ MAPPING = {"prompt": "{q}", "completion": "{a}"}
         ("kto_tag", "yes", "no"),
         ("weight", 1, 0),
         ("sample_weight", "1,0", "0,0"),
+        ("weight", "100%", "0%"),
     ],
 )
 def test_a_record_that_is_marked_as_bad_is_dropped_and_counted(key, good, bad, caplog):
@@ -51,6 +52,7 @@ def test_a_weight_of_zero_holds_for_every_form(form, record):
         [chat("Q", "A", label=0), chat("Q", "B", label=2)],
         [chat("Q", f"A{label}", label=label) for label in (-1, 0, 1)],
         [chat(f"review {n}", ["negative", "positive"][n % 2], label=n % 2) for n in range(8)],
+        [chat("Is it?", "Yes.", label=True), chat("Is it not?", "No.", label=False)],
     ],
 )
 def test_a_label_that_may_be_a_class_is_asked_about(records):
@@ -92,6 +94,8 @@ def test_blank_replies_are_dropped_and_counted(tmp_path):
         (chat("<image>What?", "A cat", images=["cat.png"]), "images", {}),
         ({"prompt": "Who?", "chosen": "A", "rejected": "B", "passage": "Ada."}, "passage", {"pairs": True}),
         ({"prompt": "Write.", "text": "A tale."}, "prompt", {}),
+        ({"text": "Write.", "completion": "A tale."}, "completion", {}),
+        ({"instruction": "Who?", "context": "Ada did.", "output": "Ada did."}, "context", {}),
     ],
 )
 def test_a_column_that_carries_the_task_is_not_left_out(record, column, options):
@@ -152,3 +156,7 @@ def test_a_dotted_name_reaches_into_a_column(caplog):
     assert not caplog.text
     with pytest.raises(DataError, match=r"names the column \{model\.answer\}.* and model is \{'Truth'"):
         tokenize(records, prompt="{q}", completion="{model.answer}")
+
+
+def test_a_text_that_ends_with_eos_and_a_windows_line_break_gets_no_second():
+    assert texts([{"text": f"Paris.{END}\r\n"}]) == [f"Paris.{END}\r\n"]

@@ -16,7 +16,7 @@ from tests.support.reference import (
     write_adapter,
 )
 from tests.support.runs import tiny_config, train
-from torchft import export
+from torchft import Trainer, export, generate
 from torchft.errors import ConfigError, ModelError
 from torchft.formats.peft import open_adapter
 from torchft.pretrained.saved_model import load_model, open_saved
@@ -279,3 +279,17 @@ def test_the_base_can_be_given_and_must_fit(adapter, tiny_model, tmp_path):
     deeper = write_tiny_model(tmp_path / "deeper", num_hidden_layers=3)
     with pytest.raises(ModelError, match=r"does not fit.*6 missing \(model.layers.2"):
         open_saved(orphan, overrides={"model.source": str(deeper)}).open()
+
+
+@pytest.mark.slow
+def test_an_adapter_with_grown_embeddings_needs_its_tokenizer(tmp_path, tiny_model):
+    write_adapter(adapter := tmp_path / "adapter", tiny_model, resize=264)
+    config = tiny_config(tmp_path / "run", tiny_model, {"adapter.init_from": str(adapter)})
+    for use in (
+        lambda: Trainer(config),
+        lambda: generate(adapter, ["Q"]),
+        lambda: export(adapter, tmp_path / "merged", merge=True),
+    ):
+        with pytest.raises(ModelError, match="no tokenizer of its own"):
+            use()
+    Trainer(config.replace({"model.tokenizer": str(tiny_model)})).close()

@@ -27,6 +27,13 @@ def test_a_records_mistyped_argument_is_refused():
             tokenize([chat("Q", "A", chat_template_kwargs={"enable_thinkng": False})], qwen3, form=form)
 
 
+def test_another_templates_switch_passes_and_its_content_does_not():
+    assert len(tokenize([chat("Q", "A", chat_template_kwargs={"effort": "high", "xml_tools": []})])) == 1
+    for key, value in ("custom_instructions", "Answer in French."), ("xml_tools", ["look_up"]):
+        with pytest.raises(DataError, match=f"would drop {key} of its chat_template_kwargs"):
+            tokenize([chat("Q", "A", chat_template_kwargs={key: value})])
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

@@ -11,7 +11,7 @@ from tests.support.data import write_jsonl
 from tests.support.models import write_tiny_model
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_same_run, logged, train
-from torchft import Config, ConfigError, ModelError, Trainer
+from torchft import Config, ConfigError, DataError, ModelError, Trainer
 from torchft.cli.main import main
 from torchft.metrics.logger import read_json_lines
 
@@ -220,6 +220,14 @@ def test_kto_warns_of_labels_that_are_out_of_balance(tmp_path, caplog):
     config = data.small_config(tmp_path, None, {"train.objective": "kto", "kto.desirable_weight": 2.0})
     Trainer(config, train_data=data.LABELLED).close()
     assert "the good replies weigh 8 in all, and the bad ones 2. Raise kto.undesirable_weight" in caplog.text
+
+
+def test_kto_refuses_one_kind_of_reply_unless_its_weights_are_set(tmp_path):
+    good = [record | {"label": True} for record in data.LABELLED]
+    config = data.small_config(tmp_path, None, {"train.objective": "kto"})
+    with pytest.raises(DataError, match="has no undesirable reply"):
+        Trainer(config, train_data=good)
+    Trainer(config.replace({"kto.desirable_weight": 1.0}), train_data=good).close()
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ from torchft.data.examples import COUNTS, FAULTS_KEPT, RecordEncoder, TokenizedC
 from torchft.data.files import Chunk, FileSource, Source
 from torchft.data.labels import ASK_ABOUT_LABEL, labels_may_be_classes
 from torchft.data.prefixes import TOKEN, sort_sequences
+from torchft.data.prompts import INPUT_JOINED
 from torchft.data.records import BLANK, FILLED
 from torchft.data.workers import Workers, worker_count
 from torchft.errors import ConfigError, DataError, StorageError
@@ -30,7 +31,7 @@ from torchft.metrics.progress_bar import show_progress
 from torchft.permissions import OWNER_ONLY_FOLDER, is_public
 
 logger = logging.getLogger(__name__)
-_VERSION = 5  # raise it whenever the same records and options would give other files
+_VERSION = 6  # raise it whenever the same records and options would give other files
 
 _INDEX = np.dtype("<u4")
 _DTYPES = {
@@ -315,6 +316,12 @@ def _refusals(entry: list[Source], counts: Counter[str]) -> list[str]:
     if labels_may_be_classes(counts):
         refusals.append(
             f"the labels of {_name(entry)} may be classes, not marks of bad replies. {ASK_ABOUT_LABEL}"
+        )
+    if counts[INPUT_JOINED]:
+        refusals.append(
+            f"the column input of {_name(entry)} may be part of the prompt, or be for the scorers alone. To "
+            'show it to the model, set data.prompt = "{prompt}\\n\\n{input}". To keep it for the scorers, '
+            'set data.prompt = "{prompt}"'
         )
     return refusals
 

@@ -220,7 +220,8 @@ def open_datasets(
         held_hashes = _hashes_to_hold_out(held_out, train_sources, are_named=bool(names), warn=not resuming)
     elif config.eval_fraction:
         candidates = np.arange(len(hashes)) if keeps_copies else first_copies(hashes)
-        split_off = draw_held_out(candidates, config.eval_fraction, seed)
+        records = candidates if keeps_copies else cache.rows[candidates * cache.width].astype(np.int64)
+        split_off = draw_held_out(candidates, records, config.eval_fraction, seed)
         held_out, held_hashes = Dataset(cache, Order([split_off]), split_off=True), hashes[split_off]
 
     copies = np.setdiff1d(np.flatnonzero(np.isin(hashes, held_hashes)), split_off)

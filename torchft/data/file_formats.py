@@ -6,7 +6,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -15,6 +15,7 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 from python_calamine import CalamineWorkbook, CellError, SheetVisibleEnum
 
+from torchft.data.percent_cells import percent_cells
 from torchft.errors import BadRecordError, DataError
 
 RECORD_LIMIT = 16 * 2**20  # characters
@@ -27,6 +28,10 @@ _BETWEEN_VALUES = re.compile(r"[\s,]*")
 # Not .zip, of which fsspec reads the first member and passes over the rest.
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4")
 _NOTES_SHEET = re.compile(r"(?i)read ?me|notes|about|info")
+# The first row of a table that a spreadsheet has saved as "Text (Tab delimited)".
+_TABLE_IN_TEXT = re.compile(
+    r"(?i)(?=.*\t)([\w ]*\t)*(prompt|instruction|question|messages|chosen|text)(\t[\w ]*)*\n"
+)
 # What a spreadsheet saves of a formula that failed.
 _FORMULA_ERRORS = {"#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"}
 
@@ -218,8 +223,12 @@ def _workbook(stream: IO[bytes]) -> Iterator[Row]:
         names = ", ".join(sheet.name for sheet in sheets)
         raise DataError(f"it has several sheets ({names}). Hide or delete all but the one to read")
     for sheet in sheets:
-        values = sheet.to_python(skip_empty_area=False, preserve_errors=True)
-        rows = [list(map(_cell_text, row)) for row in values]
+        values: Sequence[Sequence[Any]] = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+        percents = percent_cells(stream, sheet.name)
+        rows = [
+            [_cell_text(value, percents.get((row, column))) for column, value in enumerate(cells)]
+            for row, cells in enumerate(values)
+        ]
         # A cell that is merged over several rows belongs to each, and is stored in the first.
         for (first, column), (last, _) in sheet.merged_cell_ranges or []:
             for cells in rows[first + 1 : last + 1]:
@@ -231,13 +240,15 @@ def _workbook(stream: IO[bytes]) -> Iterator[Row]:
             yield from _table_row(header, cells, number)
 
 
-def _cell_text(value: Any) -> str:
-    """A cell as a spreadsheet shows it in its general format."""
+def _cell_text(value: Any, percent_decimals: int | None) -> str:
+    """A cell as a spreadsheet shows it in its general format, or as a percentage with those decimals."""
     match value:
         case CellError():
             return "#N/A"
         case bool():
             return str(value).upper()
+        case float() | int() if percent_decimals is not None:
+            return f"{100 * value:.{percent_decimals}f}%"
         case float():
             return f"{value:.15g}"  # a spreadsheet holds 15 digits, and whole numbers as floats
         case datetime.datetime() if value.time() == datetime.time():
@@ -338,6 +349,17 @@ def _plain_text(stream: IO[bytes]) -> Iterator[Row]:
         number += document.count("\n")
 
 
+def _text_file(stream: IO[bytes]) -> Iterator[Row]:
+    for row in _plain_text(stream):
+        if row.number == 1 and _TABLE_IN_TEXT.match(row.value["text"][:_BLOCK_SIZE]):
+            raise _UnreadableError(
+                1,
+                "it names the columns of a table. To read the rows as records, end the file's name in .tsv. "
+                "To learn it as one text, end it in .md",
+            )
+        yield row
+
+
 _READERS: dict[str, Callable[[IO[bytes]], Iterator[Row]]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
@@ -349,6 +371,6 @@ _READERS: dict[str, Callable[[IO[bytes]], Iterator[Row]]] = {
     ".parquet": _arrow,
     ".arrow": _arrow,
     ".feather": _arrow,
-    ".txt": _plain_text,
+    ".txt": _text_file,
     ".md": _plain_text,
 }

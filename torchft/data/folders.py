@@ -17,6 +17,7 @@ _ABOUT_THE_DATA = re.compile(
     r"(?i)(licen[cs]e|copying|notice)(\.\w+)?|(state|dataset_infos?|dataset_dict)\.json|cache-\w+\.arrow"
 )
 _README = re.compile(r"(?i)readme(\.\w+)?")
+_PROJECT_PAGE = re.compile(r"(?i)(changelog|contributing|code_of_conduct|citation|requirements)\.(md|txt)")
 # Files that surely hold no records: media, programs, settings, and what a download leaves.
 _NO_RECORDS = re.compile(
     r"(?i).*\.(png|jpe?g|gif|svg|webp|bmp|ico|tiff?|mp3|mp4|wav|flac|ogg|webm|woff2?|ttf"
@@ -25,8 +26,10 @@ _NO_RECORDS = re.compile(
 _PROSE = (".md", ".txt")
 
 _SPLIT_NAMES = "train|test|val|valid|validation|dev|eval"
-_SPLIT_WORD = re.compile(rf"(?<![a-z])({_SPLIT_NAMES})(?![a-z])")
-# The same as a name's last word, as in wiki.test.txt or test-00001-of-00002/, and not in dev-setup.txt.
+# These are splits among files of records, and subjects among pages.
+_LONG_SPLIT_NAMES = "(?:train|test)(?:ing|set|data)|evaluation|holdout|heldout"
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({_SPLIT_NAMES}|{_LONG_SPLIT_NAMES})(?![a-z])")
+# A short one as a name's last word, as in wiki.test.txt or test-00001-of-00002/, and not in dev-setup.txt.
 _LAST_SPLIT_WORD = re.compile(rf"(?<![a-z])({_SPLIT_NAMES})([-_.\d]|of)*(/|\.txt)")
 _ONLY_SPLIT_WORD = re.compile(rf"(^|/)({_SPLIT_NAMES})([-_\d]|of)*[/.]")
 
@@ -49,14 +52,18 @@ def choose_files(entry: str, top: Path, paths: list[Path], *, strict: bool) -> l
 
     def describes_data(path: Path) -> bool:
         """A README at the top, or over files of records, is about them. Any other is a book's chapter."""
-        return bool(_README.fullmatch(path.name)) and (path.parent == top or path.parent in with_records)
+        if _README.fullmatch(path.name):
+            return path.parent == top or path.parent in with_records
+        return bool(_PROJECT_PAGE.fullmatch(path.name)) and path.parent in with_records
 
     files = [path for path in paths if format_of(path) and not describes_data(path)]
     if not files:
         held = f"It holds {_some(paths, top)}" if paths else "It is empty"
         raise DataError(f"{entry} has no data file. {held}")
     others = [path for path in paths if not format_of(path) or describes_data(path)]
-    unreadable = [x for x in others if not (_NO_RECORDS.fullmatch(x.name) or _README.fullmatch(x.name))]
+    unreadable = [
+        x for x in others if not (format_of(x) or _NO_RECORDS.fullmatch(x.name) or _README.fullmatch(x.name))
+    ]
     if unreadable and strict:
         raise DataError(
             f"{entry} has files that may be data, in a format that cannot be read: {_some(unreadable, top)}. "
@@ -83,7 +90,7 @@ def check_splits(entry: str, top: Path, files: list[Path], held_out: Collection[
         if kind == ".md" or (held_out and file.resolve() in held_out):
             continue  # a page's name is its subject
         word = (_LAST_SPLIT_WORD if kind == ".txt" else _SPLIT_WORD).search(name)
-        split = "unnamed" if not word else "train" if word[1] == "train" else "held out"
+        split = "unnamed" if not word else "train" if word[1].startswith("train") else "held out"
         found.setdefault(split, top / file.relative_to(top).parts[0])
         if split == "held out" and kind != ".txt" and _ONLY_SPLIT_WORD.search(name):
             found.setdefault("surely held out", file)

@@ -17,10 +17,18 @@ def example_hashes(cache: TokenCache) -> np.ndarray:
     return chosen + 3 * rejected  # their order counts
 
 
-def draw_held_out(candidates: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """A share of the ids in `candidates`, at least one, in ascending order."""
+def draw_held_out(candidates: np.ndarray, records: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """A share of the ascending ids in `candidates`, at least one. `records` numbers each one's record.
+
+    The pieces of a text are drawn together, unless that text alone is more than the share.
+    """
     count = max(1, round(len(candidates) * fraction))
-    return np.sort(candidates[permutation(len(candidates), seed, "eval split")[:count]])
+    _, record_of, sizes = np.unique(records, return_inverse=True, return_counts=True)
+    starts_group = (np.diff(records, prepend=-1) != 0) | (sizes[record_of] > count)
+    groups = np.cumsum(starts_group) - 1
+    order = permutation(int(groups[-1]) + 1, seed, "eval split")
+    totals = np.cumsum(np.bincount(groups)[order])
+    return candidates[np.isin(groups, order[: np.abs(totals - count).argmin() + 1])]
 
 
 def first_copies(hashes: np.ndarray) -> np.ndarray:

@@ -17,6 +17,8 @@ _WEIGHT_KEYS = ("weight", "sample_weight", "loss_weight")
 # which are enough to tell one text from several, and keep the kinds of note few.
 _LABELLED = "labelled:"
 _PROMPT_HASHES, _REPLY_HASHES = 7, 61
+# These two note whether a reply only says what its label does, as "No" does beside false.
+_SAYS_LABEL, _SAYS_MORE = "reply says its label", "reply says more than its label"
 
 ASK_ABOUT_LABEL = (
     'To learn the class, name the columns, as in data.prompt = "{text}" and data.completion = "{label}". '
@@ -52,6 +54,9 @@ def take_label(unread: Fields, exchange: tuple[str, str] | None, notes: set[str]
         return True
     value = unread.pop("label")
     label = _spelling(value)
+    if exchange and label in _LABELS:
+        said = _LABELS.get(_spelling(exchange[1]).rstrip("."))
+        notes.add(_SAYS_LABEL if said == _LABELS[label] else _SAYS_MORE)
     if label in _BOOLEANS:
         return _BOOLEANS[label]
     if exchange and label in _LABELS:
@@ -69,8 +74,11 @@ def take_label(unread: Fields, exchange: tuple[str, str] | None, notes: set[str]
 def labels_may_be_classes(counts: Counter[str]) -> bool:
     """Whether labels that each read as good or bad look like classes when the notes on all are counted.
 
-    They do if they are -1, 0 and 1, or if each label goes with one reply, whatever the prompt.
+    They do if they are -1, 0 and 1, if every reply only says its label, or if each label goes with one
+    reply, whatever the prompt.
     """
+    if counts["labelled_bad"] and counts[_SAYS_LABEL] and not counts[_SAYS_MORE]:
+        return True
     prompts, replies = defaultdict(set), defaultdict(set)
     for note in counts:
         if note.startswith(_LABELLED):
@@ -87,8 +95,10 @@ def take_weight(unread: Fields) -> bool:
     counts = True
     for key in _WEIGHT_KEYS:
         spelled = _spelling(unread.get(key))
+        number = spelled.replace(",", ".")  # a decimal comma
+        scale = 100 if number.endswith("%") else 1
         try:
-            weight = float(_BOOLEANS.get(spelled, spelled.replace(",", ".")))  # a decimal comma
+            weight = float(_BOOLEANS.get(number, number.removesuffix("%"))) / scale
         except ValueError:
             continue
         if weight not in (0, 1):

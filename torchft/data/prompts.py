@@ -11,8 +11,9 @@ from torchft.config.sections import DataConfig
 from torchft.data.accepted import accepted_answers, with_list_as_text
 from torchft.data.columns import ColumnPattern
 from torchft.data.file_formats import Row, record_of
-from torchft.data.records import BLANK, Content, Document, PlainText, RecordReader, Tokenized
-from torchft.errors import BadRecordError
+from torchft.data.records import BLANK, Content, Document, PlainText, RecordReader, Tokenized, texts_of
+from torchft.data.task_columns import check_task_columns
+from torchft.errors import BadRecordError, UnreadColumnError
 from torchft.metrics.answers import opens_reasoning
 from torchft.tokenizer.chat_masks import UNREAD, Chat
 from torchft.tokenizer.messages import Conversation, Fields, fields_of
@@ -28,6 +29,7 @@ _REPLY_COLUMNS = {
     "text_input": "output",
 }
 _BLANK_REPLIES = {BLANK + column for column in _REPLY_COLUMNS.values()}  # no fault in a prompt's record
+INPUT_JOINED = "input joined"  # a note that `input` has joined a prompt, where it may be for the scorers
 _TAG_TOKENS = 16  # enough for a tag and the space after it, even at a token a byte
 
 
@@ -64,12 +66,17 @@ class PromptReader:
         # These hold lists where they are part of a chat. Prose in one is for the scorers, unless it is named.
         named = ColumnPattern("data.prompt", config.prompt or "").columns
         self._lists = {"history", "tools", "functions"} - named
+        self._is_mapped = bool(config.prompt)
+        self._unread: Fields = {}  # the last record's columns that nothing read
         self.notes: set[str] = set()  # on the last record's prompt
 
-    def read(self, place: str, row: Row) -> Prompt:
+    def read(self, place: str, row: Row, *, check_columns: bool = False) -> Prompt:
+        """`check_columns` refuses a task in an unread column, for rows that no dataset has checked."""
         try:
             record = record_of(row)
-            _, ids, reference = self.split(record)
+            content, ids, reference = self.split(record)
+            if check_columns:
+                check_task_columns(self._unread, content, has_scorers=self._has_free_columns)
             if len(ids) >= self._context:
                 raise BadRecordError(
                     f"the prompt has {len(ids)} tokens, and the model attends to {self._context}: shorten it"
@@ -81,6 +88,8 @@ class PromptReader:
         except (BadRecordError, RecursionError) as error:
             cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
             raise BadRecordError(f"{place}: {cause}") from None
+        except UnreadColumnError as error:
+            raise UnreadColumnError(f"{place}: {error}", error.column) from None
 
     def split(self, record: Any) -> tuple[Content, list[int], str | None]:
         """What the record holds, its prompt's tokens, and its own last reply."""
@@ -93,14 +102,23 @@ class PromptReader:
 
     def _content(self, fields: Fields) -> Content:
         """Of a pair, the chosen side."""
+        has_free_input = self._has_free_columns and not self._is_mapped and bool(fields.get("prompt"))
         if self._has_free_columns:
             fields = {key: x for key, x in fields.items() if not (key in self._lists and _is_prose(x))}
-        content, notes = self._best_reading(fields)
+        if has_free_input and isinstance(fields.get("input"), list | dict):  # as a program's test cases are
+            del fields["input"]
+        content, notes, self._unread = self._best_reading(fields)
         self.notes = {note for note in notes - _BLANK_REPLIES if not note.startswith(UNREAD)}
+        # With a completion, it is a record for supervised training, and keeps the prompt that it has there.
+        if has_free_input and "completion" not in fields and _has_joined_input(fields, content):
+            self.notes.add(INPUT_JOINED)
         return content
 
-    def _best_reading(self, fields: Fields) -> tuple[Content, set[str]]:
-        """The first, with and then without a reply. Among free columns, one that reads `prompt` wins."""
+    def _best_reading(self, fields: Fields) -> tuple[Content, set[str], Fields]:
+        """The first, with and then without a reply, with its notes and unread columns.
+
+        Among free columns, one that reads `prompt` wins.
+        """
         unanswered = [{reply: ""} | fields for prompt, reply in _REPLY_COLUMNS.items() if prompt in fields]
         has_prompt = fields.get("prompt") or fields.get("instruction")  # then `text` is just another column
         first = None
@@ -109,13 +127,13 @@ class PromptReader:
                 (content, *_), notes = reader.read(record)
                 if has_prompt and isinstance(content, Document):
                     continue
-                if not (self._has_free_columns and f"{UNREAD}the column prompt" in notes):
-                    return content, notes
-                first = first or (content, notes)
+                if not (self._has_free_columns and "prompt" in reader.unread):
+                    return content, notes, reader.unread
+                first = first or (content, notes, reader.unread)
         if first:
             return first
         (content, *_), notes = self._readers[0].read(fields)  # for its error
-        return content, notes
+        return content, notes, self._readers[0].unread
 
     def _encode(self, prompt: Conversation | str) -> list[int]:
         ids, notes = self._chat.encode_prompt(prompt)
@@ -165,6 +183,10 @@ class _Reader(RecordReader):
             return super()._fill(pattern, fields)
         self._notes |= {BLANK + name for name in missing}  # a name that no record has is refused
         return ""
+
+
+def _has_joined_input(fields: Fields, content: Content) -> bool:
+    return "input" in fields and f"{fields['prompt']}\n\n{fields['input']}" in texts_of(content)
 
 
 def _is_prose(value: Any) -> bool:

@@ -25,21 +25,29 @@ def check_task_columns(unread: Fields, content: Content, *, has_scorers: bool) -
     for key in _MEDIA:
         if key in unread:
             raise UnreadColumnError(
-                f"its column {key} is part of the task, and only text can be trained on. To train on the "
+                f"its column {key} is part of the task, and only text can be read. To use the "
                 f"text alone, {how_to_ignore(key)}",
                 key,
             )
     keys = [] if has_scorers else list(_PARTS_OF_A_PROMPT)
     if isinstance(content, Document):
-        keys += _PROMPTS
+        keys += _PROMPTS if has_scorers else [*_PROMPTS, "completion"]
     for key in keys:
-        if key in unread and not _is_within(unread[key], "".join(texts_of(content))):
+        if key in unread and not _is_within(unread[key], _given_text(content)):
             raise UnreadColumnError(
                 f"its column {key} may be part of the task, and the model would never see it. Name the "
                 f"columns of the prompt in data.prompt, with {{{key}}} among them, and those of the reply in "
-                f"data.completion. To train without it, {how_to_ignore(key)}",
+                f"data.completion. To go without it, {how_to_ignore(key)}",
                 key,
             )
+
+
+def _given_text(content: Content) -> str:
+    """All the text but the last reply, which the model has to write and cannot read."""
+    match content:
+        case Conversation([*_, last]) if last.is_reply and not last.is_open:
+            return "".join(texts_of(content)[:-1])
+    return "".join(texts_of(content))
 
 
 def _is_within(value: Any, text: str) -> bool:

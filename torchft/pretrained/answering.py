@@ -208,7 +208,7 @@ class _Job:
         """A record that is skipped keeps its place, with no ids."""
         for place, row in numbered_rows(map(FileSource, self._files)):
             try:
-                yield self._reader.read(place, row)
+                yield self._reader.read(place, row, check_columns=True)
             except BadRecordError as error:
                 if self._saved.spec.config.data.bad_records == "error":
                     raise BadRecordError(f"{error}\n{_advice(error)}") from None

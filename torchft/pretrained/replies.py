@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from torchft.config import DataConfig
-from torchft.data.files import MemorySource, numbered_rows
+from torchft.data.files import MemorySource, numbered_rows, table_rows
 from torchft.data.prompts import Prompt, PromptReader
 from torchft.distributed.device import total_memory
 from torchft.distributed.ranks import Ranks
@@ -249,6 +249,7 @@ def prompt_reader(spec: ModelSpec, system: str | None = None) -> PromptReader:
 
 
 def read_prompts(spec: ModelSpec, prompts: Prompts, system: str | None = None) -> list[Prompt]:
+    prompts = table_rows(prompts)
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
         raise UserError(f"prompts must be a list of prompts, and this is a {type(prompts).__name__}")
     # Text and turns have no columns, so neither data.prompt nor a system turn made of columns applies.
@@ -257,7 +258,7 @@ def read_prompts(spec: ModelSpec, prompts: Prompts, system: str | None = None) -
     turns = ([{"role": "user", "content": each}] if isinstance(each, str) else each for each in listed)
     records = [each if isinstance(each, Mapping) else {"messages": each} for each in turns]
     rows = zip(listed, numbered_rows([MemorySource("prompts", records)]), strict=True)
-    return [readers[isinstance(given, Mapping)].read(*row) for given, row in rows]
+    return [readers[isinstance(given, Mapping)].read(*row, check_columns=True) for given, row in rows]
 
 
 def generate(

@@ -29,6 +29,7 @@ class ModelSpec:
 
     @cached_property
     def chat(self) -> Chat:
+        self.check_tokenizer()
         return Chat(self.tokenizer, self.config.data.template_date, self.config.data.special_tokens)
 
     @cached_property
@@ -43,6 +44,18 @@ class ModelSpec:
                     self.source, args=self.args, config={}, generation=read_json(file)
                 ).stop_ids
         return list(dict.fromkeys([*self.chat.stop_ids, *inherited]))
+
+    def check_tokenizer(self) -> None:
+        """Refuse to read text for an adapter whose own tokens are unknown. Its weights alone can be used."""
+        adapter = self.adapter
+        if adapter is None or self.config.model.tokenizer or has_tokenizer(adapter.folder):
+            return
+        if self.tokenizer.vocab_size <= self.source.args.vocab_size < adapter.vocab_size:
+            raise ModelError(
+                f"{adapter.name} has embeddings for tokens that the base's tokenizer lacks, and no tokenizer "
+                "of its own. Put the one that it was trained with in its folder or in model.tokenizer, or "
+                "name its tokens in model.add_tokens. If those rows are only padding, give the base's"
+            )
 
     def check_length(self, longest: int) -> None:
         if longest > self.args.max_positions:
@@ -70,11 +83,6 @@ def open_spec(config: Config, *, trained_vocab_size: int = 0, begun: bool = Fals
         adapter = open_adapter(config.adapter.init_from)
         pins["adapter"] = _continued_settings(config.adapter, adapter, source.args)
         trained_vocab_size = adapter.vocab_size
-        if tokenizer.vocab_size <= source.args.vocab_size < adapter.vocab_size:
-            logger.warning(
-                f"{adapter.name} has embeddings for tokens that the tokenizer lacks. Unless they are "
-                "padding, set model.tokenizer to its own, or model.add_tokens to its tokens"
-            )
 
     rows = max(source.args.vocab_size, trained_vocab_size)
     if set(range(rows, tokenizer.vocab_size)) - set(tokenizer.added_ids):

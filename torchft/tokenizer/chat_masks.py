@@ -132,7 +132,9 @@ class Chat:
         ids, mask, notes = _encode(encoder, text, spans, most_tokens)
         # A text that was rendered already has its own.
         start = array("I", [id_ for id_ in self._tokenizer.start_ids if id_ not in ids[:1]])
-        if not (eos in ids[-2:] and whole.rstrip().endswith(self._tokenizer.named_tokens["eos_token"])):
+        trimmed = whole.rstrip()
+        tail = ids[-2 - len(whole) + len(trimmed) :]  # each space at the end may be a token
+        if not (eos in tail and trimmed.endswith(self._tokenizer.named_tokens["eos_token"])):
             ids.append(eos)
             mask.append(parts[-1][1])
         notes.update([] if parts[-1][0] else ["empty_reply"])
@@ -229,9 +231,10 @@ class Chat:
                 notes.add(f"{UNREAD}the key name of a turn")
         if tools and any(tool["function"]["name"] not in text for tool in tools):
             raise BadRecordError(f"the chat template would drop some of its tools: {OTHER_TEMPLATE}")
-        for key in chat.template_args:
+        for key, value in chat.template_args.items():
             if key not in template.arguments:
                 _refuse_if_mistyped(key, template.arguments - chat.template_args.keys())
+                _refuse_if_content(key, value, text)
                 notes.add(f"{UNREAD}the key {key} of chat_template_kwargs")
         return text, replies
 
@@ -461,6 +464,17 @@ def _refuse_if_mistyped(key: str, unset: set[str]) -> None:
     for alike in difflib.get_close_matches(key, unset, n=1, cutoff=0.8):
         raise BadRecordError(
             f"its chat_template_kwargs has {key}, which the template does not read. Did you mean {alike}?"
+        )
+
+
+def _refuse_if_content(key: str, value: Any, text: str) -> None:
+    """Another template's switch can be passed over. Its prose or list, such as a system text, cannot."""
+    is_lost_prose = isinstance(value, str) and len(value.split()) > 1 and value.strip() not in text
+    if is_lost_prose or (isinstance(value, list) and value):
+        raise BadRecordError(
+            f"the chat template would drop {key} of its chat_template_kwargs. Move that into the turns, or "
+            "set model.chat_template to one that reads it. To go without it, set data.ignore_columns = "
+            '["chat_template_kwargs"]'
         )
 
 

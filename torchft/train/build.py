@@ -240,6 +240,7 @@ class Run:
                 trained = saved or (self._start and RunMetadata.of(self._start))
                 rows = trained.model.vocab_size if trained and trained.model and config.adapter else 0
                 spec = open_spec(config, trained_vocab_size=rows, begun=saved is not None)
+                spec.check_tokenizer()
         self.spec, self.config, self.tokenizer, self.args = spec, spec.config, spec.tokenizer, spec.args
         added = map(spec.tokenizer.backend.token_to_id, config.model.add_tokens)
         self._train_tokens(id_ for id_ in added if id_ is not None)

@@ -10,6 +10,7 @@ import numpy as np
 from torchft.data.dataset import Dataset
 from torchft.data.loader import Batch
 from torchft.data.mismatched import Mismatched
+from torchft.errors import DataError
 from torchft.objectives.preference import PREFERENCE_LOSSES, KTOObjective, MeanGain
 from torchft.train.evaluation import CheckStop, mean_results
 from torchft.train.method import Method, Step
@@ -57,6 +58,12 @@ class KTO(Preference):
         if max(good, bad) <= _MOST_IMBALANCE * min(good, bad):
             return
         rarer = "desirable" if good < bad else "undesirable"
+        if not ((good and bad) or weights.model_fields_set or run.saved):
+            raise DataError(
+                f"the data has no {rarer} reply, and KTO learns from the difference between the two kinds. "
+                "Check the column label. To train on one kind all the same, set kto.desirable_weight and "
+                "kto.undesirable_weight"
+            )
         if good and bad and not weights.model_fields_set:
             key, weight = f"kto.{rarer}_weight", max(good, bad) / min(good, bad)
             logger.info(f"there are {good:,g} good replies and {bad:,g} bad ones, so {key} is {weight:.4g}")
