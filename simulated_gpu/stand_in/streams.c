@@ -5,11 +5,26 @@
 static __thread bool capturing;
 static __thread cudaStream_t captured_stream;
 
+// In the relaxed mode a thread may work on other streams during its capture, and wait for them. torch 2.13
+// sets up a generator's state for a graph in that way.
+static __thread enum cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *other) {
+    enum cudaStreamCaptureMode before = mode;
+    mode = *other;
+    *other = before;
+    return cudaSuccess;
+}
+
+static bool is_beside_capture(cudaStream_t stream) {
+    return mode == cudaStreamCaptureModeRelaxed && stream != captured_stream;
+}
+
 bool simulated_is_capturing(void) { return capturing; }
 
 // Work that goes to another stream during a capture runs once, and is missing from the graph.
 void check_capture(cudaStream_t stream) {
-    if (capturing && stream != captured_stream) ADD(capture_faults, 1);
+    if (capturing && stream != captured_stream && !is_beside_capture(stream)) ADD(capture_faults, 1);
 }
 
 cudaError_t wait_for_device(const char *what) {
@@ -22,7 +37,13 @@ cudaError_t wait_for_device(const char *what) {
 
 cudaError_t cudaDeviceSynchronize(void) { return wait_for_device("device"); }
 
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for_device("stream"); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    bool was_capturing = capturing;
+    if (is_beside_capture(stream)) capturing = false;
+    cudaError_t error = wait_for_device("stream");
+    capturing = was_capturing;
+    return error;
+}
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for_device("event"); }
 
@@ -61,7 +82,7 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
     return cudaSuccess;
 }
 
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode strictness) {
     capturing = true;
     captured_stream = stream;
     ADD(captures, 1);
