@@ -18,6 +18,7 @@ class Trainer:
     def __init__(self, config, *, callbacks, handle_signals):
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.config, self.state, self.step, self.total_steps = config, "finished", 0, 1
+        self.ended_early = False
         self.folder, self._callbacks = Path(os.environ["STAND_IN_FOLDER"]), callbacks
         with (self.folder / f"starts-{self.rank}").open("a+") as starts:
             print(os.getpid(), file=starts, flush=True)

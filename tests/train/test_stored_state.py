@@ -127,8 +127,10 @@ def test_a_checkpoint_without_the_inner_optimizers_counts_as_one_without_an_opti
 def test_a_checkpoint_that_does_not_say_which_layers_slide_can_start_a_run_and_resume(tmp_path, family):
     source = family("qwen3")
     assert open_source(str(source)).args.sliding_layers == (1,)
-    config = tiny_config(tmp_path / "old", source)
+    cut = {"data.overlong": "truncate"}  # to this model's short context
+    config = tiny_config(tmp_path / "old", source, cut)
     train(config, stop_at=3)
     edit_manifest(tmp_path / "old", lambda manifest: manifest.metadata["model"].pop("sliding_layers"))
-    started = train(tiny_config(tmp_path / "new", source, {"checkpoint.init_from": str(tmp_path / "old")}))
+    start = {"checkpoint.init_from": str(tmp_path / "old")}
+    started = train(tiny_config(tmp_path / "new", source, cut | start))
     assert len(started) == 4 and [metrics.step for metrics in train(config)] == [4]

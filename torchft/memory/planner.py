@@ -78,7 +78,8 @@ class Plan(Layout):
         prompt = (
             job.longest if job.config.eval.metrics or job.config.samples else min(job.longest, _TYPED_TOKENS)
         )
-        reply = job.config.eval.max_tokens or default_max_tokens(prompt)  # whose length includes the reply
+        # A record's length includes its reply. GRPO evaluates at the length that it samples.
+        reply = job.config.eval.max_tokens or job.sampled_tokens or default_max_tokens(prompt)
         return min(prompt + max(reply, job.sampled_tokens), job.args.max_positions)
 
     @property
