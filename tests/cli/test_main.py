@@ -17,12 +17,16 @@ def test_other_trainers_habits_get_the_right_spelling(capsys, word, fix):
     assert f"Write {fix}" in capsys.readouterr().err
 
 
-def test_ctrl_c_leaves_no_traceback(monkeypatch):
+def test_ctrl_c_leaves_no_traceback_and_waits_for_no_thread(monkeypatch):
     def interrupted(args):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(data, "load_config", interrupted)
-    assert main(["data"]) == 130
+    monkeypatch.setattr(sys, "argv", ["torchft", "data"])
+    forced_codes = []
+    monkeypatch.setattr("torchft.cli.main.exit_within", lambda seconds, code: forced_codes.append(code))
+    assert main() == 130
+    assert forced_codes == [130]
 
 
 def test_an_ascii_terminal_gets_escapes(monkeypatch):

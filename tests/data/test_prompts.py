@@ -46,6 +46,27 @@ def test_the_prompt_is_what_training_puts_before_the_reply(spec, record, referen
     assert read_prompts(spec, [tokenized])[0][2:] == prompt[2:]
 
 
+@pytest.mark.parametrize(
+    ("record", "accepted"),
+    [
+        ({"prompt": "Q", "completion": ["A", "B"]}, ["A", "B"]),
+        ({"instruction": "Q", "input": "", "output": ["A", "B"]}, ["A", "B"]),
+        ({"query": "Q", "response": ["A", 2]}, ["A", "2"]),
+        ({"prompt": "Q", "completion": "C", "input": "Q", "output": ["A"]}, None),
+        ({"messages": [ASK, {"role": "assistant", "content": "C"}], "query": "Q", "response": ["A"]}, None),
+    ],
+)
+def test_a_list_of_answers_is_read_from_the_replys_own_column(spec, record, accepted):
+    assert read_prompts(spec, [record])[0].accepted == accepted
+
+
+@pytest.mark.parametrize("column", ["problem", "question", "query"])
+def test_under_grpo_a_text_does_not_take_the_place_of_the_problem(spec, column):
+    records = [{column: "What is 2 + 2?", "text": "A tale."}]
+    with pytest.raises(DataError, match=f"its column {column} may be part of the task"):
+        open_datasets(spec.config.data, spec.tokenizer, seed=0, train_records=records, form="prompts")
+
+
 def test_a_document_is_continued(spec):
     (prompt,) = read_prompts(spec, [{"text": "Once"}])
     assert (spec.tokenizer.decode(prompt.ids[-4:]), prompt.reference) == ("Once", None)

@@ -59,6 +59,8 @@ def test_a_reply_to_a_prompt_that_opens_reasoning_has_no_answer_until_it_closes(
 def test_last_number_takes_only_plain_numbers():
     plain = ["72", "x = 5", "2 + 3 = 5", r"\$18.90", "5 kg", "50%", "So she has 12 eggs.", "3 * 4\n#### 12"]
     others = [r"3\sqrt{13}", "(2, 4)", "1,-2", "2k", "6 - 5i", "52_8", "x + 4 = 0", "east", "It is $2y + 3$."]
+    plain += ["3 times 4 is 12", "In May she had 5. So 12 are left.", "She has 3 + 4 = 7 apples."]
+    others += ["May 18, 2018", "18 May 2018", "May 2018", "12th of May", "3 out of 4", "2 hours 30 minutes"]
     assert [text for text in plain + others if Scorer("last_number").cannot_match(text)] == others
 
 
@@ -73,6 +75,9 @@ def test_last_number_takes_only_plain_numbers():
         ("1,-2", [r"\boxed{-2, 1}", r"\boxed{-2} and \boxed{1}"], [r"\boxed{-2}"]),
         (r"\text{east}", ["East.", r"So \boxed{\text{east}}"], [r"\boxed{seat}"]),
         (r"\frac{?}{", [r"\frac{?}{"], ["?"]),
+        ("May 18, 2018", ["may 18, 2018.", r"\boxed{May 18, 2018}"], ["May 19, 2018", "18", "2018"]),
+        ("2 hours 30 minutes", ["2 hours 30 minutes"], ["3 hours 30 minutes"]),
+        ("The answer is 2x+3", ["3+2x"], ["3"]),
         ("52_8", [r"\boxed{52_{8}}"], [r"\boxed{52_9}"]),
         (".0000672", ["0.0000672"], [".0000673"]),
         ("1e-07", ["0.0000001"], ["0", "2e-07"]),

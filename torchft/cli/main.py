@@ -36,11 +36,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     show_logs()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # data and replies may not fit the locale
+    code = _exit_code(list(sys.argv[1:] if argv is None else argv))
+    if argv is None and code != exit_codes.FINISHED:  # a scorer that hung may have left threads waiting
+        exit_within(_SECONDS_TO_EXIT, code)
+    return code
+
+
+def _exit_code(argv: list[str]) -> int:
+    """Run the command, and print the error that ends it."""
     try:
-        code = _dispatch(list(sys.argv[1:] if argv is None else argv))
-        if argv is None and code != exit_codes.FINISHED:  # a scorer that hung may have left threads waiting
-            exit_within(_SECONDS_TO_EXIT, code)
-        return code
+        return _dispatch(argv)
     except TorchftError as error:
         print(f"error: {error}", file=sys.stderr)
         return exit_codes.USER_ERROR if isinstance(error, UserError) else exit_codes.CRASHED

@@ -18,10 +18,10 @@ def accepted_answers(completion: ColumnPattern, fields: Fields, is_table_row: bo
     return None
 
 
-def with_list_as_text(fields: Fields) -> Fields:
-    """A list of answers in the column `completion` becomes JSON, or it would be read as turns."""
-    if isinstance(fields.get("completion"), list) and _items(fields["completion"], is_table_row=False):
-        return fields | {"completion": json.dumps(fields["completion"], ensure_ascii=False)}
+def with_list_as_text(fields: Fields, column: str) -> Fields:
+    """A list of answers in the reply's column becomes JSON, or it would be read as turns."""
+    if isinstance(fields.get(column), list) and _items(fields[column], is_table_row=False):
+        return fields | {column: json.dumps(fields[column], ensure_ascii=False, default=str)}
     return fields
 
 

@@ -59,7 +59,7 @@ class PromptReader:
         words = chat.template_words if tokenizer.templates else None
         if config.prompt and not config.completion:
             config = config.model_copy(update={"completion": "{completion}"})  # which a record may lack
-        self._completion = ColumnPattern("data.completion", config.completion or "{completion}")
+        self._completion = ColumnPattern("data.completion", config.completion) if config.completion else None
         forms: list[Form] = ["pairs", "single"] if form == "pairs" else ["single", "pairs"]
         self._readers = [_Reader(config, template_words=words, form=each) for each in forms]
         self._has_free_columns = form == "prompts"  # which are for scorers, whatever their names
@@ -82,7 +82,7 @@ class PromptReader:
                     f"the prompt has {len(ids)} tokens, and the model attends to {self._context}: shorten it"
                 )
             fields, is_table_row = fields_of(record, "a record"), not isinstance(row.value, str)
-            accepted = accepted_answers(self._completion, fields, is_table_row) if reference else None
+            accepted = self._accepted(fields, reference, is_table_row) if reference else None
             in_reasoning = opens_reasoning(self._tokenizer.decode(ids[-_TAG_TOKENS:]))
             return Prompt(place, record, ids, reference, accepted, in_reasoning)
         except (BadRecordError, RecursionError) as error:
@@ -93,12 +93,21 @@ class PromptReader:
 
     def split(self, record: Any) -> tuple[Content, list[int], str | None]:
         """What the record holds, its prompt's tokens, and its own last reply."""
-        ids, reference = self._split(
-            content := self._content(with_list_as_text(fields_of(record, "a record")))
-        )
+        fields = fields_of(record, "a record")
+        content = self._content(with_list_as_text(fields, _reply_column(fields)))
+        ids, reference = self._split(content)
         if not ids:
             raise BadRecordError("the prompt is empty")
         return content, ids, reference
+
+    def _accepted(self, fields: Fields, reference: str, is_table_row: bool) -> list[str] | None:
+        """Each answer, if the record's reply is a list of them."""
+        if self._completion:
+            return accepted_answers(self._completion, fields, is_table_row)
+        column = _reply_column(fields)
+        if with_list_as_text(fields, column).get(column) != reference:  # the reply is a turn of a chat
+            return None
+        return accepted_answers(ColumnPattern("data.completion", f"{{{column}}}"), fields, is_table_row)
 
     def _content(self, fields: Fields) -> Content:
         """Of a pair, the chosen side."""
@@ -183,6 +192,12 @@ class _Reader(RecordReader):
             return super()._fill(pattern, fields)
         self._notes |= {BLANK + name for name in missing}  # a name that no record has is refused
         return ""
+
+
+def _reply_column(fields: Fields) -> str:
+    """The column of the record's reply, where data.completion names none."""
+    replies = (reply for prompt, reply in _REPLY_COLUMNS.items() if prompt in fields)
+    return "completion" if "completion" in fields else next(replies, "completion")
 
 
 def _has_joined_input(fields: Fields, content: Content) -> bool:

@@ -12,6 +12,7 @@ from torchft.tokenizer.messages import Conversation, Fields, parsed
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _PARTS_OF_A_PROMPT = ("context", "passage", "documents", "input", "history", "choices", "options")
 _PROMPTS = ("prompt", "instruction", "question")  # which a `text` column would take the place of
+_PROBLEMS = ("problem", "query")  # and these too, where the record is only a prompt
 _CHOICE_KEYS = ("label", "labels")  # a prompt may number the choices in its own way
 
 
@@ -31,7 +32,7 @@ def check_task_columns(unread: Fields, content: Content, *, has_scorers: bool) -
             )
     keys = [] if has_scorers else list(_PARTS_OF_A_PROMPT)
     if isinstance(content, Document):
-        keys += _PROMPTS if has_scorers else [*_PROMPTS, "completion"]
+        keys += [*_PROMPTS, *_PROBLEMS] if has_scorers else [*_PROMPTS, "completion"]
     for key in keys:
         if key in unread and not _is_within(unread[key], _given_text(content)):
             raise UnreadColumnError(

@@ -16,6 +16,7 @@ from functools import cache
 from torchft.errors import TorchftError
 from torchft.metrics import math_worker
 from torchft.metrics.answers import final_answer, is_prose, last_box, unwrap_latex_text
+from torchft.metrics.written_numbers import plain_number
 
 logger = logging.getLogger("torchft")
 
@@ -34,8 +35,7 @@ def same_math(reply: str, reference: str) -> bool:
         return False
     if given == expected:
         return True
-    words = unwrap_latex_text(final_answer(reference))
-    if is_prose(words) and not re.search(r"[\d$\\]", words):  # as a formula, "east" would equal "seat"
+    if _is_words(final_answer(reference)):
         last_formula = re.findall(r"\$([^$]+)\$", final_answer(reply))[-1:]
         return any(_as_text(text).casefold() == expected.casefold() for text in [reply, *last_formula])
     bases = {base[1] for base in map(_BASE.search, (given, expected)) if base}
@@ -44,6 +44,16 @@ def same_math(reply: str, reference: str) -> bool:
     # The reply keeps all its boxes, which math-verify reads as a set where "and" or "or" joins them.
     marked = reply if last_box(reply) else _boxed_if_formula(final_answer(reply))
     return _verifier(os.getpid()).is_equal(marked, _boxed_if_formula(final_answer(reference)))
+
+
+def _is_words(answer: str) -> bool:
+    """Whether an answer has no value. To math-verify "east" equals "seat", and "May 18, 2018" is a number."""
+    words = unwrap_latex_text(answer)
+    if not is_prose(words) or re.search(r"[$\\]", words):
+        return False
+    if not re.search(r"\d", words):
+        return True
+    return is_prose(_ANSWER_IS.split(answer)[-1]) and plain_number(answer) is None
 
 
 def _as_text(text: str) -> str:

@@ -41,6 +41,16 @@ _BINDS_BEFORE = re.compile(
 _BINDS_AFTER = re.compile(r" ?(?:\^|_\{?\d|\}\{|[²³]|/? ?(?:\\pi|π|\\sqrt|√))|[abinrtyz]\b")
 # In a sentence, these show that the last number is one term of a sum, or one item of a tuple.
 _JOINS_BEFORE = re.compile(r"(?:(?:\d|\b[a-z]|\d[a-z]|[)}]) ?[-+*]|\\pm|[(\[][-\d., ]+,) ?$")
+# So does another number just before it, as in "3 out of 4" or "2 hours 30 minutes", unless a verb says that
+# it is the result.
+_VERBS = "is|are|was|were|be|equals?|gives?|makes?|leaves?|gets?|has|have"
+_NUMBER_BEFORE = re.compile(rf"\d(?:st|nd|rd|th)?,?(?: +(?!(?:{_VERBS})\b)[^\W\d_]+,?){{0,2}} +$")
+_MONTH = (
+    r"\b(?:January|February|March|April|May|June|July|August|September|October|November|December"
+    r"|Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)\b"
+)
+_MONTH_BEFORE = re.compile(rf"{_MONTH},? (?:of |the )?$")
+_MONTH_AFTER = re.compile(rf"(?:st|nd|rd|th)? (?:of )?{_MONTH}")
 # All that may stand around a plain number: `x =` or a sum that leads to it, a tag, and a unit.
 _PLAIN_BEFORE = re.compile(r"(?:[a-zA-Z] ?=|(?:[^a-zA-Z]|\\times|\\cdot|\\div)*=|[a-zA-Z]{1,2}[: ]|\+)? *")
 _PLAIN_AFTER = re.compile(r"(?: *[^\W\d_]{2}| +[gmsLh])? *[.!]?")
@@ -55,13 +65,15 @@ def last_number(text: str) -> Fraction | None:
 
 
 def plain_number(text: str) -> Fraction | None:
-    """As `last_number`, but None too for a formula that is more than its last number, such as `(3, 4)`."""
+    """As `last_number`, but None too for an answer that is more than its last number: a tuple, or a date."""
     answer = _respelled(final_answer(text))
     if not (match := _last_match(answer)):
         return None
     before, after = answer[: match.start()], answer[match.end() :]
     if is_prose(answer):
-        return None if _JOINS_BEFORE.search(before) else _value(match)
+        is_joined = _JOINS_BEFORE.search(before) or _NUMBER_BEFORE.search(before)
+        is_date = _MONTH_BEFORE.search(before) or _MONTH_AFTER.match(after)
+        return None if is_joined or is_date else _value(match)
     return _value(match) if _PLAIN_BEFORE.fullmatch(before) and _PLAIN_AFTER.fullmatch(after) else None
 
 
