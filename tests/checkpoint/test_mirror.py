@@ -27,6 +27,7 @@ from torchft.checkpoint.mirror import Mirror
 from torchft.cli.main import main
 from torchft.config.config import shipped_configs
 from torchft.errors import CheckpointError, ConfigError, StorageError
+from torchft.pretrained.destination import staged_export
 from torchft.run_dir import EXPORT_RECORD, RunDirectory
 from torchft.urls import without_credentials
 
@@ -379,6 +380,23 @@ def test_an_export_replaces_only_what_an_export_wrote(run, remote):
         if step == 0:
             (remote / "export/notes.txt").write_text("mine")
     assert contents(remote / "export") == contents(run / "export") | {"notes.txt": b"mine"}
+
+
+@pytest.mark.parametrize("last_step", [1, 2])
+def test_a_file_that_was_edited_in_the_mirrors_export_is_kept(run, remote, last_step):
+    def export_and_upload(step):
+        with saving(run, remote) as saver:
+            with staged_export(run / "export", step) as folder:
+                for name in "README.md", "config.json", "tokenizer.json":
+                    (folder / name).write_text(f"{name} of step {step}")
+            saver.save(step)
+            saver.mirror.flush(run / "export")
+
+    export_and_upload(1)
+    (remote / "export/README.md").write_text("My card")
+    (remote / "export/config.json").write_text("config.js")  # cut short
+    export_and_upload(last_step)
+    assert contents(remote / "export") == contents(run / "export") | {"README.md.bak": b"My card"}
 
 
 def test_an_empty_disk_with_an_unreadable_store_is_an_error(run, remote, monkeypatch):

@@ -11,6 +11,7 @@ import pytest
 from tests.support.data import write_jsonl
 from tests.support.runs import tiny_config, train
 from torchft.cli.main import main
+from torchft.launcher.exit_codes import report_error
 from torchft.permissions import is_public
 from torchft.urls import hide_credentials
 
@@ -32,6 +33,12 @@ GRPO = {"train.objective": "grpo", "grpo.max_tokens": 2, "grpo.generations": 2}
 )
 def test_a_message_keeps_all_of_a_url_but_its_credentials(text, shown):
     assert hide_credentials(text) == shown
+
+
+def test_a_crashs_traceback_has_no_password(capsys):
+    assert report_error(OSError("cannot reach https://me:SECRET@127.0.0.1/judge")) == 1
+    said = capsys.readouterr().err
+    assert "OSError: cannot reach https://127.0.0.1/judge" in said and "SECRET" not in said
 
 
 @pytest.mark.parametrize("key", ["data.train", "model.source", "model.chat_template", "adapter.init_from"])

@@ -1,5 +1,7 @@
 """A run's copy in an fsspec store, laid out as the run directory is. Every call may block or fail."""
 
+import hashlib
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -162,12 +164,14 @@ class RemoteRun:
         self.checkpoints[name] = Checkpoint(folder, local.manifest)
 
     def put_export(self, folder: Path) -> None:
-        """Its record goes last, and marks it as whole. Only what an export wrote is replaced."""
+        """Its record goes last, and marks it as whole. What no export wrote is kept."""
         record, earlier = folder / EXPORT_RECORD, self.read_json(Path("export", EXPORT_RECORD))
         files = [file for file in folder.iterdir() if file.is_file() and file != record]
         if record.exists() and earlier == json.loads(record.read_bytes()):
             files = [file for file in files if self.files.get(f"export/{file.name}") != file.stat().st_size]
+            self._back_up_edits(folder, {file.name for file in files}, earlier)
         else:
+            self._back_up_edits(folder, {*(file.name for file in files), *earlier.get("files", [])}, earlier)
             self._remove("export", [EXPORT_RECORD])
             self._remove("export", earlier.get("files", []))
         for file in files:
@@ -186,6 +190,25 @@ class RemoteRun:
         """By the rule of the local folder. What interrupted uploads have left goes too."""
         self._drop(self._folders - {name for name in self.checkpoints if store.FOLDER_NAME.fullmatch(name)})
         self._drop(x.name for x in store.superfluous((x.summary for x in self.checkpoints.values()), keep))
+
+    def _back_up_edits(self, folder: Path, names: set[str], record: dict[str, Any]) -> None:
+        """Copy to NAME.bak those of `names` in the store's export/ that somebody has changed there.
+
+        `folder` is the local export, and `record` the store's. Weights are too large to be read back.
+        """
+        for name in sorted(names):
+            if name.endswith((".safetensors", ".gguf")) or f"export/{name}" not in self.files:
+                continue
+            content = self._read(f"export/{name}") or b""
+            if hashlib.sha256(content).hexdigest() == record.get("sha256", {}).get(name):
+                continue
+            # An upload that was cut short has left the start of the local file.
+            if (folder / name).is_file() and (folder / name).read_bytes().startswith(content):
+                continue
+            spares = (f"{name}.bak{count if count > 1 else ''}" for count in itertools.count(1))
+            spare = next(x for x in spares if f"export/{x}" not in self.files and not (folder / x).exists())
+            self._fs.pipe_file(self._path(f"export/{spare}"), content)
+            self.files[f"export/{spare}"] = len(content)
 
     def _outdated(self, local: Checkpoint, name: str) -> list[str]:
         """The files of `local` that the store's folder `name` lacks, or has cut short or outdated."""

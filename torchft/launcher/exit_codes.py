@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-from torchft.errors import TorchftError, UserError, printable
+from torchft.errors import TorchftError, UserError, safe_message
 
 FINISHED = 0
 CRASHED = 1
@@ -64,7 +64,7 @@ def report_error(error: Exception) -> int:
     elif isinstance(error, TorchftError):
         status = ExitStatus(CRASHED, f"error: {error}")
     else:
-        trace = printable("".join(traceback.format_exception(error)).rstrip())
+        trace = safe_message("".join(traceback.format_exception(error)).rstrip())
         status = ExitStatus(CRASHED, f"error: {who} crashed:\n{trace}")
     return report(status)
 
