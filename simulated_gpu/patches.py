@@ -90,3 +90,4 @@ def _patch_inductor(config: Any) -> None:
     # Nothing can be timed, so compiling several forms of a kernel to choose among would be wasted.
     config.triton.autotune_pointwise = False
     config.dynamic_scale_rblock = False
+    config.shape_padding = False  # which times a matmul with and without padding
