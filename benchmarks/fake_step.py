@@ -33,7 +33,6 @@ from torchft.kernels.fused_loss import FusedLoss, chunk_rows
 from torchft.kernels.selection import Selection
 from torchft.memory.job import Job
 from torchft.memory.planner import Plan
-from torchft.model import nf4
 from torchft.model.args import ModelArgs
 from torchft.model.transformer import Kernels
 from torchft.objectives.sft import SupervisedObjective
@@ -50,20 +49,16 @@ def read_args(file: Path) -> ModelArgs:
 
 
 @contextmanager
-def fake_engine(
-    config: Config, args: ModelArgs, ranks: int, gpu_bytes: int = GPU_BYTES, shared_prefix: int = 0
-) -> Iterator[tuple[Engine, Plan, Loader]]:
+def fake_engine(config: Config, args: ModelArgs, ranks: int) -> Iterator[tuple[Engine, Plan, Loader]]:
     """Rank 0's model and optimizer, made as the Trainer makes them, in the layout planned for such GPUs."""
     config = config.replace(
         {"precision.policy": "bf16-mixed", "optimizer.lr": 1e-5, "parallel.compile": False}
     )
     policy = resolve_policy(config.precision, "cpu")
-    plan = Plan.of(
-        Job(config, args, policy, ranks, "cuda", config.data.assumed_seq_len, gpu_bytes, shared_prefix)
-    )
+    plan = Plan.of(Job(config, args, policy, ranks, "cuda", config.data.assumed_seq_len, GPU_BYTES))
     config = config.replace(plan.settings)
     # Unchecked, since fakes have no values to compare.
-    loss = FusedLoss(chunk_rows("cuda", gpu_bytes, args.vocab_size))
+    loss = FusedLoss(chunk_rows("cuda", GPU_BYTES, args.vocab_size))
     kernels = Kernels(flash_attention, FusedBlock(groups=GroupedMM), loss)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
@@ -71,7 +66,6 @@ def fake_engine(
             closing(World(config.parallel)) as world,
             FakeTensorMode(allow_non_fake_inputs=True),
             patch("torchft.kernels.matmul._cpu_supports", return_value=True),  # in bf16, as a GPU does
-            patch.dict(nf4.PIECE, cpu=nf4.PIECE["cuda"]),
             # Fakes are weakly referenced, so `to_empty` would refuse those that FSDP does not manage.
             patch("torch.utils.weakref", SimpleNamespace(getweakrefs=lambda _: [])),
         ):

@@ -1,4 +1,4 @@
-"""Counts the bytes of live tensors, real or fake, as a CUDA allocator would."""
+"""Counts the bytes of live tensors, as a CUDA allocator would."""
 
 import weakref
 from contextlib import contextmanager
@@ -10,14 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 
-def flash_scratch_bytes(q, k):
-    """FlashAttention 2 sums dq in fp32, and with grouped queries has a dk and a dv for each query head."""
-    group = q.shape[1] // k.shape[1]
-    return 4 * q.numel() + 2 * k.nbytes * group * (group > 1)
-
-
 class TensorMemory(TorchDispatchMode):
-    """It sees what operators return, and not the scratch space inside one, except FlashAttention's."""
+    """It sees what operators return, and not the scratch space inside one."""
 
     def __init__(self):
         super().__init__()
@@ -27,8 +21,6 @@ class TensorMemory(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
         self.add(tree_leaves(result))
-        if operator is torch.ops.aten._flash_attention_backward.default:
-            self.peak = max(self.peak, self.now + flash_scratch_bytes(*args[1:3]))
         return result
 
     def add(self, tensors):
