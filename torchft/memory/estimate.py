@@ -11,7 +11,7 @@ allocator.
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from torchft.distributed.fsdp import fsdp_groups, reduce_dtype
+from torchft.distributed.fsdp import fsdp_groups, has_flat_adapter, reduce_dtype
 from torchft.distributed.mesh import Mesh
 from torchft.memory.activations import Activations
 from torchft.memory.frozen import frozen_bytes
@@ -75,15 +75,18 @@ def generation_usage(job: Job, layout: Layout, gathered: bool, cache_tokens: int
 @lru_cache(maxsize=16)
 def _group_sizes(
     model: Llama, policy: DtypePolicy, mesh: Mesh, offload: bool, reshard: bool, host_embedding: bool
-) -> list[tuple[int, int]]:
-    """The gathered bytes and the trained elements, with padding, of the root's group and of a block's."""
+) -> tuple[list[tuple[int, int]], bool]:
+    """The gathered bytes and the trained elements, with padding, of the root's group and of a block's.
+
+    The second result says whether a flat adapter takes the place of FSDP.
+    """
     groups = fsdp_groups(model, policy, mesh, offload, reshard, host_embedding)
     packed, sizes = packed_weights(model), []
     for group in groups.root, max(groups.blocks, key=elements, default=set()):
         cast = elements(group - packed, mesh.shard) * policy.compute.itemsize
         gathered = cast + sum(stored_bytes(group & packed, mesh.shard))
         sizes.append((gathered * mesh.shard, elements(trainable(group), mesh.shard) * mesh.shard))
-    return sizes
+    return sizes, has_flat_adapter(model, groups)
 
 
 class _Step:
@@ -108,13 +111,14 @@ class _Step:
         self._frozen = frozen_bytes(job)
 
         offload = job.config.parallel.cpu_offload
-        sizes = _group_sizes(model, job.policy, job.mesh, offload, self._reshard, layout.offload_embedding)
+        sizes, self._is_flat = _group_sizes(
+            model, job.policy, job.mesh, offload, self._reshard, layout.offload_embedding
+        )
         (self._root, self._root_trained), (self._block, self._block_trained) = sizes
         self._blocks_stay = not self._reshard and not self._block_trained  # gathered for the whole run
         self._trained_embedding = elements(trainable(model.model.embed_tokens.parameters()))
         self._head_gradient = elements(trainable(model.lm_head.parameters())) * self._compute
         self._on_gpu = job.device_type == "cuda"
-        self._is_flat = not (self._block or self._trained_embedding or self._head_gradient)  # no FSDP at all
 
     def gathering_root(self) -> Usage:
         """The all-gather's buffer and the copy out of it, while the first block is prefetched."""
