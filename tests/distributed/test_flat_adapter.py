@@ -10,7 +10,7 @@ from tests.support.llamas import assert_near
 from tests.support.ranks import run_ranks
 from tests.support.runs import tiny_config
 from torchft import Trainer
-from torchft.checkpoint.snapshot import local_shard
+from torchft.distributed.shards import local_shard
 
 LORA = {"adapter.rank": 4, "optimizer.lr": 0.01, "train.micro_batch_tokens": 64, "train.steps": 3}
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from torchft.checkpoint.manifest import encode, refuse
+from torchft.distributed.shards import local_shard
 from torchft.errors import CheckpointError
 
 _ALIGNMENT = 64
@@ -46,11 +46,6 @@ def take_snapshot(state_dicts: Mapping[str, Any]) -> Snapshot:
         snapshot.parts[part] = encode(state_dict, (part,), keep_tensor)
         snapshot.owners |= dict.fromkeys(snapshot.tensors.keys() - snapshot.owners.keys(), part)
     return snapshot
-
-
-@torch.no_grad()
-def local_shard(tensor: torch.Tensor) -> torch.Tensor:
-    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 class HostBuffers:

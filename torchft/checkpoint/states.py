@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
 from torchft.errors import CheckpointError
+from torchft.optim.allocating import AllocatingOptimizer
 
 _SCHEDULER_KEYS = {
     "lr",
@@ -65,17 +66,6 @@ class AdaptiveState(Stateful):
     @abstractmethod
     def template(self, saved: dict[str, Any]) -> dict[str, Any]:
         """The state dict to load `saved` into. A value of None takes whatever was saved for it."""
-
-
-class AllocatingOptimizer(Optimizer):
-    """One that can make a parameter's state without a step, which may be slow or a collective."""
-
-    def initial_state(self, weight: torch.Tensor) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _state_of(self, weight: torch.Tensor) -> dict[str, Any]:
-        self.state[weight] = self.state[weight] or self.initial_state(weight)
-        return self.state[weight]
 
 
 class OptimizerState(AdaptiveState):

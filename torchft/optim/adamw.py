@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from torchft.checkpoint.snapshot import local_shard
-from torchft.checkpoint.states import AllocatingOptimizer
+from torchft.distributed.shards import local_shard, mesh_position
 from torchft.kernels.fused_adamw import fused_adamw
-from torchft.optim.shards import mesh_position
+from torchft.optim.allocating import AllocatingOptimizer
 from torchft.precision import DtypePolicy
 from torchft.seeds import derive_seed
 

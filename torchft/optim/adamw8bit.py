@@ -14,9 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchft.checkpoint.snapshot import local_shard
+from torchft.distributed.shards import flattened_shard_rows, local_shard
 from torchft.optim.adamw import PIECE_ELEMENTS, StochasticAdamW, adamw_update, store
-from torchft.optim.shards import mesh_position, shard_rows
 from torchft.seeds import derive_seed
 
 BLOCK = 64
@@ -48,7 +47,7 @@ class AdamW8bit(StochasticAdamW):
     def _update_matrix(self, name: str, weight: Tensor, group: dict[str, Any]) -> None:
         assert weight.grad is not None
         state, width = self.state[weight], weight.shape[-1]
-        step, rows = int(state["step"]), shard_rows(weight, *mesh_position(weight, "shard"))
+        step, rows = int(state["step"]), flattened_shard_rows(weight)
         parts = [local_shard(x).flatten(0, -2) for x in (weight.grad, weight, *(state[k] for k in _STATE))]
         # An element's noise is its row's plus its column's, modulo 1: uniform, and the same on any layout.
         generator = torch.Generator(weight.device).manual_seed(derive_seed(self._seed, step, name))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from torchft.checkpoint.snapshot import local_shard
+from torchft.distributed.shards import local_shard
 from torchft.errors import ConfigError
 from torchft.model.custom import CustomModel
 from torchft.model.lora import linears

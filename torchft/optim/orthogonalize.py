@@ -16,8 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from torchft.checkpoint.snapshot import local_shard
-from torchft.optim.shards import mesh_position, shard_rows
+from torchft.distributed.shards import flattened_shard_rows, local_shard, mesh_position
 
 ROUND_ELEMENTS = 1 << 25  # a rank's share of a round, unless one matrix is larger
 
@@ -60,7 +59,7 @@ def orthogonalize_(heights: Mapping[Tensor, Sequence[int]], dtype: torch.dtype) 
     layout = _Layout(first, dtype)
     by_shape: dict[tuple[int, int], list[_Matrix]] = defaultdict(list)
     for tensor, sizes in heights.items():
-        shards = [shard_rows(tensor, shard, layout.shards) for shard in range(layout.shards)]
+        shards = [flattened_shard_rows(tensor, shard) for shard in range(layout.shards)]
         local, offset = local_shard(tensor).flatten(0, -2), shards[layout.shard].start
         for start, stop in pairwise(accumulate(sizes, initial=0)):
             mine = local[max(start - offset, 0) : max(stop - offset, 0)]

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchft.checkpoint.states import AllocatingOptimizer
 from torchft.config import OptimizerConfig
 from torchft.model.custom import CustomModel
 from torchft.model.transformer import Llama
 from torchft.optim.adamw import AdamW, StochasticAdamW, rounds_stochastically
 from torchft.optim.adamw8bit import AdamW8bit
+from torchft.optim.allocating import AllocatingOptimizer
 from torchft.optim.muon import Muon, find_matrices
 from torchft.precision import DtypePolicy
 

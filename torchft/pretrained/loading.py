@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
-from torch.distributed.tensor import DTensor, Shard
 
 from torchft.checkpoint.reader import TensorReader
 from torchft.checkpoint.store import Checkpoint
 from torchft.checkpoint.tensor_index import verify_parts
+from torchft.distributed.shards import local_shard, shard_rows
 from torchft.formats.peft import PeftAdapter
 from torchft.formats.peft_weights import open_peft_weights, rescaled
 from torchft.formats.weight_files import MetaWeights, open_hf_weights
@@ -133,7 +133,7 @@ def copy_weights(model: torch.nn.Module, weights: Weights, policy: DtypePolicy) 
     }
     check_weights(weights, expected, "the weights do not fit the model")
     for name, parameter in parameters.items():
-        local, first = _own_rows(parameter)
+        local, first = local_shard(parameter), shard_rows(parameter).start
         for rows in row_slices(weights.shapes[name], slice(first, first + len(local))):
             values = weights.read(name, rows)
             for dtype in {parameter.dtype, policy.compute}:
@@ -152,17 +152,3 @@ def log_narrowing(casts: Iterable[tuple[torch.dtype, torch.dtype]]) -> None:
     for (source, target), count in Counter(casts).items():
         if narrows(source, target):
             logger.info(f"{count} tensors are narrowed from {dtype_name(source)} to {dtype_name(target)}")
-
-
-def _own_rows(parameter: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """The rows that this rank holds, and the index of the first, from the DTensor's placements."""
-    if not isinstance(parameter, DTensor):
-        return parameter, 0
-    mesh, first, rows = parameter.device_mesh, 0, len(parameter)
-    for dim, placement in enumerate(parameter.placements):
-        if not placement.is_replicate():
-            assert placement == Shard(0), placement
-            per_rank = math.ceil(rows / mesh.size(dim))
-            skipped = per_rank * mesh.get_local_rank(dim)
-            first, rows = first + skipped, max(0, min(per_rank, rows - skipped))
-    return parameter.to_local(), first

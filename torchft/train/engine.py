@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from torchft.checkpoint.snapshot import local_shard
 from torchft.config import OptimizerConfig
 from torchft.data.loader import Batch
 from torchft.distributed.device import peak_memory
 from torchft.distributed.fsdp import Sharding
 from torchft.distributed.process_groups import World
+from torchft.distributed.shards import local_shard
 from torchft.distributed.sums import Sums, read_later
 from torchft.errors import UserError
 from torchft.model.custom import CustomModel

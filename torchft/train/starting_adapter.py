@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchft.checkpoint.snapshot import local_shard
+from torchft.distributed.shards import local_shard
 
 
 class StartingAdapter:
