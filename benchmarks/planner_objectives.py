@@ -21,7 +21,7 @@ GRPO = {"train.objective": "grpo", "grpo.beta": 0.1, "grpo.max_tokens": 30, "grp
 def planned_and_measured(config):
     """The worst case: prompts are short, and the replies of random weights run to their limit."""
     options = {"train_data": full_length_records(config)}
-    if config.samples:
+    if config.needs.sampling:
         prompts = [{"input_ids": [token, token]} for token in range(16)]
         options = {"train_data": prompts, "rewards": [lambda reply, _: sum(map(ord, reply))]}
     with tensor_memory() as memory, Trainer(config, **options) as trainer:

@@ -86,11 +86,11 @@ class RunDirectory:
         """Close to other users whatever will quote the run's records: evals/ and rollouts.jsonl."""
         evals = self.path / "evals"
         try:
-            if config.eval.metrics or config.samples:
+            if config.eval.metrics or config.needs.sampling:
                 evals.mkdir(OWNER_ONLY_FOLDER, exist_ok=True)
             if evals.exists():
                 make_private(evals)
-            if config.samples:
+            if config.needs.sampling:
                 make_private(self.path / "rollouts.jsonl")
         except OSError as error:
             raise StorageError.writing(self.path, error) from None

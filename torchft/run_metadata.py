@@ -10,7 +10,6 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from torchft.checkpoint.store import Checkpoint
 from torchft.config import Config
-from torchft.config.config import INPUT_PATH_KEYS
 from torchft.config.stored import after_move, moved_path, without_unread_keys
 from torchft.errors import CheckpointError
 from torchft.model.args import ModelArgs
@@ -93,6 +92,6 @@ def _as_of_today(values: dict[str, Any], checkpoint: Checkpoint) -> dict[str, An
     config["model"].setdefault("tokenizer_version", 1)  # version 0.1.0 had no such key
     old_run, new_run = config["run"]["dir"], str(checkpoint.path.absolute().parent.parent)
     return {
-        "config": after_move(config, INPUT_PATH_KEYS, old_run, new_run),
+        "config": after_move(config, old_run, new_run),
         "started_from": moved_path(values.get("started_from"), old_run, new_run),
     }

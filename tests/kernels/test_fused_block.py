@@ -143,7 +143,9 @@ def test_a_sharded_run_compiles_nothing_after_the_check(method, tiny_model, tmp_
         layout = {"compile": compiled, "reshard_after_forward": True, "recompute": "selective"}
         overrides = {f"parallel.{key}": value for key, value in layout.items()} | {"data.eval_fraction": 0.05}
         config = tiny_config(tmp_path / str(compiled), tiny_model, overrides | method)
-        with Trainer(config, rewards=[lambda reply, _: len(reply)] if config.samples else None) as trainer:
+        with Trainer(
+            config, rewards=[lambda reply, _: len(reply)] if config.needs.sampling else None
+        ) as trainer:
             checked = counter.frame_count
             return [metrics.loss for metrics in trainer.steps()], checked, counter.frame_count
 

@@ -52,8 +52,8 @@ def run_case(name, folder, models, overrides=None, stop_at=None):
     if name.startswith("distill"):
         settings = {"distill.teacher": str(models[1])} | settings
     config = data.small_config(folder, models[0], settings)
-    records = RECORDS[config.objective_kind.form]
-    rewards = [data.scattered] if config.samples else None
+    records = RECORDS[config.needs.form]
+    rewards = [data.scattered] if config.needs.sampling else None
     return train(config, stop_at=stop_at, train_data=records, eval_data=records[:2], rewards=rewards)
 
 

@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
 
     spec = open_spec(as_it_would_start(config))
     config = spec.config
-    form, context = config.objective_kind.form, spec.args.max_positions
+    form, context = config.needs.form, spec.args.max_positions
     data = open_datasets(config.data, spec.tokenizer, seed=config.run.seed, form=form, context=context)
     if args.json:
         logger.info("train: %s", data.train.summary())

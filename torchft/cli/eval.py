@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchft.config import Config
-from torchft.config.sections import SCORERS
+from torchft.config.section import SCORERS
 from torchft.errors import UserError
 from torchft.launcher import exit_codes
 from torchft.launcher.process import reuse_host_memory

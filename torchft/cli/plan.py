@@ -186,7 +186,7 @@ def _show(plan: "Plan", facts: dict[str, Any]) -> None:
             f"{facts['tokens_per_s']:,.0f} tokens/s, assuming that each GPU sustains "
             f"{facts['assumed_tflops']:.0f} TFLOP/s, half of its 16-bit peak"
             + ". Sampling and a teacher's pass come on top"
-            * bool(job.config.samples or job.teacher)
+            * bool(job.config.needs.sampling or job.teacher)
         )
     share = f"{size['peak_bytes']} of the {format_size(FITS * plan.job.device_bytes)} that a plan may take"
     print(f"It fits: {share}." if plan.fits else f"It does not fit: {share}.\n{plan.advice}")

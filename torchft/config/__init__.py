@@ -1,14 +1,12 @@
 """The schema, TOML loading and overrides. Nothing here imports torch."""
 
 from torchft.config.config import Config
+from torchft.config.objectives import DistillConfig, GRPOConfig, KTOConfig
 from torchft.config.sections import (
     AdapterConfig,
     CheckpointConfig,
     DataConfig,
-    DistillConfig,
     EvalConfig,
-    GRPOConfig,
-    KTOConfig,
     LogConfig,
     ModelConfig,
     OptimizerConfig,

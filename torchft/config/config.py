@@ -6,48 +6,27 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import tomli
 from pydantic import ValidationError, model_validator
 
-from torchft.config import sections
-from torchft.config.keys import all_keys, as_toml, explain, flatten, nest, refusing_deep_nesting
-from torchft.config.objectives import OBJECTIVES, ObjectiveKind, unread_keys
+from torchft.config.keys import all_keys, as_toml, explain, flatten, nest, refusing_deep_nesting, unread_keys
+from torchft.config.objectives import NEEDS_BY_LOSS, Needs, ObjectiveName
+from torchft.config.section import split_scorers
+from torchft.config.sections import Sections
 from torchft.config.stored import after_move, without_unread_keys
 from torchft.errors import ConfigError
 from torchft.urls import without_credentials
 
 _PACKAGE = Path(__file__).parents[1]
-_GLOB_KEYS = {"data.train", "data.eval"}
-_PATH_KEYS = {"model.chat_template", "data.cache_dir", "checkpoint.init_from", "checkpoint.mirror"}
-_PATH_OR_HUB_KEYS = {"model.source", "model.tokenizer", "adapter.init_from", "distill.teacher"}
-_SCORER_KEYS = {"eval.metrics", "grpo.rewards"}
-INPUT_PATH_KEYS = _GLOB_KEYS | _PATH_KEYS | _PATH_OR_HUB_KEYS | _SCORER_KEYS
 _WRITTEN_IN = "# Written in "  # starts a run's config.toml, so that a move of the whole project is noticed
-_OBJECTIVE_SECTIONS = {"kto", "distill", "grpo"}  # each is read by the objective of its name alone
+# Each of these sections is read by the objective of its name alone.
+_OBJECTIVE_SECTIONS = set(get_args(ObjectiveName)) & Sections.model_fields.keys()
 
 
-class Config(sections.Section):
+class Config(Sections):
     """A validated, immutable description of a run. Its sections and keys are those of the TOML file."""
-
-    run: sections.RunConfig
-    model: sections.ModelConfig
-    adapter: sections.AdapterConfig | None = None
-    data: sections.DataConfig = sections.DataConfig()
-    train: sections.TrainConfig = sections.TrainConfig()
-    kto: sections.KTOConfig = sections.KTOConfig()
-    distill: sections.DistillConfig = sections.DistillConfig()
-    grpo: sections.GRPOConfig = sections.GRPOConfig()
-    optimizer: sections.OptimizerConfig = sections.OptimizerConfig()
-    schedule: sections.ScheduleConfig = sections.ScheduleConfig()
-    precision: sections.PrecisionConfig = sections.PrecisionConfig()
-    parallel: sections.ParallelConfig = sections.ParallelConfig()
-    checkpoint: sections.CheckpointConfig = sections.CheckpointConfig()
-    eval: sections.EvalConfig = sections.EvalConfig()
-    export: sections.ExportConfig = sections.ExportConfig()
-    log: sections.LogConfig = sections.LogConfig()
-    profile: sections.ProfileConfig = sections.ProfileConfig()
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Self:
@@ -78,14 +57,16 @@ class Config(sections.Section):
 
     def as_supervised(self) -> Self:
         """A copy without the settings of its objective, which another objective would refuse."""
-        keys = ["train.objective", *unread_keys("sft", "sigmoid"), *_OBJECTIVE_SECTIONS]
-        return self.replace(dict.fromkeys(keys + ["data.prompt"] * (self.data.completion is None)))
+        keys = ["train.objective", *unread_keys("sft", "sigmoid")]
+        if self.data.completion is None:
+            keys.append("data.prompt")
+        return self.replace(dict.fromkeys(keys))
 
     def with_eval_defaults(self) -> Self:
         """A copy in which [eval] has the defaults that depend on the objective."""
-        settings = {"best": self.objective_kind.best}
-        if self.samples:
-            settings |= self.grpo.model_dump(include={"max_tokens", "stop"})
+        settings: dict[str, Any] = {"best": self.needs.best}
+        if sampling := self.needs.sampling:
+            settings |= {"max_tokens": sampling.max_tokens, "stop": sampling.stop}
         return self.replace(
             {f"eval.{key}": x for key, x in settings.items() if key not in self.eval.model_fields_set}
         )
@@ -122,22 +103,22 @@ class Config(sections.Section):
         return self.train.dpo_loss if self.train.objective == "dpo" else self.train.objective
 
     @property
-    def objective_kind(self) -> ObjectiveKind:
-        return OBJECTIVES[self.loss_name]
+    def needs(self) -> Needs:
+        """What the objective asks of the data, the model and the planner."""
+        if self.train.objective in _OBJECTIVE_SECTIONS:
+            needs: Needs = getattr(self, self.train.objective).needs()
+            return needs
+        return NEEDS_BY_LOSS[self.loss_name]
 
     @property
     def preference_beta(self) -> float:
         """train.dpo_beta, or its default for this loss."""
-        return self.train.dpo_beta if self.is_set("train.dpo_beta") else self.objective_kind.beta
-
-    @property
-    def samples(self) -> bool:
-        """Whether a step trains on the model's own replies."""
-        return self.objective_kind.form == "prompts"
+        return self.train.dpo_beta if self.is_set("train.dpo_beta") else self.needs.beta
 
     @property
     def generates(self) -> bool:
-        return bool(self.eval.prompts or self.eval.metrics or self.samples)
+        """Whether the run generates text, in its steps or in its evaluations."""
+        return bool(self.eval.prompts or self.eval.metrics or self.needs.sampling)
 
     def compiles_on(self, device_type: str) -> bool:
         """`parallel.compile`, or its default."""
@@ -151,24 +132,18 @@ class Config(sections.Section):
         if self.adapter and self.adapter.init_from and self.checkpoint.init_from:
             raise ValueError("set adapter.init_from or checkpoint.init_from, not both")
         prompt, completion = self.data.prompt, self.data.completion
-        if (completion and not prompt) or (prompt and not completion and not self.samples):
+        if (completion and not prompt) or (prompt and not completion and self.needs.form != "prompts"):
             raise ValueError("data.prompt and data.completion go together: set both")
         return self
 
     @model_validator(mode="after")
     def _check_objective(self) -> Self:
         objective = self.train.objective
-        unread = unread_keys(objective, self.train.dpo_loss)
-        for section in sorted(_OBJECTIVE_SECTIONS - {objective}):
-            unread |= {
-                f"{section}.{key}": f'train.objective = "{section}"' for key, _ in getattr(self, section)
-            }
-        for key, needed in unread.items():
+        for key, needed in unread_keys(objective, self.train.dpo_loss).items():
             if self.get(key) != all_keys()[key].field.default:  # a run's config.toml holds every default
-                now = self.loss_name if key == "train.simpo_gamma" else objective
+                now = self.loss_name if "train.dpo_loss" in needed else objective
                 raise ValueError(f'{key} needs {needed}, and that is "{now}". Set that, or take the key out')
-        if objective == "distill" and self.distill.teacher is None:
-            raise ValueError('train.objective = "distill" needs distill.teacher: name a model or a run')
+        _ = self.needs  # an objective's section refuses here what it lacks
         return self
 
 
@@ -212,36 +187,38 @@ def _read_run_config(file: Path) -> dict[str, Any]:
     written_in = re.match(rf'{_WRITTEN_IN}(".*")', file.read_text(encoding="utf-8-sig"))
     if written_in is None:  # by version 0.1.0
         return without_unread_keys(tables)
-    return after_move(tables, INPUT_PATH_KEYS, json.loads(written_in[1]), str(file.parent))
+    return after_move(tables, json.loads(written_in[1]), str(file.parent))
 
 
 def anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make input paths absolute, starting from `folder`; run.dir starts from the working directory."""
-    values = {key: sections.split_scorers(x) if key in _SCORER_KEYS else x for key, x in values.items()}
-    return {key: _anchor(key, value, folder) for key, value in values.items()}
+    anchored = dict(values)
+    for key, value in values.items():
+        if key in all_keys() and (kind := all_keys()[key].traits.path):
+            anchored[key] = _anchor(kind, split_scorers(value) if kind == "code" else value, folder)
+    return anchored
 
 
-def _anchor(key: str, value: Any, folder: Path) -> Any:
-    if isinstance(value, Mapping) and key in _GLOB_KEYS:
-        return {name: _anchor(key, item, folder) for name, item in value.items()}
+def _anchor(kind: str, value: Any, folder: Path) -> Any:
+    """Make a path absolute, or each path of a list or table. `kind` is the key's `Traits.path`."""
+    if isinstance(value, Mapping) and kind == "glob":
+        return {name: _anchor(kind, item, folder) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_anchor(key, item, folder) for item in value]
+        return [_anchor(kind, item, folder) for item in value]
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if not isinstance(value, str) or not value or "://" in value:
         return value
-    if key == "run.dir":
+    if kind == "output":
         return os.path.abspath(os.path.expanduser(value))
-    if key in _SCORER_KEYS and ":" in value:
-        file, _, function = value.rpartition(":")
-        return f"{os.path.normpath(folder / os.path.expanduser(file))}:{function}"
-    if key not in _GLOB_KEYS | _PATH_KEYS | _PATH_OR_HUB_KEYS:
-        return value
+    if kind == "code":
+        file, colon, function = value.rpartition(":")
+        return f"{os.path.normpath(folder / os.path.expanduser(file))}:{function}" if colon else value
     path = os.path.normpath(folder / os.path.expanduser(value))
     if os.path.exists(path):
         return path
-    if key in _GLOB_KEYS:
+    if kind == "glob":
         # Brackets in the folder's own name are not part of the pattern.
         return os.path.normpath(Path(glob.escape(str(folder))) / os.path.expanduser(value))
-    is_hub_name = key in _PATH_OR_HUB_KEYS and not value.startswith((".", "~", "/"))
+    is_hub_name = kind == "file_or_hub" and not value.startswith((".", "~", "/"))
     return value if is_hub_name else path

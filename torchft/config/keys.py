@@ -5,7 +5,7 @@ import json
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -13,7 +13,9 @@ import tomli
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from torchft.config.sections import Section
+from torchft.config.objectives import PairLoss
+from torchft.config.section import Section, Traits
+from torchft.config.sections import Sections
 from torchft.errors import ConfigError
 from torchft.urls import without_credentials
 
@@ -30,8 +32,11 @@ _SYNONYMS = {
 
 @dataclass(frozen=True)
 class Key:
+    """One key of the config, such as "optimizer.lr": its type, its help and its traits."""
+
     name: str
     field: FieldInfo
+    traits: Traits
 
     @property
     def kinds(self) -> list[Any]:
@@ -118,13 +123,52 @@ def _toml_or_text(text: str) -> Any:
 @cache
 def all_keys() -> dict[str, Key]:
     """Every key of the schema, in its order."""
-    sections = {kind.__name__.removesuffix("Config").lower(): kind for kind in Section.__subclasses__()}
-    return {
-        f"{section}.{name}": Key(f"{section}.{name}", field)
-        for section, kind in sections.items()
-        if section
-        for name, field in kind.model_fields.items()
-    }
+    keys = {}
+    for section_name, section_field in Sections.model_fields.items():
+        section: type[Section] = _unwrap(section_field.annotation)[0]
+        for name, field in section.model_fields.items():
+            key = f"{section_name}.{name}"
+            keys[key] = Key(key, field, _traits_of(field, section))
+    return keys
+
+
+def _traits_of(field: FieldInfo, section: type[Section]) -> Traits:
+    """The traits in a key's annotation, with its section's in place of those that it leaves open."""
+    traits = asdict(section.default_traits)
+    for marker in field.metadata:
+        if isinstance(marker, Traits):
+            traits |= {name: value for name, value in asdict(marker).items() if value is not None}
+    return Traits(**traits)
+
+
+def keys_with(**traits: object) -> list[str]:
+    """The names of the keys that have all these traits, as in `keys_with(resume="fixed")`."""
+    return [
+        key.name
+        for key in all_keys().values()
+        if all(getattr(key.traits, trait) == value for trait, value in traits.items())
+    ]
+
+
+def path_keys() -> list[str]:
+    """The names of the keys whose values name files."""
+    return [key.name for key in all_keys().values() if key.traits.path]
+
+
+def unread_keys(objective: str, dpo_loss: str) -> dict[str, str]:
+    """The keys that this objective does not read, each with the setting under which it would be read."""
+    chosen = {objective, dpo_loss} if objective == "dpo" else {objective}
+    unread = {}
+    for key in all_keys().values():
+        readers = key.traits.read_by
+        if readers is None or chosen.intersection(readers):
+            continue
+        quoted = " or ".join(f'"{reader}"' for reader in readers)
+        if readers[0] in get_args(PairLoss):
+            unread[key.name] = f'train.objective = "dpo" with train.dpo_loss = {quoted}'
+        else:
+            unread[key.name] = f"train.objective = {quoted}"
+    return unread
 
 
 def find_key(name: str) -> Key:

@@ -1,43 +1,189 @@
-"""What each objective needs of the data, the model and the optimizer. train/registry.py makes them."""
+"""Each objective's section of the config, and `Needs`: what the objective asks of the rest of torchft.
 
-from dataclasses import dataclass
-from typing import Literal
+The data reader, the planner and the set-up of a run read `config.needs`, and know no objective by name.
+"""
 
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from torchft.config.section import Section, Text, Traits, check_scorers, split_scorers
+
+ObjectiveName = Literal["sft", "dpo", "kto", "distill", "grpo"]
+PairLoss = Literal["sigmoid", "ipo", "simpo", "orpo"]
 # A record is a text or a chat to learn; a chosen and a rejected reply; a labelled reply; or a prompt alone.
 Form = Literal["single", "pairs", "labelled", "prompts"]
 
 
 @dataclass(frozen=True)
-class ObjectiveKind:
+class SamplingNeeds:
+    """The completions that a step samples from the model before it trains on them."""
+
+    section: str  # which has the key max_tokens, for messages and the planner's advice
+    per_prompt: int
+    max_tokens: int
+    stop: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RewardNeeds:
+    """The scorers whose weighted sum is a completion's reward. Evaluations report them too."""
+
+    section: str  # which has the keys rewards and reward_weights
+    scorers: list[str]
+    weights: list[float] | None
+
+
+@dataclass(frozen=True)
+class TeacherNeeds:
+    """A frozen second model, with weights of its own."""
+
+    section: str  # which has the keys teacher, revision and quantize
+    source: str
+    revision: str | None
+    quantize: Literal["nf4"] | None
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What an objective asks for: its form of record, its defaults, sampling, and other models."""
+
     form: Form
-    lr: float  # the default where all weights train
+    lr: float  # the default of optimizer.lr where all weights train
     adapter_lr: float
-    dropout: bool  # off where the loss compares with log-probabilities that were taken without it
+    dropout: bool = True  # False where the loss compares with log-probabilities that were taken without it
+    metrics: tuple[str, ...] = ("loss",)  # what its evaluations give, beside any rewards
     best: str = "loss"  # the default of eval.best
     beta: float = 0.1  # the default of train.dpo_beta
+    sampling: SamplingNeeds | None = None
+    rewards: RewardNeeds | None = None
+    teacher: TeacherNeeds | None = None
+    # Every step also runs the model as it was at the start. This is the key that asks for that.
+    reference: str | None = None
 
 
-# By train.objective, or for "dpo" by train.dpo_loss.
-OBJECTIVES = {
-    #                        form        lr    adapter_lr, dropout
-    "sft":     ObjectiveKind("single",   2e-5, 2e-4, True),
-    "distill": ObjectiveKind("single",   2e-5, 2e-4, True),
-    "sigmoid": ObjectiveKind("pairs",    1e-6, 1e-5, False),
-    "ipo":     ObjectiveKind("pairs",    1e-6, 1e-5, False),
-    "simpo":   ObjectiveKind("pairs",    1e-6, 1e-5, True, beta=2.0),  # its rewards are means over tokens
-    "orpo":    ObjectiveKind("pairs",    8e-6, 8e-5, True),
-    "kto":     ObjectiveKind("labelled", 1e-6, 1e-5, False),
-    "grpo":    ObjectiveKind("prompts",  1e-6, 1e-5, False, best="reward"),
-}  # fmt: skip
+_PREFERENCE_METRICS = ("loss", "reward_accuracy", "reward_margin")
+
+# The objectives that have no section: by train.objective, or for "dpo" by train.dpo_loss.
+NEEDS_BY_LOSS = {
+    "sft": Needs("single", lr=2e-5, adapter_lr=2e-4),
+    "sigmoid": Needs("pairs", lr=1e-6, adapter_lr=1e-5, dropout=False, metrics=_PREFERENCE_METRICS),
+    "ipo": Needs("pairs", lr=1e-6, adapter_lr=1e-5, dropout=False, metrics=_PREFERENCE_METRICS),
+    # Its rewards are means over tokens, and so smaller.
+    "simpo": Needs("pairs", lr=1e-6, adapter_lr=1e-5, beta=2.0, metrics=_PREFERENCE_METRICS),
+    "orpo": Needs("pairs", lr=8e-6, adapter_lr=8e-5, metrics=_PREFERENCE_METRICS),
+}
+
+# The usual objective for each form of record, for an error to suggest.
+OBJECTIVE_FOR_FORM: dict[Form, ObjectiveName] = {
+    "single": "sft",
+    "pairs": "dpo",
+    "labelled": "kto",
+    "prompts": "grpo",
+}
 
 
-def unread_keys(objective: str, dpo_loss: str) -> dict[str, str]:
-    """The keys of [train] and [data] that this objective does not read, each with the setting that would."""
-    unread: dict[str, str] = {}
-    if objective != "dpo":
-        unread |= dict.fromkeys(["train.dpo_loss", "data.rejected"], 'train.objective = "dpo"')
-    if objective not in ("dpo", "kto"):
-        unread["train.dpo_beta"] = 'train.objective = "dpo" or "kto"'
-    if (objective, dpo_loss) != ("dpo", "simpo"):
-        unread["train.simpo_gamma"] = 'train.objective = "dpo" with train.dpo_loss = "simpo"'
-    return unread
+class KTOConfig(Section):
+    """[kto] weighs the two kinds of reply for KTO."""
+
+    default_traits = Traits(read_by=("kto",), kept="if_section_unset")
+
+    desirable_weight: PositiveFloat = 1.0
+    """The weight of a good reply's loss."""
+    undesirable_weight: PositiveFloat = 1.0
+    """The weight of a bad reply's loss. With neither set, they even out kinds that differ over twofold."""
+
+    def needs(self) -> Needs:
+        return Needs("labelled", lr=1e-6, adapter_lr=1e-5, dropout=False, metrics=_PREFERENCE_METRICS)
+
+
+class DistillConfig(Section):
+    """[distill] names the teacher, and the divergence that the student minimizes."""
+
+    default_traits = Traits(read_by=("distill",))
+
+    teacher: Annotated[Text | None, Traits(path="file_or_hub", resume="free")] = None
+    """A model with the same vocabulary: whatever model.source takes, an adapter or a run. Required."""
+    revision: Annotated[Text | None, Traits(resume="free")] = None
+    """The teacher's hub branch, tag or commit."""
+    quantize: Literal["nf4"] | None = None
+    """Hold the teacher's projections in 4 bits."""
+    divergence: Literal["forward", "reverse"] = "forward"
+    """forward is KL(teacher, student), and reverse is KL(student, teacher)."""
+    temperature: PositiveFloat = 1.0
+    """Divides both models' logits in the divergence, which is then multiplied by its square."""
+    kl_weight: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The divergence's share of the loss. The rest is the cross-entropy of the data's own tokens."""
+
+    def needs(self) -> Needs:
+        if self.teacher is None:
+            raise ValueError('train.objective = "distill" needs distill.teacher: name a model or a run')
+        teacher = TeacherNeeds("distill", self.teacher, self.revision, self.quantize)
+        return Needs("single", lr=2e-5, adapter_lr=2e-4, teacher=teacher)
+
+
+class GRPOConfig(Section):
+    """[grpo] says how replies are sampled, scored and learned from."""
+
+    default_traits = Traits(read_by=("grpo",))
+
+    rewards: Annotated[list[Text], Traits(path="code")] = []
+    """Scorers, as in eval.metrics. Required, unless functions are given to the Trainer."""
+    reward_weights: list[float] | None = None
+    """A reply's reward is the sum of its scores times these. Default: 1 each."""
+    generations: Annotated[int, Field(ge=2)] = 8
+    """Replies to each prompt: a group."""
+    max_tokens: PositiveInt = 512
+    """The longest reply. It is also the default of eval.max_tokens."""
+    temperature: PositiveFloat = 1.0
+    """Divides the logits, in sampling and in the loss."""
+    stop: list[Text] = []
+    """Texts that end a reply, and that scorers do not see. It is also the default of eval.stop."""
+    scale_rewards: bool = True
+    """Divide advantages by the standard deviation of the group's rewards."""
+    mask_truncated: bool = False
+    """Leave replies that were cut at grpo.max_tokens out of the loss."""
+    iterations: PositiveInt = 1
+    """Optimizer updates on a step's replies."""
+    epsilon: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """Updates after the first clip a token's probability ratio to within this of 1."""
+    epsilon_high: PositiveFloat | None = None
+    """Another bound above 1, such as DAPO's 0.28. Default: grpo.epsilon."""
+    beta: NonNegativeFloat = 0.0
+    """The KL penalty, toward the model that the run starts from."""
+    log_groups: Annotated[NonNegativeInt, Traits(resume="free")] = 1
+    """How many of each step's groups are kept in rollouts.jsonl."""
+
+    def needs(self) -> Needs:
+        return Needs(
+            "prompts",
+            lr=1e-6,
+            adapter_lr=1e-5,
+            dropout=False,
+            metrics=(),  # prompts have no loss
+            best="reward",
+            sampling=SamplingNeeds("grpo", self.generations, self.max_tokens, self.stop),
+            rewards=RewardNeeds("grpo", self.rewards, self.reward_weights),
+            reference="grpo.beta" if self.beta else None,
+        )
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _split_names(cls, rewards: object) -> object:
+        if isinstance(rewards, list) and any(map(callable, rewards)):
+            raise ValueError("a config holds names. Give functions to the Trainer, as rewards=[...]")
+        return split_scorers(rewards)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_scorers("grpo.rewards", self.rewards)
+        return self

@@ -2,13 +2,10 @@
 
 import difflib
 import re
-from collections.abc import Callable
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    ConfigDict,
     Field,
     JsonValue,
     NonNegativeFloat,
@@ -19,14 +16,17 @@ from pydantic import (
     model_validator,
 )
 
+from torchft.config.objectives import DistillConfig, GRPOConfig, KTOConfig, ObjectiveName, PairLoss
+from torchft.config.section import Section, Text, Traits, check_scorers, split_scorers
+
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
 SetName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 DtypeName = Literal["fp32", "bf16", "fp16"]
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 LayerKind = Literal[Projection, "qkv_proj", "gate_up_proj", "gate"]  # the last is a router
 Rank = Annotated[int, Field(gt=0, le=2**14)]
+Epochs = Annotated[int, Field(gt=0, le=10**12)] | Annotated[float, Field(gt=0, le=10**12)]
 
 # Where data.max_seq_len is unset: the pieces of plain text, and the length to assume without data or a model.
 USUAL_SEQ_LEN = 2048
@@ -45,48 +45,14 @@ def _check_pattern(pattern: str) -> str:
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(_check_pattern)]
 
 
-SCORERS = ("exact_match", "contains", "last_number", "math", "valid_json")
-
-
-def split_scorers(metrics: object) -> object:
-    """As typed on the command line: one text with commas. One inside a file's path is left alone."""
-    match metrics:
-        case str(text) | [str(text)]:
-            return re.findall(rf"\s*({'|'.join(SCORERS)}|.+?\.py:\w+|[^,]+?)\s*(?:,|$)", text) or [text]
-    return metrics
-
-
-def scorer_name(entry: str) -> str:
-    return entry.rpartition(":")[2]
-
-
-def check_scorers(key: str, entries: list[str], is_taken: Callable[[str], bool] = lambda _: False) -> None:
-    names = []
-    for entry in entries:
-        if entry not in SCORERS and not re.fullmatch(r".+\.py:[^\W\d]\w*", entry):
-            raise ValueError(
-                f"{key} has {entry}. A scorer is FILE.py:FUNCTION, or one of {', '.join(SCORERS)}"
-            )
-        if (name := scorer_name(entry)) in names or is_taken(name):
-            raise ValueError(f"{key}: the name {name} is taken. Give each scorer a name of its own")
-        names.append(name)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        strict=True,
-        frozen=True,
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-        defer_build=True,
-    )
-
-
 class RunConfig(Section):
-    dir: Text
+    """[run] says where a run is kept and how it is started."""
+
+    default_traits = Traits(resume="free", card="omitted")
+
+    dir: Annotated[Text, Traits(path="output")]
     """Where the run is kept. Default: runs/<config name>; required when the config comes from no file."""
-    seed: NonNegativeInt = 0
+    seed: Annotated[NonNegativeInt, Traits(resume="fixed", card="in_full")] = 0
     """Decides the data order, the evaluation split, dropout and random weights."""
     allow_changes: bool = False
     """Resume although the learning rate, the batch size or the like has changed."""
@@ -95,48 +61,60 @@ class RunConfig(Section):
 
 
 class ModelConfig(Section):
-    source: Text
+    """[model] names the base model, its tokenizer and its chat template."""
+
+    default_traits = Traits(resume="content", overridable=True)
+
+    source: Annotated[Text, Traits(path="file_or_hub", decides=("base", "tokenizer"))]
     """A hub name, a Hugging Face folder or a Meta folder."""
-    init: Literal["pretrained", "random"] = "pretrained"
+    init: Annotated[Literal["pretrained", "random"], Traits(resume="fixed", overridable=False)] = "pretrained"
     """Random weights need only the source's config and tokenizer."""
-    revision: Text | None = None
+    revision: Annotated[Text | None, Traits(decides=("base",))] = None
     """The hub branch, tag or commit. It is pinned to a commit when the run starts."""
-    tokenizer: Text | None = None
+    tokenizer: Annotated[Text | None, Traits(path="file_or_hub", decides=("tokenizer",))] = None
     """A hub name, folder or file to take the tokenizer from. Default: the source."""
-    tokenizer_version: Annotated[int, Field(ge=1, le=2)] = 2
+    tokenizer_version: Annotated[
+        int, Field(ge=1, le=2), Traits(resume="fixed", kept="if_unset", overridable=False)
+    ] = 2
     """2 reads the tokenizer's files as transformers does. A run that began with torchft 0.1 keeps 1."""
-    chat_template: Text | None = None
+    chat_template: Annotated[Text | None, Traits(path="file", decides=("tokenizer", "data"))] = None
     """A .jinja file to use in place of the tokenizer's chat template."""
-    template_args: dict[Text, JsonValue] = {}
+    template_args: Annotated[dict[Text, JsonValue], Traits(decides=("data",))] = {}
     """Variables for the chat template, as in { enable_thinking = false }. A record's own win."""
-    quantize: Literal["nf4"] | None = None
+    quantize: Annotated[Literal["nf4"] | None, Traits(resume="fixed", overridable=False)] = None
     """Hold the frozen projections in 4 bits (QLoRA). Needs an adapter."""
-    add_tokens: list[Text] = []
+    add_tokens: Annotated[list[Text], Traits(resume="fixed", overridable=False)] = []
     """New tokens, added to the tokenizer and the embeddings. They are read as tokens in the data."""
 
 
 class AdapterConfig(Section):
+    """[adapter] describes the LoRA adapter. A config without this section trains all weights."""
+
+    default_traits = Traits(resume="fixed", overridable=False)
+
     rank: Rank = 16
     """The LoRA rank. Without an [adapter] section or an --adapter.* override, all weights train."""
     alpha: PositiveFloat = 32.0
     """The adapter's output is scaled by alpha / rank."""
-    dropout: BelowOne = 0.0
+    dropout: Annotated[BelowOne, Traits(resume="ask")] = 0.0
     """Dropout on the adapter's input. It is turned off for DPO, IPO, KTO and GRPO."""
-    targets: Annotated[list[Pattern], Field(min_length=1)] = list(get_args(Projection))
+    targets: Annotated[list[Pattern], Field(min_length=1), Traits(unordered=True, card="in_full")] = list(
+        get_args(Projection)
+    )
     """Projections, layers such as "layers.3.mlp.up_proj", or regular expressions. Or "all-linear"."""
-    rank_pattern: dict[Pattern, Rank] = {}
+    rank_pattern: Annotated[dict[Pattern, Rank], Traits(card="in_full")] = {}
     """Other ranks for some layers, as in { v_proj = 64 }. The first key that names a layer counts."""
-    alpha_pattern: dict[Pattern, PositiveFloat] = {}
+    alpha_pattern: Annotated[dict[Pattern, PositiveFloat], Traits(card="in_full")] = {}
     """Other alphas for some layers, given like adapter.rank_pattern."""
     rslora: bool = False
     """Scale by alpha / sqrt(rank) instead (rank-stabilized LoRA)."""
     dora: bool = False
     """Also train the length of each row of the adapted weights (DoRA)."""
-    also_train: list[Literal["embed_tokens", "lm_head", "norm"]] = []
+    also_train: Annotated[list[Literal["embed_tokens", "lm_head", "norm"]], Traits(unordered=True)] = []
     """Base weights that train beside the adapter."""
-    train_tokens: list[NonNegativeInt] | None = None
+    train_tokens: Annotated[list[NonNegativeInt] | None, Traits(kept="if_unset")] = None
     """Ids whose embedding and head rows train. Default: added tokens, and any the base never learned."""
-    init_from: Text | None = None
+    init_from: Annotated[Text | None, Traits(path="file_or_hub", resume="ask")] = None
     """A PEFT adapter (folder or hub name) to go on training. Its settings are the defaults here."""
 
     @field_validator("targets", mode="before")
@@ -165,41 +143,51 @@ class AdapterConfig(Section):
 
 
 class DataConfig(Section):
-    train: Text | list[Text] | None = None
+    """[data] names the records, and says how they become tokens."""
+
+    default_traits = Traits(resume="content", decides=("data",))
+
+    train: Annotated[Text | list[Text] | None, Traits(path="glob")] = None
     """A file, folder or glob, or a list of them. Required, unless records are given to the Trainer."""
     weights: list[PositiveFloat] | None = None
     """For each entry of data.train, its share of an epoch. Default: each example once."""
     weights_by: Literal["examples", "tokens"] = "examples"
     """What data.weights are shares of."""
-    eval: Text | list[Text] | dict[SetName, Text | list[Text]] | None = None
+    eval: Annotated[
+        Text | list[Text] | dict[SetName, Text | list[Text]] | None, Traits(path="glob", resume="free")
+    ] = None
     """Held-out data, given like data.train; or a table of named sets, each of which gets its own loss."""
     eval_fraction: BelowOne = 0.0
     """The share of data.train to hold out, in place of data.eval."""
-    prompt: Text | None = None
+    prompt: Annotated[Text | None, Traits(tokenizes=True)] = None
     """Builds the user's turn from any columns, as in "{question}"."""
-    completion: Text | None = None
+    completion: Annotated[Text | None, Traits(tokenizes=True)] = None
     """Builds the assistant's turn, as in "{answer}". GRPO needs it only for scorers that compare."""
-    rejected: Text | None = None
+    rejected: Annotated[Text | None, Traits(tokenizes=True, read_by=("dpo",))] = None
     """For DPO: builds the rejected reply, where data.completion builds the chosen one."""
-    system: Text | None = None
+    system: Annotated[Text | None, Traits(tokenizes=True)] = None
     """Builds the system turn, for chats that have none."""
-    ignore_columns: list[Text] = []
+    ignore_columns: Annotated[list[Text], Traits(tokenizes=True)] = []
     """Columns to read the records without, such as a `context` or a `label` that is no part of the task."""
-    max_seq_len: Annotated[int, Field(ge=2)] | None = None
+    max_seq_len: Annotated[Annotated[int, Field(ge=2)] | None, Traits(kept="if_unset")] = None
     """The most tokens in a sequence; for GRPO, in a prompt. Default: the model's context."""
-    train_on: Literal["assistant", "last_turn", "all"] = "assistant"
+    train_on: Annotated[Literal["assistant", "last_turn", "all"], Traits(tokenizes=True)] = "assistant"
     """The tokens of a chat that the loss covers."""
-    special_tokens: Literal["auto", "text", "parse"] = "auto"
+    special_tokens: Annotated[Literal["auto", "text", "parse"], Traits(tokenizes=True)] = "auto"
     """Whether a special token's spelling is text, or that token. "auto": a token in rendered text alone."""
-    overlong: Literal["turns", "truncate", "drop", "error"] | None = None
+    overlong: Annotated[
+        Literal["turns", "truncate", "drop", "error"] | None, Traits(tokenizes=True, kept="if_unset")
+    ] = None
     """What to do with a record over data.max_seq_len. Default: "turns", and an error if a tenth is lost."""
-    bad_records: Literal["error", "skip"] = "error"
+    bad_records: Annotated[Literal["error", "skip"], Traits(tokenizes=True)] = "error"
     """Stop at a record that cannot be used, or count it and go on."""
-    shuffle: bool = True
+    shuffle: Annotated[bool, Traits(resume="fixed")] = True
     """Take each epoch in a new order."""
-    template_date: Annotated[str, Field(pattern=r"^\d{4}-\d\d-\d\d$")] | None = None
+    template_date: Annotated[
+        Annotated[str, Field(pattern=r"^\d{4}-\d\d-\d\d$")] | None, Traits(kept="if_unset", card="in_full")
+    ] = None
     """The date (YYYY-MM-DD) that a chat template sees. Default: the day the run starts."""
-    cache_dir: Text | None = None
+    cache_dir: Annotated[Text | None, Traits(path="file", resume="free")] = None
     """Where tokenized data is kept. Default: $TORCHFT_CACHE, or ~/.cache/torchft."""
 
     @property
@@ -222,97 +210,38 @@ class DataConfig(Section):
 
 
 class TrainConfig(Section):
-    objective: Literal["sft", "dpo", "kto", "distill", "grpo"] = "sft"
+    """[train] chooses the objective, the batch and the run's length."""
+
+    objective: Annotated[ObjectiveName, Traits(resume="fixed")] = "sft"
     """Learn from replies, chosen/rejected pairs, replies labelled good or bad, a teacher, or rewards."""
-    dpo_loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
+    dpo_loss: Annotated[PairLoss, Traits(resume="fixed", read_by=("dpo",))] = "sigmoid"
     """The loss on pairs. simpo and orpo have no reference model."""
-    dpo_beta: PositiveFloat = 0.1
+    dpo_beta: Annotated[PositiveFloat, Traits(kept="if_unset", read_by=("dpo", "kto"))] = 0.1
     """How firmly DPO, IPO and KTO hold the model to its start; ORPO's lambda; SimPO's beta (default 2)."""
-    simpo_gamma: NonNegativeFloat = 0.5
+    simpo_gamma: Annotated[NonNegativeFloat, Traits(read_by=("simpo",))] = 0.5
     """The margin by which SimPO wants the chosen reply's reward to lead."""
     global_batch_size: PositiveInt = 32
     """Examples in a step, over all ranks. For GRPO, prompts."""
-    micro_batch_tokens: PositiveInt | None = None
+    micro_batch_tokens: Annotated[PositiveInt | None, Traits(resume="free")] = None
     """Tokens that a rank holds at once; changes speed and memory only. Default: chosen for the device."""
-    epochs: Annotated[int, Field(gt=0, le=10**12)] | Annotated[float, Field(gt=0, le=10**12)] = 1
+    epochs: Annotated[Epochs, Traits(resume="free")] = 1
     """Passes over the data. A fraction of the last is rounded up to whole steps."""
-    steps: NonNegativeInt | None = None
+    steps: Annotated[NonNegativeInt | None, Traits(resume="free")] = None
     """Optimizer steps. When set, it alone decides the length."""
-    share_prefixes: bool = True
+    share_prefixes: Annotated[bool, Traits(resume="free")] = True
     """Compute a prefix that examples have in common once."""
-    deterministic: bool = False
+    deterministic: Annotated[bool, Traits(resume="free")] = False
     """Use deterministic CUDA kernels, for a bit-identical resume. Turns compile off by default."""
-    max_skipped_steps: PositiveInt = 5
+    max_skipped_steps: Annotated[PositiveInt, Traits(resume="free")] = 5
     """Stop after this many steps in a row with a non-finite loss or gradient."""
 
 
-class KTOConfig(Section):
-    desirable_weight: PositiveFloat = 1.0
-    """The weight of a good reply's loss."""
-    undesirable_weight: PositiveFloat = 1.0
-    """The weight of a bad reply's loss. With neither set, they even out kinds that differ over twofold."""
-
-
-class DistillConfig(Section):
-    teacher: Text | None = None
-    """A model with the same vocabulary: whatever model.source takes, an adapter or a run. Required."""
-    revision: Text | None = None
-    """The teacher's hub branch, tag or commit."""
-    quantize: Literal["nf4"] | None = None
-    """Hold the teacher's projections in 4 bits."""
-    divergence: Literal["forward", "reverse"] = "forward"
-    """forward is KL(teacher, student), and reverse is KL(student, teacher)."""
-    temperature: PositiveFloat = 1.0
-    """Divides both models' logits in the divergence, which is then multiplied by its square."""
-    kl_weight: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The divergence's share of the loss. The rest is the cross-entropy of the data's own tokens."""
-
-
-class GRPOConfig(Section):
-    rewards: list[Text] = []
-    """Scorers, as in eval.metrics. Required, unless functions are given to the Trainer."""
-    reward_weights: list[float] | None = None
-    """A reply's reward is the sum of its scores times these. Default: 1 each."""
-    generations: Annotated[int, Field(ge=2)] = 8
-    """Replies to each prompt: a group."""
-    max_tokens: PositiveInt = 512
-    """The longest reply. It is also the default of eval.max_tokens."""
-    temperature: PositiveFloat = 1.0
-    """Divides the logits, in sampling and in the loss."""
-    stop: list[Text] = []
-    """Texts that end a reply, and that scorers do not see. It is also the default of eval.stop."""
-    scale_rewards: bool = True
-    """Divide advantages by the standard deviation of the group's rewards."""
-    mask_truncated: bool = False
-    """Leave replies that were cut at grpo.max_tokens out of the loss."""
-    iterations: PositiveInt = 1
-    """Optimizer updates on a step's replies."""
-    epsilon: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """Updates after the first clip a token's probability ratio to within this of 1."""
-    epsilon_high: PositiveFloat | None = None
-    """Another bound above 1, such as DAPO's 0.28. Default: grpo.epsilon."""
-    beta: NonNegativeFloat = 0.0
-    """The KL penalty, toward the model that the run starts from."""
-    log_groups: NonNegativeInt = 1
-    """How many of each step's groups are kept in rollouts.jsonl."""
-
-    @field_validator("rewards", mode="before")
-    @classmethod
-    def _split_names(cls, rewards: object) -> object:
-        if isinstance(rewards, list) and any(map(callable, rewards)):
-            raise ValueError("a config holds names. Give functions to the Trainer, as rewards=[...]")
-        return split_scorers(rewards)
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        check_scorers("grpo.rewards", self.rewards)
-        return self
-
-
 class OptimizerConfig(Section):
-    name: Literal["adamw", "adamw8bit", "muon"] = "adamw"
+    """[optimizer] chooses the optimizer and its settings."""
+
+    name: Annotated[Literal["adamw", "adamw8bit", "muon"], Traits(resume="fixed")] = "adamw"
     """The optimizer. The library takes any other as a factory."""
-    lr: NonNegativeFloat | None = None
+    lr: Annotated[NonNegativeFloat | None, Traits(kept="if_unset")] = None
     """The peak learning rate. Default: 2e-5, or 2e-4 with an adapter; lower for most other objectives."""
     betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     """The decay rates of AdamW's two moments."""
@@ -325,6 +254,8 @@ class OptimizerConfig(Section):
 
 
 class ScheduleConfig(Section):
+    """[schedule] says how the learning rate changes over the run."""
+
     kind: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """How the learning rate falls after warm-up. wsd holds it, then lowers it linearly."""
     warmup_fraction: Fraction = 0.03
@@ -338,6 +269,10 @@ class ScheduleConfig(Section):
 
 
 class PrecisionConfig(Section):
+    """[precision] chooses a row of the dtype table, and may replace its cells."""
+
+    default_traits = Traits(resume="fixed")
+
     policy: Literal["auto", "fp32", "bf16-mixed", "bf16-pure", "fp16-mixed", "fp8-mixed"] = "auto"
     """A row of the dtype table. auto: bf16-mixed on a GPU with bf16, else fp16-mixed; fp32 on a CPU."""
     frozen: DtypeName | None = None
@@ -355,6 +290,10 @@ class PrecisionConfig(Section):
 
 
 class ParallelConfig(Section):
+    """[parallel] lays a run out on its devices. Its keys change speed and memory only."""
+
+    default_traits = Traits(resume="free", card="omitted")
+
     replicate: PositiveInt = 1
     """Copies of the model, each sharded over its share of the ranks. Above 1: HSDP."""
     context: PositiveInt = 1
@@ -378,13 +317,17 @@ class ParallelConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """[checkpoint] says when a run is saved, where it is mirrored, and what it starts from."""
+
+    default_traits = Traits(resume="free", card="omitted")
+
     every_steps: PositiveInt | None = None
     """Save after every so many steps."""
     every_minutes: NonNegativeFloat = 15.0
     """Save when this long has passed since the last save. 0: never by the clock."""
     on_best: bool | None = None
     """At the best evaluation so far, true saves a checkpoint and false nothing. Default: the weights."""
-    keep: PositiveInt = 3
+    keep: Annotated[PositiveInt, Traits(kept="if_unset")] = 3
     """How many of the newest checkpoints stay. The best by eval.best stays too."""
     background: bool = True
     """Write while training goes on, from a copy in host memory."""
@@ -392,13 +335,17 @@ class CheckpointConfig(Section):
     """false makes checkpoints smaller, but an exact resume impossible."""
     missing_optimizer: Literal["error", "reset"] = "error"
     """What a resume does when the checkpoint has no optimizer state."""
-    init_from: Text | None = None
+    init_from: Annotated[Text | None, Traits(path="file", resume="ask")] = None
     """A checkpoint or run whose model starts this new run. Its [model] and [adapter] are the defaults."""
-    mirror: Text | None = Field(default=None, repr=False)
+    mirror: Annotated[Text | None, Traits(path="file")] = Field(default=None, repr=False)
     """An fsspec URL, such as s3://bucket/run, that gets a copy of the run. An empty disk resumes from it."""
 
 
 class EvalConfig(Section):
+    """[eval] says when and how the model is evaluated during a run."""
+
+    default_traits = Traits(resume="free", card="omitted")
+
     every_steps: PositiveInt | None = None
     """Default: after each epoch. There is also one before the first step and after the last."""
     prompts: list[Text] = []
@@ -407,7 +354,7 @@ class EvalConfig(Section):
     """The longest reply. Default: twice the longest held-out one, and 256 or more, by scorer and model."""
     stop: list[Text] = []
     """Texts that end a reply, and are left out of it."""
-    metrics: list[Text] = []
+    metrics: Annotated[list[Text], Traits(path="code")] = []
     """Scorers of replies: exact_match, contains, last_number, math, valid_json or FILE.py:FUNCTION."""
     best: Text = "loss"
     """What decides the best step, for checkpoints and eval.patience: loss (GRPO: reward), or a metric."""
@@ -429,11 +376,19 @@ class EvalConfig(Section):
 
 
 class ExportConfig(Section):
+    """[export] says whether a finished run is exported."""
+
+    default_traits = Traits(resume="free", card="omitted")
+
     final: bool = True
     """Write export/ when the run finishes."""
 
 
 class LogConfig(Section):
+    """[log] chooses the dashboards that get the run's metrics."""
+
+    default_traits = Traits(resume="free", card="omitted")
+
     tensorboard: bool = False
     """Write TensorBoard events under the run directory."""
     wandb_project: Text | None = None
@@ -443,5 +398,31 @@ class LogConfig(Section):
 
 
 class ProfileConfig(Section):
+    """[profile] chooses the steps to profile."""
+
+    default_traits = Traits(resume="free", card="omitted")
+
     steps: list[PositiveInt] = []
     """The steps to record with torch.profiler, as traces under the run directory."""
+
+
+class Sections(Section):
+    """All the sections, in the order of the reference. `Config` adds the methods."""
+
+    run: RunConfig
+    model: ModelConfig
+    adapter: AdapterConfig | None = None
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    kto: KTOConfig = KTOConfig()
+    distill: DistillConfig = DistillConfig()
+    grpo: GRPOConfig = GRPOConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    precision: PrecisionConfig = PrecisionConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    export: ExportConfig = ExportConfig()
+    log: LogConfig = LogConfig()
+    profile: ProfileConfig = ProfileConfig()

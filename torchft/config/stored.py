@@ -2,10 +2,9 @@
 
 import glob
 import os
-from collections.abc import Collection
 from typing import Any
 
-from torchft.config.objectives import unread_keys
+from torchft.config.keys import all_keys, unread_keys
 
 Tables = dict[str, Any]  # sections, as in a TOML file
 
@@ -20,11 +19,12 @@ def without_unread_keys(tables: Tables) -> Tables:
     }
 
 
-def after_move(tables: Tables, path_keys: Collection[str], old_run: str, new_run: str) -> Tables:
-    """Apply `moved_path` to each of the keys that hold paths."""
+def after_move(tables: Tables, old_run: str, new_run: str) -> Tables:
+    """Apply `moved_path` to each of the keys that hold the paths of inputs."""
+    inputs = {key.name for key in all_keys().values() if key.traits.path not in (None, "output")}
     return {
         section: {
-            key: moved_path(value, old_run, new_run) if f"{section}.{key}" in path_keys else value
+            key: moved_path(value, old_run, new_run) if f"{section}.{key}" in inputs else value
             for key, value in table.items()
         }
         for section, table in tables.items()

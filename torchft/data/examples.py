@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from torchft.config.keys import keys_with
 from torchft.config.objectives import Form
 from torchft.config.sections import USUAL_SEQ_LEN, DataConfig
 from torchft.data.file_formats import record_of
@@ -54,10 +55,7 @@ LOST_THOUSANDTHS = "lost"
 FAULTS_KEPT = 5
 _MOST_NOTES = 200  # kinds of note in a chunk, since every record could have keys of its own
 _TRAIN_ON = {"pairs": "assistant", "labelled": "last_turn"}  # in place of data.train_on
-_OPTIONS = {
-    *("prompt", "completion", "rejected", "system", "special_tokens"),
-    *("ignore_columns", "train_on", "overlong", "bad_records"),
-}
+_OPTIONS = {key.removeprefix("data.") for key in keys_with(tokenizes=True)}
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,7 @@ class _Step:
         job, activations = self._job, self._activations
         copies = 2 if self._on_gpu else 1
         logits = copies * job.generated_rows * job.args.vocab_size * (self._compute + _FP32)
-        if job.config.samples:  # the log-probabilities and probabilities, for the entropy
+        if job.config.needs.sampling:  # the log-probabilities and probabilities, for the entropy
             logits += 2 * job.generated_rows * job.args.vocab_size * _FP32
         gathered = self._gathered(2) + self._buffer(max(self._root, self._block))
         return self._usage(0, gathered, activations.in_prefill(), logits)

@@ -120,7 +120,7 @@ class Job:
 
     @property
     def sequences_an_example(self) -> int:
-        return 2 if self.config.objective_kind.form == "pairs" else 1
+        return 2 if self.config.needs.form == "pairs" else 1
 
     @property
     def longest_example(self) -> int:
@@ -129,13 +129,14 @@ class Job:
     @property
     def sampled_tokens(self) -> int:
         """The most that a step's sampling adds to a prompt."""
-        return self.config.grpo.max_tokens * self.config.samples
+        sampling = self.config.needs.sampling
+        return sampling.max_tokens if sampling else 0
 
     @property
     def examples_a_step(self) -> int:
         """Each sampled reply is one."""
-        config = self.config
-        return config.train.global_batch_size * (config.grpo.generations if config.samples else 1)
+        sampling = self.config.needs.sampling
+        return self.config.train.global_batch_size * (sampling.per_prompt if sampling else 1)
 
     @property
     def most_tokens(self) -> int:
@@ -146,9 +147,9 @@ class Job:
     def generated_rows(self) -> int:
         """The most sequences that an evaluation or a step generates at a time."""
         config, most = self.config, MOST_ROWS[self.device_type]
-        if config.eval.metrics or (config.samples and (config.data.eval or config.data.eval_fraction)):
+        if config.eval.metrics or (config.needs.sampling and (config.data.eval or config.data.eval_fraction)):
             return most
-        sampled = ceil(self.examples_a_step / self.mesh.data_parallel_size) * config.samples
+        sampled = ceil(self.examples_a_step / self.mesh.data_parallel_size) if config.needs.sampling else 0
         return min(most, max(sampled, len(config.eval.prompts)))
 
     def tokens_held(self, layout: Layout) -> int:
@@ -164,7 +165,7 @@ class Job:
         if not self.config.train.share_prefixes:
             return nodes
         prefix, own = self.shared_prefix, self.own_tokens or self.longest - self.shared_prefix
-        if self.config.samples:  # a group shares its prompt
+        if self.config.needs.sampling:  # a group shares its prompt
             prefix, own = self.longest, self.sampled_tokens
         repeated = prefix * max((nodes - prefix) // max(own, 1) - 1, 0)
         unshared = (nodes + repeated) * self.sequences_an_example  # a pair may have nearly all in common

@@ -76,9 +76,11 @@ class Plan(Layout):
     def _row_tokens(self) -> int:
         job = self.job
         prompt = (
-            job.longest if job.config.eval.metrics or job.config.samples else min(job.longest, _TYPED_TOKENS)
+            job.longest
+            if job.config.eval.metrics or job.config.needs.sampling
+            else min(job.longest, _TYPED_TOKENS)
         )
-        # A record's length includes its reply. GRPO evaluates at the length that it samples.
+        # A record's length includes its reply. A run that samples evaluates at that length too.
         reply = job.config.eval.max_tokens or job.sampled_tokens or default_max_tokens(prompt)
         return min(prompt + max(reply, job.sampled_tokens), job.args.max_positions)
 
@@ -185,7 +187,9 @@ class Plan(Layout):
             yield {"parallel.cpu_offload": True}
         if config.adapter is None:
             yield from ({"adapter.rank": 16}, {"adapter.rank": 16, "model.quantize": "nf4"})
-        lengths = {"data.max_seq_len": job.longest, "grpo.max_tokens": job.sampled_tokens}
+        lengths = {"data.max_seq_len": job.longest}
+        if sampling := config.needs.sampling:
+            lengths[f"{sampling.section}.max_tokens"] = sampling.max_tokens
         shorter = [(length, key) for key, longest in lengths.items() for length in _halvings(longest)]
         yield from ({key: length} for length, key in sorted(shorter, reverse=True))
 

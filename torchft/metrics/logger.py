@@ -87,7 +87,7 @@ class MetricsLogger:
         with ExitStack() as stack:
             self._metrics = stack.enter_context(closing(JsonLines(run_dir / METRICS_FILE, is_kept_metric)))
             self._events = stack.enter_context(closing(JsonLines(run_dir / EVENTS_FILE, is_kept)))
-            if config.samples:
+            if config.needs.sampling:
                 self._rollouts = stack.enter_context(closing(JsonLines(run_dir / ROLLOUTS_FILE, is_kept)))
             if config.log.tensorboard:
                 self._dashboards.append(stack.enter_context(closing(TensorBoard(run_dir, step))))

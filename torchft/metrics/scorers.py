@@ -13,7 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torchft.config.sections import SCORERS, GRPOConfig, scorer_name
+from torchft.config.objectives import GRPOConfig
+from torchft.config.section import SCORERS, scorer_name
 from torchft.errors import ConfigError, DataError, UserError
 from torchft.metrics.answers import after_reasoning
 from torchft.metrics.math_answers import same_math

@@ -22,7 +22,7 @@ _VALUES_PER_GENERATOR = 2**22  # a generator runs on one thread
 def build_model(args: ModelArgs, config: Config, policy: DtypePolicy) -> Llama:
     """The model on the meta device, with its adapter, each weight in the dtype that it is kept in."""
     adapter = config.adapter
-    if adapter and not config.objective_kind.dropout:
+    if adapter and not config.needs.dropout:
         adapter = adapter.model_copy(update={"dropout": 0.0})
     model = _meta_model(args, adapter)
     for weight in model.parameters():
@@ -44,7 +44,7 @@ class FrozenModel:
     @classmethod
     def reference(cls, config: Config, args: ModelArgs) -> Self | None:
         """None where there is no penalty, or where an adapter shares its base with the reference."""
-        return cls(args, quantized=False) if config.grpo.beta and config.adapter is None else None
+        return cls(args, quantized=False) if config.needs.reference and config.adapter is None else None
 
     def build(self, args: ModelArgs, policy: DtypePolicy) -> Llama:
         """On the meta device. `args` are its own, or smaller ones for a kernel's check."""
@@ -59,7 +59,7 @@ class FrozenModel:
 def keeps_starting_adapter(config: Config) -> bool:
     """Whether a KL penalty needs a copy of what trains, since turning the adapter off is not the start."""
     adapter = config.adapter
-    if not (adapter and config.grpo.beta):
+    if not (adapter and config.needs.reference):
         return False
     return bool(adapter.also_train or adapter.init_from or config.checkpoint.init_from)
 

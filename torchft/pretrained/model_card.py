@@ -4,25 +4,10 @@ import json
 from typing import Any
 
 from torchft import __version__
-from torchft.config.keys import all_keys, as_toml
-from torchft.config.objectives import unread_keys
+from torchft.config.keys import all_keys, as_toml, flatten, unread_keys
 from torchft.model.targets import adapted_layers
 from torchft.pretrained.saved_model import SavedModel
 
-_SECTIONS = (
-    "model",
-    "adapter",
-    "data",
-    "train",
-    "kto",
-    "distill",
-    "grpo",
-    "optimizer",
-    "schedule",
-    "precision",
-)
-# Cards get published, and a user's own text or file name may be private. Only these texts are shown.
-_PUBLIC_TEXTS = ("adapter.targets", "adapter.rank_pattern", "adapter.alpha_pattern", "data.template_date")
 _HIDDEN = "(not shown)"
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that its --max-lora-rank takes
 
@@ -47,13 +32,12 @@ def model_card(saved: SavedModel, *, as_adapter: bool) -> str:
         config = saved.metadata.config.to_dict()
         unused = _without_effect(config)
         settings = {
-            f"{section}.{key}": _shown(f"{section}.{key}", value)
-            for section in _SECTIONS
-            for key, value in config.get(section, {}).items()
-            if f"{section}.{key}" not in unused
+            key: _shown(key, value)
+            for key, value in flatten(config).items()
+            if key not in unused and all_keys()[key].traits.card != "omitted"
         }
         settings |= dict.fromkeys(saved.metadata.replaced_keys, "(given by a program)")
-        parts += ["## Settings", _block({"run.seed": config["run"]["seed"]} | settings)]
+        parts += ["## Settings", _block(settings)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -96,7 +80,7 @@ def _facts(saved: SavedModel) -> dict[str, Any]:
     facts["revision"] = source.revision
     if checkpoint and saved.metadata:
         losses = {"loss": saved.metadata.loss, "eval_loss": saved.metadata.eval_loss}
-        if saved.metadata.config.samples:  # whose loss says nothing. A checkpoint's score is negated
+        if saved.metadata.config.needs.sampling:  # whose loss says nothing. A checkpoint's score is negated
             losses = {f"eval_{saved.metadata.best_metric}": checkpoint.score and -checkpoint.score}
         facts |= {"step": checkpoint.step} | {key: loss and round(loss, 4) for key, loss in losses.items()}
     return {key: value for key, value in facts.items() if value is not None}
@@ -176,7 +160,7 @@ def _block(values: dict[str, Any]) -> str:
 
 def _shown(key: str, value: Any) -> Any:
     """A setting's value as the card gives it."""
-    is_public = key in _PUBLIC_TEXTS or all_keys()[key].choices or not _has_text(value)
+    is_public = all_keys()[key].traits.card == "in_full" or all_keys()[key].choices or not _has_text(value)
     return value if is_public else _HIDDEN
 
 

@@ -68,8 +68,8 @@ def with_limit(options: Options, spec: ModelSpec, longest: int = 0, least: int =
     if options.max_tokens is not None:
         return options
     config, templates = spec.config, spec.tokenizer.templates.values()
-    if config.samples:
-        least = max(least, config.grpo.max_tokens)
+    if config.needs.sampling:
+        least = max(least, config.needs.sampling.max_tokens)
     if any(map(has_reasoning_tag, templates)) and config.model.template_args.get("enable_thinking", True):
         least = max(least, REASONING_TOKENS)
     return replace(options, max_tokens=default_max_tokens(longest, least))
@@ -244,7 +244,7 @@ def prompt_reader(spec: ModelSpec, system: str | None = None) -> PromptReader:
     data = spec.config.data
     if system is not None:
         data = data.model_copy(update={"system": system.replace("{", "{{").replace("}", "}}") or None})
-    form = spec.config.objective_kind.form
+    form = spec.config.needs.form
     return PromptReader(data, spec.tokenizer, spec.chat, form=form, context=spec.args.max_positions)
 
 

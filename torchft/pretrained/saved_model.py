@@ -14,6 +14,7 @@ from torch import nn
 
 from torchft.checkpoint.store import Checkpoint, find_checkpoint, is_checkpoint
 from torchft.config import Config
+from torchft.config.keys import keys_with
 from torchft.distributed.device import claim_device
 from torchft.errors import ModelError, UserError
 from torchft.formats.hub import locate
@@ -43,14 +44,7 @@ logger = logging.getLogger(__name__)
 
 Overrides = Mapping[str, Any] | None
 
-# The other model.* and adapter.* keys describe the saved weights, so they cannot be overridden.
-_OVERRIDABLE = {
-    "model.source",
-    "model.revision",
-    "model.tokenizer",
-    "model.chat_template",
-    "model.template_args",
-}
+_OVERRIDABLE = set(keys_with(overridable=True))
 _SPECS = WeakKeyDictionary[nn.Module, ModelSpec]()  # of the models that are loaded
 
 
@@ -280,7 +274,7 @@ def _open_peft(name: str, values: dict[str, Any], overrides: Mapping[str, Any]) 
 
 def _refuse_changes(overrides: Mapping[str, Any], allowed: set[str]) -> None:
     for key in overrides:
-        if key.startswith(("model.", "adapter.")) and key not in allowed:
+        if key in _OVERRIDABLE.union(keys_with(overridable=False)) and key not in allowed:
             raise UserError(f"{key} cannot be changed here. These can: {', '.join(sorted(allowed))}")
 
 

@@ -33,7 +33,7 @@ def untrained_tokens(spec: ModelSpec, data: Dataset) -> set[int]:
         return set()
     special = spec.tokenizer.backend.get_added_tokens_decoder()
     read, written = find_token_use(data, special, _MOST_EXAMPLES)
-    if spec.config.samples:  # the data has no replies
+    if spec.config.needs.sampling:  # the data has no replies
         written.update(spec.chat.stop_ids)
     base = open_base(spec)
     if spec.args.tie_embeddings:

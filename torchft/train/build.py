@@ -14,8 +14,9 @@ import torch
 
 from torchft.checkpoint.store import Checkpoint, find_checkpoint
 from torchft.config import Config
-from torchft.config.keys import flatten
-from torchft.config.sections import USUAL_SEQ_LEN, scorer_name
+from torchft.config.keys import flatten, path_keys
+from torchft.config.section import scorer_name
+from torchft.config.sections import USUAL_SEQ_LEN
 from torchft.data.dataset import Dataset, Datasets, open_datasets
 from torchft.data.loader import Loader
 from torchft.distributed.context_parallel import with_slice
@@ -63,12 +64,6 @@ logger = logging.getLogger(__name__)
 
 Records = Sequence[Mapping[str, Any]]
 
-# Nodes may keep the same files in different places; their content is compared instead.
-_LOCAL_PATHS = {
-    *("run.dir", "model.source", "model.tokenizer", "model.chat_template", "adapter.init_from"),
-    *("data.train", "data.eval", "data.cache_dir", "checkpoint.init_from", "checkpoint.mirror"),
-    *("eval.metrics", "grpo.rewards", "distill.teacher"),
-}
 _MOST_CHECKED_TOKENS = 2048
 
 
@@ -201,7 +196,7 @@ class Run:
         }
         unset = {key: value for key, value in defaults.items() if config.get(key) is None}
         config = config.replace(unset)
-        world.check_same({k: v for k, v in flatten(config.to_dict()).items() if k not in _LOCAL_PATHS})
+        world.check_same({k: v for k, v in flatten(config.to_dict()).items() if k not in path_keys()})
         return config
 
     def _check_device(self, config: Config) -> None:
@@ -266,7 +261,7 @@ class Run:
             open_datasets,
             tokenizer=self.tokenizer,
             seed=config.run.seed,
-            form=config.objective_kind.form,
+            form=config.needs.form,
             train_records=train_data,
             eval_records=eval_data,
             context=self.args.max_positions if self.args else USUAL_SEQ_LEN,
@@ -366,8 +361,8 @@ class Run:
             world.device,
             policy.compute,
             tokens=min(max(tokens, FEW_TOKENS), _MOST_CHECKED_TOKENS),
-            inference=self.datasets.eval is not None or self._prepares or config.samples,
-            adapter_off=config.grpo.beta > 0 and config.adapter is not None,
+            inference=self.datasets.eval is not None or self._prepares or bool(config.needs.sampling),
+            adapter_off=bool(config.needs.reference) and config.adapter is not None,
         )
         rounds_on_device = rounds_stochastically(policy) and not (
             custom_optimizer or config.parallel.cpu_offload

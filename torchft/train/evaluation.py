@@ -151,7 +151,7 @@ def evaluate_model(
     read = partial(
         open_dataset, paths, config.data, saved.spec.tokenizer, context=saved.spec.args.max_positions
     )
-    dataset = read(form=config.objective_kind.form)
+    dataset = read(form=config.needs.form)
     logger.info("data: %s", dataset.summary())
     saved.spec.check_length(dataset.longest)
     budget = config.train.micro_batch_tokens or config.data.assumed_seq_len
@@ -159,7 +159,7 @@ def evaluate_model(
     loader = Loader(ranks.rank, ranks.size, budget, share, config.run.seed, claim_device(), long_after)
     rewards = Rewards(config.grpo) if config.grpo.rewards else None
     scoring = Scoring(saved.spec, {"": dataset}, rewards) if config.eval.metrics or rewards else None
-    answered = _with_replies(saved, dataset, read) if config.samples else dataset
+    answered = _with_replies(saved, dataset, read) if config.needs.sampling else dataset
     if scoring is None and answered is None:
         raise UserError("prompts alone have no loss: name a scorer, as in --eval.metrics FILE.py:FUNCTION")
     sets = {"": loader.one_pass(answered)} if answered else {}

@@ -31,11 +31,11 @@ METHODS: dict[str, Callable[["Run"], Method]] = {
 def make_method(run: "Run", objective: Objective | None, rewards: RewardFunctions | None) -> Method:
     """`objective` and `rewards` are a program's own."""
     name = run.config.train.objective
-    if rewards is not None and not run.config.samples:
+    if rewards is not None and not run.config.needs.sampling:
         raise ConfigError(f'Trainer(rewards=...) needs train.objective = "grpo", and that is "{name}"')
     if objective is None:
         return METHODS[name](run) if rewards is None else GRPO(run, rewards)
-    if run.config.samples or run.config.distill.teacher:
+    if run.config.needs.sampling or run.config.distill.teacher:
         raise ConfigError(
             f'Trainer(objective=...) cannot replace "{name}", which is more than a loss. Set train.objective '
             'to "sft", "dpo" or "kto", by the form of your records'
@@ -46,12 +46,12 @@ def make_method(run: "Run", objective: Objective | None, rewards: RewardFunction
 
 
 def with_objective_defaults(config: Config) -> Config:
-    kind, defaults = config.objective_kind, {"train.dpo_beta": config.preference_beta}
+    kind, defaults = config.needs, {"train.dpo_beta": config.preference_beta}
     if config.optimizer.lr is None:
         defaults["optimizer.lr"] = kind.adapter_lr if config.adapter else kind.lr
     if config.adapter and config.adapter.dropout and not kind.dropout:
         logger.warning(
             f"adapter.dropout is turned off for {config.train.objective.upper()}, whose "
-            f"{'replies are sampled' if config.samples else 'reference is measured'} without it"
+            f"{'replies are sampled' if config.needs.sampling else 'reference is measured'} without it"
         )
     return config.replace(defaults).with_eval_defaults()

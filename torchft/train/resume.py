@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torchft.config import Config, DataConfig, ParallelConfig
-from torchft.config.keys import all_keys
+from torchft.config.keys import all_keys, keys_with, unread_keys
 from torchft.data.dataset import Datasets
 from torchft.errors import BadRecordError, ConfigError, UnreadColumnError
 from torchft.model.args import ModelArgs
@@ -18,30 +18,7 @@ from torchft.train.progress import Progress
 
 logger = logging.getLogger(__name__)
 
-# Each entry is a key or a whole section. A key in none of the three needs run.allow_changes.
-_FREE = {
-    *("parallel", "eval", "export", "log", "profile", "run.dir", "run.allow_changes", "run.max_minutes"),
-    *("train.micro_batch_tokens", "train.share_prefixes", "train.deterministic", "train.max_skipped_steps"),
-    *("checkpoint.every_steps", "checkpoint.every_minutes", "checkpoint.keep", "checkpoint.background"),
-    *("checkpoint.on_best", "checkpoint.save_optimizer", "checkpoint.missing_optimizer", "checkpoint.mirror"),
-    *("data.cache_dir", "data.eval", "grpo.log_groups"),
-    *("distill.teacher", "distill.revision"),  # see check_dependencies
-    *("train.epochs", "train.steps"),  # see check_length
-}
-# Paths may change, and options that change no token: what counts is the fingerprint of the result.
-_BY_CONTENT = {
-    "base": ("the base model", {"model.source", "model.revision"}),
-    "tokenizer": ("the tokenizer", {"model.source", "model.tokenizer", "model.chat_template"}),
-    "data": ("the training data", {"data", "model.chat_template", "model.template_args"}),
-}
-_FIXED = {
-    *("precision", "run.seed", "train.objective", "model.init", "model.quantize", "model.add_tokens"),
-    *("adapter.rank", "adapter.alpha", "adapter.targets", "adapter.also_train", "data.shuffle"),
-    *("adapter.rank_pattern", "adapter.alpha_pattern", "adapter.rslora", "adapter.dora", "optimizer.name"),
-    "model.tokenizer_version",
-    "adapter.train_tokens",
-    "train.dpo_loss",  # a loss that had no reference could not get one
-}
+_CONTENT_NAMES = {"base": "the base model", "tokenizer": "the tokenizer", "data": "the training data"}
 _OR_NEW_RUN = (
     "Restore it, or start a new run under another run.dir. "
     "checkpoint.init_from starts one from this run's weights."
@@ -65,24 +42,17 @@ def inherit(config: Config, saved: RunMetadata) -> Config:
     before, pins = saved.config, []
     if config.precision.policy == "auto":
         pins.append("precision.policy")
-    data_keys = ("data.template_date", "data.max_seq_len", "data.overlong")
-    pins += [key for key in data_keys if config.get(key) is None]
-    if not config.is_set("checkpoint.keep"):  # the default would delete what the run was told to keep
-        pins.append("checkpoint.keep")
-    # These defaults follow the objective, the data or the version of torchft.
-    if config.loss_name == before.loss_name:
-        pins += [key for key in ("optimizer.lr", "train.dpo_beta") if not config.is_set(key)]
-        if not config.kto.model_fields_set:
-            pins += [f"kto.{key}" for key, _ in before.kto]
-    if config.adapter and config.adapter.train_tokens is None:
-        pins.append("adapter.train_tokens")
+    unread = unread_keys(config.train.objective, config.train.dpo_loss)
+    for key in keys_with(kept="if_unset") + keys_with(kept="if_section_unset"):
+        section = getattr(config, key.partition(".")[0])
+        is_set = config.is_set(key) if all_keys()[key].traits.kept == "if_unset" else section.model_fields_set
+        if section is not None and not is_set and key not in unread:
+            pins.append(key)
     if config.get("adapter.init_from") or config.checkpoint.init_from:
         pins += _first_stage_pins(config, before)
-    if not config.is_set("model.tokenizer_version"):
-        pins.append("model.tokenizer_version")
     # Scores stay comparable with the earlier ones. GRPO's limit follows grpo.max_tokens.
     gains_scorers = config.eval.metrics and not before.eval.metrics
-    if not (config.is_set("eval.max_tokens") or config.samples or gains_scorers):
+    if not (config.is_set("eval.max_tokens") or config.needs.sampling or gains_scorers):
         pins.append("eval.max_tokens")
     # A branch may have moved on since.
     same_request = config.model.revision in (None, saved.base.asked_revision)
@@ -118,21 +88,21 @@ def check_model(saved: RunMetadata, args: ModelArgs | None, config: Config) -> N
 
 def check_changes(saved: RunMetadata, config: Config) -> None:
     changes = changes_between(saved.config, config)
-    fixed = _among(changes, _FIXED)
+    fixed = _among(changes, keys_with(resume="fixed"))
     if fixed:
         raise ConfigError(
             f"the run in {config.run.dir} cannot go on with this config:\n{_describe(fixed)}\n{_OR_NEW_RUN}"
         )
-    allowed = _among(changes, _FREE.union(*(keys for _, keys in _BY_CONTENT.values())))
-    _need_allow_changes({key: pair for key, pair in changes.items() if key not in allowed}, config)
+    _need_allow_changes(_among(changes, keys_with(resume="ask") + keys_with(resume=None)), config)
 
 
 def check_content(kind: str, same: bool, saved: RunMetadata, config: Config) -> None:
     """Refuse a base, tokenizer or dataset whose fingerprint is not the saved one."""
     if same:
         return
-    (name, keys), changes = _BY_CONTENT[kind], changes_between(saved.config, config)
-    causes = _describe({key: pair for key, pair in _among(changes, keys).items() if key not in _FREE})
+    name = _CONTENT_NAMES[kind]
+    deciding = [key for key in keys_with(resume="content") if kind in (all_keys()[key].traits.decides or ())]
+    causes = _describe(_among(changes_between(saved.config, config), deciding))
     raise ConfigError(
         f"{name} is not what the run in {config.run.dir} was trained with:\n"
         f"{causes or '  the config is the same, so the content has changed'}\n{_OR_NEW_RUN}"
@@ -216,16 +186,17 @@ def _need_allow_changes(changes: Changes, config: Config) -> None:
         logger.warning("resuming with changed settings:\n%s", _describe(changes))
 
 
-def _among(changes: Changes, names: set[str]) -> Changes:
-    return {key: pair for key, pair in changes.items() if key in names or key.partition(".")[0] in names}
+def _among(changes: Changes, names: list[str]) -> Changes:
+    return {key: pair for key, pair in changes.items() if key in names}
 
 
 def _canonical(key: str, value: Any) -> Any:
-    if key == "grpo.rewards":  # their folder may have moved
+    traits = all_keys()[key].traits
+    if traits.path == "code":  # their folder may have moved
         return [os.path.basename(entry) for entry in value]
     if key == "adapter.train_tokens":  # their order is that of the saved rows
         return value or []
-    return set(value or ()) if key in ("adapter.targets", "adapter.also_train") else value
+    return set(value or ()) if traits.unordered else value
 
 
 def _describe(changes: Changes) -> str:

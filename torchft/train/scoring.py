@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from torchft.config import Config
-from torchft.config.sections import scorer_name
+from torchft.config.section import scorer_name
 from torchft.data.dataset import Dataset, Datasets
 from torchft.data.prompts import Prompt
 from torchft.distributed.ranks import Ranks
@@ -142,7 +142,7 @@ def score_replies(
 
 def check_eval_settings(config: Config, datasets: Datasets, figures: Sequence[str]) -> None:
     """`figures` are the objective's own. A program's objective has none until its first evaluation."""
-    settings, default = config.eval, config.objective_kind.best
+    settings, default = config.eval, config.needs.best
     asked = {"metrics": settings.metrics, "best": settings.best != default, "patience": settings.patience}
     for key, value in asked.items():
         if value and datasets.eval is None:
@@ -152,7 +152,7 @@ def check_eval_settings(config: Config, datasets: Datasets, figures: Sequence[st
     refuse_shared_names(figures, scores)
     if figures:
         # Rewards are scores, which each set has. Of a loss's figures, it has only the loss.
-        by_set = figures if config.samples else figures[:1]
+        by_set = figures if config.needs.sampling else figures[:1]
         names = [metric_name(each, name) for each in by_set for name in ["", *datasets.eval_names]]
         check_best(settings.best, [*names, *scores, *(each for each in figures if each not in names)])
     elif settings.best not in scores and _IS_LOWER_BETTER.fullmatch(settings.best):

@@ -1,0 +1,84 @@
+"""What every section of the config is built from, and `Traits`, which says at a key what the key is."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Text = Annotated[str, Field(min_length=1)]
+Content = Literal["base", "tokenizer", "data"]  # the inputs of a run that have a fingerprint
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a key is to the rest of torchft, beyond its type. Nothing else keeps a list of keys.
+
+    Write it in the key's annotation, as in `Annotated[Text, Traits(path="file")]`. What it leaves as None
+    comes from the section's `default_traits`.
+    """
+
+    path: Literal["file", "glob", "file_or_hub", "code", "output"] | None = None
+    """The value names files. It is made absolute, may differ between nodes, and follows a moved project.
+    "code" is FILE.py:NAME, which is run only where the user's own command or config file names it."""
+    resume: Literal["free", "ask", "content", "fixed"] | None = None
+    """Whether a resume may change it: always; with run.allow_changes (the default); as long as the
+    fingerprints of what it `decides` stay the same; or never."""
+    decides: tuple[Content, ...] | None = None
+    """The inputs whose fingerprints depend on it. The error for a changed fingerprint names these keys."""
+    kept: Literal["if_unset", "if_section_unset"] | None = None
+    """A resume takes the run's own value, since the default follows the data, the day or the version."""
+    unordered: bool | None = None
+    """The value is a list whose order means nothing."""
+    read_by: tuple[str, ...] | None = None
+    """The objectives, or losses of "dpo", that read it. The others refuse it. By default all read it."""
+    card: Literal["omitted", "without_text", "in_full"] | None = None
+    """How an export's model card shows it. Cards get published, so by default a user's text is hidden."""
+    overridable: bool | None = None
+    """False if it describes saved weights, so that a command which opens them may not change it."""
+    tokenizes: bool | None = None
+    """It changes how records become tokens, and so is a part of the token cache's key."""
+
+
+class Section(BaseModel):
+    """A table of the TOML file. It is immutable, and refuses unknown keys and values of another type."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        strict=True,
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+    default_traits: ClassVar[Traits] = Traits()
+
+
+SCORERS = ("exact_match", "contains", "last_number", "math", "valid_json")
+
+
+def split_scorers(metrics: object) -> object:
+    """Split a list of scorers that was typed as one text. A comma inside a file's path is left alone."""
+    match metrics:
+        case str(text) | [str(text)]:
+            return re.findall(rf"\s*({'|'.join(SCORERS)}|.+?\.py:\w+|[^,]+?)\s*(?:,|$)", text) or [text]
+    return metrics
+
+
+def scorer_name(entry: str) -> str:
+    """The name of a scorer's metric: a built-in scorer's own name, or the FUNCTION of FILE.py:FUNCTION."""
+    return entry.rpartition(":")[2]
+
+
+def check_scorers(key: str, entries: list[str], is_taken: Callable[[str], bool] = lambda _: False) -> None:
+    """Refuse an entry of `key` that is no scorer, or whose name is used twice or `is_taken`."""
+    names = []
+    for entry in entries:
+        if entry not in SCORERS and not re.fullmatch(r".+\.py:[^\W\d]\w*", entry):
+            raise ValueError(
+                f"{key} has {entry}. A scorer is FILE.py:FUNCTION, or one of {', '.join(SCORERS)}"
+            )
+        if (name := scorer_name(entry)) in names or is_taken(name):
+            raise ValueError(f"{key}: the name {name} is taken. Give each scorer a name of its own")
+        names.append(name)
