@@ -25,7 +25,7 @@ from torchft import Config
 from torchft.data.examples import Example, TokenSequence
 from torchft.data.loader import Batch, Loader
 from torchft.distributed.process_groups import World
-from torchft.formats.families import args_from_config
+from torchft.formats.hf_config import args_from_config
 from torchft.kernels.attention import flash_attention
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import GroupedMM

@@ -13,7 +13,7 @@ from tests.support.reference import LLAMA3_ROPE
 from tests.support.runs import edit_manifest, tiny_config, train
 from torchft import load_model
 from torchft.errors import ModelError
-from torchft.formats.families import args_from_config, config_from_args
+from torchft.formats.hf_config import args_from_config, config_from_args
 from torchft.formats.source import open_source
 from torchft.model.args import RopeScaling
 from torchft.model.transformer import Llama

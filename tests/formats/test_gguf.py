@@ -177,8 +177,8 @@ def test_mistakes_are_refused(source, tmp_path, monkeypatch):
 def test_what_llama_cpp_would_compute_differently_is_refused(source):
     edit_json(source / "config.json", rope_parameters=LLAMA3_ROPE)
     args = open_source(str(source)).args
-    with pytest.raises(ModelError, match="model_type 'other' cannot be written"):
-        GgufModel("other", args)
+    with pytest.raises(ModelError, match="model_type 'phi3' cannot be written"):
+        GgufModel("phi3", args)
     with pytest.raises(ModelError, match="qwen2 model with llama3 RoPE"):
         GgufModel("qwen2", args)
 

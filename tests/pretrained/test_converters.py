@@ -14,7 +14,7 @@ import torch
 from tests.support.families import FAMILIES
 from tests.support.reference import difference, tensors_in, write_adapter
 from tests.support.runs import tiny_config
-from torchft.formats.families import text_config
+from torchft.formats.hf_config import text_config
 from torchft.formats.tensor_names import is_vision
 from torchft.pretrained.export import export
 from torchft.pretrained.loading import open_adapter_weights

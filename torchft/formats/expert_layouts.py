@@ -24,7 +24,7 @@ def is_stacked(names: Iterable[str]) -> bool:
 
 def experts_from_disk(weights: Weights, source: ModelSource) -> Weights:
     """Tensors that do not make up a whole projection keep their names, to be reported as unexpected."""
-    args, module = source.args, FAMILIES[source.family].expert_names[0]
+    args, module = source.args, FAMILIES[source.family].expert_names.module
     layers = [f"model.layers.{layer}" for layer in range(args.n_layers) if args.has_experts(layer)]
     joined: dict[str, list[str]] = {}
     for name in (f"{layer}.mlp.experts.{kind}" for layer in layers for kind in ("gate_up_proj", "down_proj")):
@@ -41,7 +41,7 @@ def experts_from_disk(weights: Weights, source: ModelSource) -> Weights:
 
 
 def experts_to_disk(weights: Weights, source: ModelSource, *, stacked: bool) -> Weights:
-    module = "mlp" if stacked else FAMILIES[source.family].expert_names[0]
+    module = "mlp" if stacked else FAMILIES[source.family].expert_names.module
     others, pieces = {}, dict[str, _Piece]()
     for name, shape in weights.shapes.items():
         if not _OURS.fullmatch(name):

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -13,32 +12,13 @@ from gguf import MODEL_ARCH, GGMLQuantizationType, LlamaFileType
 
 from torchft.errors import ModelError
 from torchft.formats.expert_layouts import experts_for_gguf
+from torchft.formats.families import FAMILIES
+from torchft.formats.families.family import Gguf
 from torchft.formats.weights import Weights, raw_bytes, row_slices
 from torchft.model.args import ModelArgs, RopeScaling
 
 logger = logging.getLogger(__name__)
 
-
-class _Family(NamedTuple):
-    architecture: MODEL_ARCH
-    interleaved_rope: bool = False  # it pairs adjacent rows of a head, where ours pairs the two halves
-    scaled_rope: bool = False  # it reads Llama 3's frequency factors
-    biases: bool = False  # it reads a bias for every projection
-
-
-# How llama.cpp runs each model_type.
-_LLAMA = _Family(MODEL_ARCH.LLAMA, interleaved_rope=True, scaled_rope=True, biases=True)
-_FAMILIES = {
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "qwen2": _Family(MODEL_ARCH.QWEN2),
-    "qwen3": _Family(MODEL_ARCH.QWEN3),
-    "mixtral": _LLAMA,
-    "qwen3_moe": _Family(MODEL_ARCH.QWEN3MOE),
-    "olmo2": _Family(MODEL_ARCH.OLMO2),
-    "smollm3": _Family(MODEL_ARCH.SMOLLM3, interleaved_rope=True),
-    "granite": _LLAMA._replace(architecture=MODEL_ARCH.GRANITE),
-}
 _F32, _F16, _BF16, _Q8_0 = (GGMLQuantizationType[name] for name in ("F32", "F16", "BF16", "Q8_0"))
 _DTYPES = {
     "fp32": (_F32, LlamaFileType.ALL_F32),
@@ -56,17 +36,20 @@ class GgufModel:
     """Refuses a model that llama.cpp would compute differently, before any weight is read."""
 
     def __init__(self, model_type: str, args: ModelArgs) -> None:
-        if model_type not in _FAMILIES:
+        family = FAMILIES[model_type].gguf
+        if family is None:
+            writable = [name for name, row in FAMILIES.items() if row.gguf]
             raise ModelError(
-                f"model_type {model_type!r} cannot be written as GGUF; these can: {', '.join(_FAMILIES)}. "
+                f"model_type {model_type!r} cannot be written as GGUF; these can: {', '.join(writable)}. "
                 "Export with --merge, and use llama.cpp's converter"
             )
-        self._family, self._args = _FAMILIES[model_type], args
+        self._family, self._args = family, args
+        self._architecture = MODEL_ARCH[family.architecture]
         if option := _missing_option(self._family, args):
             raise ModelError(
                 f"a {model_type} model with {option} cannot be written as GGUF: llama.cpp would ignore that"
             )
-        writer = self.writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[self._family.architecture])
+        writer = self.writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[self._architecture])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_vocab_size(args.vocab_size)
         # No window is written, so the context ends where one would start to slide.
@@ -101,7 +84,7 @@ class GgufModel:
         matrix_type, file_type = _DTYPES[dtype]
         writer.add_file_type(file_type)
         weights = experts_for_gguf(weights, args.n_experts)
-        names = gguf.get_tensor_name_map(self._family.architecture, args.n_layers)
+        names = gguf.get_tensor_name_map(self._architecture, args.n_layers)
         types = {name: _type_of(shape, matrix_type) for name, shape in weights.shapes.items()}
         types |= {name: _F32 for name in types if name.endswith(".gate.weight")}  # routers
         if matrix_type == _Q8_0 and (count := list(types.values()).count(_F16)):
@@ -151,16 +134,17 @@ def _type_of(shape: Sequence[int], matrix_type: GGMLQuantizationType) -> GGMLQua
     return _F16 if matrix_type == _Q8_0 and shape[-1] % _Q8_BLOCK else matrix_type
 
 
-def _missing_option(family: _Family, args: ModelArgs) -> str | None:
+def _missing_option(family: Gguf, args: ModelArgs) -> str | None:
     """An option of the model's config that llama.cpp lacks for its family."""
     if (args.output_bias or args.mlp_bias) and not family.biases:
         return "attention_bias or mlp_bias"
-    if family.architecture == MODEL_ARCH.SMOLLM3 and args.nope_layers != tuple(range(3, args.n_layers, 4)):
-        return "no_rope_layers other than every fourth"
+    interval = family.nope_interval
+    if interval and args.nope_layers != tuple(range(interval - 1, args.n_layers, interval)):
+        return f"no_rope_layers other than one in every {interval}"
     if args.dense_layers or not args.normalize_router:
         return "dense layers among its experts, or norm_topk_prob = false"
     scaling = args.rope_scaling
-    if scaling is None or scaling.kind == "linear" or (scaling.kind == "llama3" and family.scaled_rope):
+    if scaling is None or scaling.kind == "linear" or (scaling.kind == "llama3" and family.llama3_rope):
         return None
     if scaling.kind != "yarn":
         return f"{scaling.kind} RoPE scaling"

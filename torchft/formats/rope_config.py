@@ -107,6 +107,7 @@ def read_rope(
     config: dict[str, Any], defaults: dict[str, Any], max_positions: int, head_dim: int, file: Path
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """RoPE's fields of ModelArgs, and the settings that were not read. `defaults` are the family's."""
+    config = defaults | config
     validate(_Keys, config, file)
     full, sliding = _settings(config)
     kind = _kind(full)

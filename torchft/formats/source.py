@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchft.errors import ModelError
-from torchft.formats.families import MULTIMODAL, args_from_config, text_config
+from torchft.formats.families import MULTIMODAL
+from torchft.formats.hf_config import args_from_config, text_config
 from torchft.formats.hub import Location, locate, read_json
 from torchft.formats.meta import args_from_params
 from torchft.model.args import ModelArgs

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchft.errors import UserError
-from torchft.formats.families import config_from_args, text_config
+from torchft.formats.hf_config import config_from_args, text_config
 from torchft.formats.hub import PROCESSOR_FILES, write_json
 from torchft.formats.ollama import modelfile, sample_prompt
 from torchft.formats.peft_weights import write_peft_adapter

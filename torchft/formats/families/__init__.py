@@ -1,0 +1,47 @@
+"""The table of the model families that torchft trains, by the `model_type` in their config.json.
+
+A family is one row here. The row names a class, in a file beside this one, that declares the keys of the
+family's config.json and turns them into the switches of `ModelArgs`.
+"""
+
+from torchft.formats.families.family import ExpertNames, Family, Gguf, Multimodal
+from torchft.formats.families.gemma import Gemma3Config
+from torchft.formats.families.llama import GraniteConfig, LlamaConfig, SmolLM3Config
+from torchft.formats.families.mistral import Ministral3Config, MistralConfig, MixtralConfig
+from torchft.formats.families.olmo import Olmo2Config, Olmo3Config
+from torchft.formats.families.phi import Phi3Config
+from torchft.formats.families.qwen import Qwen2Config, Qwen3Config, Qwen3MoeConfig
+
+_GGUF_LLAMA = Gguf("LLAMA", interleaved_rope=True, llama3_rope=True, biases=True)
+
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM", LlamaConfig, gguf=_GGUF_LLAMA),
+    "mistral": Family("MistralForCausalLM", MistralConfig, gguf=_GGUF_LLAMA),
+    "ministral3": Family("Ministral3ForCausalLM", Ministral3Config),
+    "qwen2": Family("Qwen2ForCausalLM", Qwen2Config, gguf=Gguf("QWEN2")),
+    "qwen3": Family("Qwen3ForCausalLM", Qwen3Config, gguf=Gguf("QWEN3")),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", Qwen3MoeConfig, gguf=Gguf("QWEN3MOE")),
+    "mixtral": Family(
+        "MixtralForCausalLM",
+        MixtralConfig,
+        gguf=_GGUF_LLAMA,
+        expert_names=ExpertNames(module="block_sparse_moe", gate="w1", up="w3", down="w2"),
+    ),
+    "gemma3_text": Family("Gemma3ForCausalLM", Gemma3Config),
+    "phi3": Family("Phi3ForCausalLM", Phi3Config),
+    "olmo2": Family("Olmo2ForCausalLM", Olmo2Config, gguf=Gguf("OLMO2")),
+    "olmo3": Family("Olmo3ForCausalLM", Olmo3Config),
+    "smollm3": Family(
+        "SmolLM3ForCausalLM", SmolLM3Config, gguf=Gguf("SMOLLM3", interleaved_rope=True, nope_interval=4)
+    ),
+    "granite": Family(
+        "GraniteForCausalLM",
+        GraniteConfig,
+        gguf=Gguf("GRANITE", interleaved_rope=True, llama3_rope=True, biases=True),
+    ),
+}
+
+MULTIMODAL = {
+    "gemma3": Multimodal("Gemma3ForConditionalGeneration", text_family="gemma3_text"),
+    "mistral3": Multimodal("Mistral3ForConditionalGeneration", text_family="mistral"),
+}
