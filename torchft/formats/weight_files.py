@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import huggingface_hub
 import torch
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
@@ -176,24 +177,16 @@ def _open_shards(place: Location) -> Weights:
 
 
 def write_hf_weights(folder: Path, weights: Weights, shard_bytes: int = _SHARD_BYTES) -> None:
+    """Write `weights` as model.safetensors, or as several files and their index if over `shard_bytes`."""
+    # The splitter needs only each tensor's size, so it is given the sizes in place of the tensors.
     sizes = {name: byte_size(weights, name) for name in weights.shapes}
-    shards: list[list[str]] = []
-    room = 0
-    for name, size in sizes.items():
-        if size > room:
-            shards.append([])
-            room = shard_bytes
-        shards[-1].append(name)
-        room -= size
-    if len(shards) == 1:
-        write_safetensors(folder / _SINGLE_FILE, weights, shards[0])
-        return
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+    split = huggingface_hub.split_state_dict_into_shards_factory(
+        sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=shard_bytes
+    )
+    for file, names in split.filename_to_tensors.items():
         write_safetensors(folder / file, weights, names)
-        weight_map |= dict.fromkeys(names, file)
-    write_json(folder / _INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
+    if split.is_sharded:
+        write_json(folder / _INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 
 
 class MetaWeights:
