@@ -15,7 +15,9 @@ import torch
 import torchft
 from benchmarks.speed import read_records, system_prompt
 from torchft.distributed.device import peak_memory
-from torchft.pretrained.replies import Generator, Options, read_prompts
+from torchft.generation.prompts import read_prompts
+from torchft.generation.sampling import Sampling
+from torchft.pretrained.generate import generator_for
 from torchft.pretrained.saved_model import open_saved
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,10 +25,10 @@ NEW_TOKENS = 96
 
 
 def ours(questions, system):
-    loaded = open_saved(MODEL).open()
-    generator, began = Generator(loaded), time.perf_counter()
-    prompts = [prompt.ids for prompt in read_prompts(loaded.spec, questions, system)]
-    replies = generator.replies(prompts, Options(NEW_TOKENS))
+    saved = open_saved(MODEL)
+    generator, began = generator_for(saved.open()), time.perf_counter()
+    prompts = [prompt.ids for prompt in read_prompts(saved.spec.text, questions, system)]
+    replies = generator.replies(prompts, Sampling(NEW_TOKENS))
     return replies, generator.tokens, time.perf_counter() - began
 
 

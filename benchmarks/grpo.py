@@ -20,9 +20,9 @@ from pathlib import Path
 from statistics import fmean
 
 from torchft import Config
+from torchft.generation.scorers import Rewards
 from torchft.launcher.process import reuse_host_memory
 from torchft.metrics.logger import read_json_lines
-from torchft.metrics.scorers import Rewards
 
 
 def with_torchft(config, args):
@@ -44,7 +44,7 @@ def with_trl(config, args):
     from peft import LoraConfig
     from transformers import AutoModelForCausalLM, TrainerCallback
 
-    grpo, rewards, moments = config.grpo, Rewards(config.grpo), []
+    grpo, rewards, moments = config.grpo, Rewards(config.needs.rewards), []
     replies = config.train.global_batch_size * grpo.generations
 
     def read(file):

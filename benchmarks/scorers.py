@@ -12,15 +12,15 @@ from pathlib import Path
 from torchft import Config
 from torchft.data.files import FileSource, numbered_rows
 from torchft.data.prompts import Prompt
-from torchft.metrics.scorers import Scorer
-from torchft.pretrained.replies import prompt_reader
+from torchft.generation.prompts import prompt_reader
+from torchft.generation.scorers import Scorer
 from torchft.pretrained.spec import open_spec
 
 
 def read(file: Path, prompt: str, completion: str) -> list[Prompt]:
     """The file's records, as a run reads them."""
     spec = open_spec(Config.from_toml("debug.toml", {"data.prompt": prompt, "data.completion": completion}))
-    reader = prompt_reader(spec)
+    reader = prompt_reader(spec.text)
     return [reader.read(*row) for row in numbered_rows([FileSource(file)])]
 
 

@@ -8,9 +8,9 @@ from functools import wraps
 from typing import Any
 
 
-def generate_alone(replies: Any) -> None:
-    """`replies` is the module that defines torchft's Generator."""
-    replies.Generator.__init__ = _alone(replies.Generator.__init__, replies.Ranks)
+def generate_alone(generator: Any) -> None:
+    """`generator` is the module that defines torchft's Generator."""
+    generator.Generator.__init__ = _alone(generator.Generator.__init__, generator.Ranks)
 
 
 def score_alone(scoring: Any) -> None:

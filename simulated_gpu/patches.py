@@ -29,8 +29,8 @@ def apply_on_import() -> None:
     if _RANKS > 1:
         patches["torch.distributed.checkpoint"] = other_shards.save_alone
         patches["torchft.checkpoint.writer"] = other_shards.repeat_in_index
-        patches["torchft.pretrained.replies"] = other_replies.generate_alone
-        patches["torchft.train.scoring"] = other_replies.score_alone
+        patches["torchft.generation.generator"] = other_replies.generate_alone
+        patches["torchft.generation.scoring"] = other_replies.score_alone
     sys.meta_path.insert(0, _AfterImport(patches))
 
 

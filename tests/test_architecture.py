@@ -21,7 +21,7 @@ LAYERS = [
     {"kernels", "data", "formats", "distributed", "objectives"},
     {"optim"},
     {"checkpoint"},
-    {"run_metadata"},
+    {"run_metadata", "generation"},
     {"memory", "pretrained"},
     {"train"},
     {"launcher"},

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from torchft.objectives.objective import Objective
     from torchft.precision import DtypePolicy
     from torchft.pretrained.export import export
-    from torchft.pretrained.replies import generate
+    from torchft.pretrained.generate import generate
     from torchft.pretrained.saved_model import load_model
     from torchft.train.callbacks import Callback, EarlyStopping
     from torchft.train.trainer import Trainer
@@ -80,7 +80,7 @@ _HOMES = {
     "StepMetrics": "metrics.logger",
     "Trainer": "train.trainer",
     "export": "pretrained.export",
-    "generate": "pretrained.replies",
+    "generate": "pretrained.generate",
     "load_model": "pretrained.saved_model",
 }
 

@@ -19,7 +19,7 @@ def unequal_prompts(count, mean_length):
 
 def generate(job):
     from torchft import Trainer
-    from torchft.pretrained.replies import Options
+    from torchft.generation.sampling import Sampling
     from torchft.train.evaluation import generating
 
     sequences, length, new = (4, 8, 4) if job.tiny else (256, 64, 256)
@@ -33,9 +33,9 @@ def generate(job):
     prompts = unequal_prompts(sequences, length)
     with suppress(Measured), Trainer(Config.from_dict(sections)) as trainer:
         with generating(trainer._run) as generator:
-            generator.replies(prompts[:2], Options(4))  # warms up
+            generator.replies(prompts[:2], Sampling(4))  # warms up
             before, began = generator.tokens, time.perf_counter()
-            generator.replies(prompts, Options(new))
+            generator.replies(prompts, Sampling(new))
             rate = (generator.tokens - before) / (time.perf_counter() - began)
         peak = peak_memory(inputs.DEVICE)
         job.report(

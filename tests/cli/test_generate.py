@@ -14,7 +14,10 @@ from torchft.config import DataConfig
 from torchft.data.replies_file import RepliesFile
 from torchft.data.reply_journal import ReplyJournal
 from torchft.errors import printable
-from torchft.pretrained import replies
+from torchft.generation.generator import Generator
+from torchft.generation.prompts import prepare_prompts, system_turns
+from torchft.generation.sampling import Sampling
+from torchft.pretrained.generate import generator_for
 from torchft.pretrained.saved_model import open_saved
 
 
@@ -91,18 +94,17 @@ def test_mistakes_are_explained(generate, words, message):
     [([], ["a", "é", "🙂", "b", "c"]), (["🙂x", "bc"], ["a", "é", "🙂"]), (["🙂x"], ["a", "é", "🙂b", "c"])],
 )
 def test_text_streams_in_whole_characters_and_never_shows_a_stop_string(tiny_model, stop, pieces):
-    opened = open_saved(tiny_model).open()
-    tokens = iter([*opened.spec.tokenizer.encode("aé🙂bc"), opened.spec.stop_ids[0]])  # a token a byte
-    opened.model.lm_head.register_forward_hook(
-        lambda _, __, y: y.index_fill(1, torch.tensor(next(tokens)), 1e9)
-    )
-    stream = replies.Generator(opened).stream([1, 2], replies.Options(stop=stop), 0)
+    saved = open_saved(tiny_model)
+    model = saved.open()
+    tokens = iter([*saved.spec.tokenizer.encode("aé🙂bc"), saved.spec.stop_ids[0]])  # a token a byte
+    model.lm_head.register_forward_hook(lambda _, __, y: y.index_fill(1, torch.tensor(next(tokens)), 1e9))
+    stream = generator_for(model).stream([1, 2], Sampling(stop=stop), 0)
     assert list(filter(None, stream)) == pieces
 
 
 def test_the_system_turn_of_training_is_the_default():
     def system(trained, given=None):
-        return [turn["content"] for turn in replies.system_turns(DataConfig(system=trained), given)]
+        return [turn["content"] for turn in system_turns(DataConfig(system=trained), given)]
 
     assert system("Answer in {{JSON}}.") == ["Answer in {JSON}."]
     assert system("You are {persona}.") == system(None) == system("Be brief.", "") == []
@@ -111,10 +113,10 @@ def test_the_system_turn_of_training_is_the_default():
 
 def test_ctrl_c_ends_a_reply_and_not_the_chat(generate, monkeypatch):
     def interrupted(generator, prompt, *_):
-        yield f"{generator._spec.tokenizer.decode(prompt).count('?')} questions"
+        yield f"{generator._tokenizer.decode(prompt).count('?')} questions"
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(replies.Generator, "stream", interrupted)
+    monkeypatch.setattr(Generator, "stream", interrupted)
     monkeypatch.setattr("sys.stdin", io.StringIO("One?\nTwo?\n"))
     assert generate("--chat") == "1 questions\n2 questions\n"
     generate("--prompt", "One?", code=130)  # or a part of a reply would pass for the whole
@@ -200,7 +202,7 @@ def test_a_reply_says_why_it_ended(tiny_model, capsys):
 def test_the_default_limit_follows_the_records_and_the_template(tiny_model, tmp_path):
     def limit(record, overrides=None):
         spec = open_saved(tiny_model, overrides=overrides).spec
-        return replies.prepare_prompts(spec, [record], None, replies.Options())[1].max_tokens
+        return prepare_prompts(spec.text, [record], None, Sampling())[1].max_tokens
 
     (template := tmp_path / "template.jinja").write_text("{{ messages[-1].content }}<think>")
     assert limit("Hi") == 256
@@ -326,7 +328,7 @@ def test_only_torchfts_own_unchanged_file_is_replaced(tiny_model, tmp_path, monk
     first = old.read_text()
     (tmp_path / "data.jsonl").write_text(record * 2)
     with monkeypatch.context() as patch:
-        patch.setattr(replies.Generator, "_in_step", interrupt)
+        patch.setattr(Generator, "_in_step", interrupt)
         assert (run("link"), old.read_text()) == (130, first)
     assert (run("link"), old.read_text()) == (0, first * 2)
     old.write_text(edited := first.replace('"b"', '"c"') + first)

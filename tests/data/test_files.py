@@ -21,7 +21,7 @@ from torchft.config import Config, DataConfig
 from torchft.data import file_formats
 from torchft.data.dataset import open_datasets
 from torchft.errors import DataError
-from torchft.pretrained.replies import read_prompts
+from torchft.generation.prompts import read_prompts
 from torchft.pretrained.spec import open_spec
 
 RECORDS = [
@@ -379,8 +379,10 @@ def test_a_data_frame_of_prompts_is_its_rows():
     import pandas
 
     spec = open_spec(Config.from_toml("debug.toml"))
-    found = read_prompts(spec, pandas.DataFrame({"prompt": ["Q", "R", "S"], "id": [1, 2, 3]}))
-    assert [prompt.ids for prompt in found] == [prompt.ids for prompt in read_prompts(spec, ["Q", "R", "S"])]
+    found = read_prompts(spec.text, pandas.DataFrame({"prompt": ["Q", "R", "S"], "id": [1, 2, 3]}))
+    assert [prompt.ids for prompt in found] == [
+        prompt.ids for prompt in read_prompts(spec.text, ["Q", "R", "S"])
+    ]
 
 
 def test_a_percentage_is_read_as_it_is_shown(tmp_path):

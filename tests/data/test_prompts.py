@@ -6,7 +6,7 @@ import pytest
 
 from torchft import Config, DataError
 from torchft.data.dataset import open_datasets
-from torchft.pretrained.replies import read_prompts
+from torchft.generation.prompts import read_prompts
 from torchft.pretrained.spec import open_spec
 
 TEMPLATE = (
@@ -39,11 +39,11 @@ def spec(tmp_path):
 )
 def test_the_prompt_is_what_training_puts_before_the_reply(spec, record, reference):
     trained = open_datasets(spec.config.data, spec.tokenizer, seed=0, train_records=[record]).train
-    (sequence,), (prompt,) = trained.example(0).sequences, read_prompts(spec, [record])
+    (sequence,), (prompt,) = trained.example(0).sequences, read_prompts(spec.text, [record])
     assert prompt.ids == sequence.tokens[: sequence.supervised.argmax()].tolist()
     assert prompt.reference == reference
     tokenized = {"input_ids": sequence.tokens, "completion_mask": sequence.supervised}
-    assert read_prompts(spec, [tokenized])[0][2:] == prompt[2:]
+    assert read_prompts(spec.text, [tokenized])[0][2:] == prompt[2:]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_the_prompt_is_what_training_puts_before_the_reply(spec, record, referen
     ],
 )
 def test_a_list_of_answers_is_read_from_the_replys_own_column(spec, record, accepted):
-    assert read_prompts(spec, [record])[0].accepted == accepted
+    assert read_prompts(spec.text, [record])[0].accepted == accepted
 
 
 @pytest.mark.parametrize("column", ["problem", "question", "query"])
@@ -68,18 +68,18 @@ def test_under_grpo_a_text_does_not_take_the_place_of_the_problem(spec, column):
 
 
 def test_a_document_is_continued(spec):
-    (prompt,) = read_prompts(spec, [{"text": "Once"}])
+    (prompt,) = read_prompts(spec.text, [{"text": "Once"}])
     assert (spec.tokenizer.decode(prompt.ids[-4:]), prompt.reference) == ("Once", None)
 
 
 def test_tools_that_the_template_drops_are_refused(spec):
     records = [{"messages": [ASK], "tools": [{"type": "function", "function": {"name": "look_up"}}]}]
-    assert "look_up" in spec.tokenizer.decode(read_prompts(spec, records)[0].ids)
+    assert "look_up" in spec.tokenizer.decode(read_prompts(spec.text, records)[0].ids)
     with pytest.raises(DataError, match="would drop its tools"):
-        read_prompts(open_spec(Config.from_toml("debug.toml")), records)
+        read_prompts(open_spec(Config.from_toml("debug.toml")).text, records)
 
 
 def test_a_prompt_is_not_answered_without_its_context(spec):
     with pytest.raises(DataError, match="prompts, index 1: its column context may be part of the task"):
-        read_prompts(spec, ["Q", {"prompt": "Who?", "context": "Ada signed."}])
-    assert read_prompts(spec, [{"prompt": "Ada signed. Who?", "context": "Ada signed.", "topic": "law"}])
+        read_prompts(spec.text, ["Q", {"prompt": "Who?", "context": "Ada signed."}])
+    assert read_prompts(spec.text, [{"prompt": "Ada signed. Who?", "context": "Ada signed.", "topic": "law"}])

@@ -169,7 +169,7 @@ def test_a_new_adapter_is_exported_for_peft(family, tmp_path, name, options):
     ours, folder = load_model(tmp_path / "run"), export(tmp_path / "run", tmp_path / "adapter")
     assert difference(ours, reference_model(export(tmp_path / "run", tmp_path / "merged", merge=True))) < 1e-5
     theirs = with_adapter(reference_model(family(name)), folder)
-    unquantized = open_saved(folder, overrides={"model.quantize": None}).open().model  # as PEFT has the base
+    unquantized = open_saved(folder, overrides={"model.quantize": None}).open()  # as PEFT has the base
     assert difference(unquantized, theirs) < 1e-5 < 0.01 < difference(theirs, reference_model(family(name)))
 
 
@@ -272,10 +272,7 @@ def test_the_base_can_be_given_and_must_fit(adapter, tiny_model, tmp_path):
     with pytest.raises(ModelError, match=r"--model\.source"):
         load_model(orphan)
     overrides = {"model.source": str(tiny_model), "precision.policy": "fp32"}
-    assert (
-        difference(open_saved(orphan, overrides=overrides).open().model, load_model(adapter, policy="fp32"))
-        == 0
-    )
+    assert difference(open_saved(orphan, overrides=overrides).open(), load_model(adapter, policy="fp32")) == 0
     deeper = write_tiny_model(tmp_path / "deeper", num_hidden_layers=3)
     with pytest.raises(ModelError, match=r"does not fit.*6 missing \(model.layers.2"):
         open_saved(orphan, overrides={"model.source": str(deeper)}).open()

@@ -12,12 +12,12 @@ from tests.support.graphs import counting
 from tests.support.llamas import GEMMA, checks_for, random_llama, replies, some_prompts
 from tests.support.runs import tiny_config
 from torchft import Trainer
+from torchft.generation.sampling import Sampling, draw_with_keys, sample
 from torchft.kernels import selection
 from torchft.kernels.cuda_graph import CudaGraphs
 from torchft.kernels.flash_cache import FlashCache
 from torchft.kernels.selection import select_kernels
 from torchft.model import kv_cache
-from torchft.model.sampling import Sampling, draw_with_keys, sample
 
 pytestmark = pytest.mark.gpu
 FAMILIES = {"llama": {"adapter": {}}, "ungrouped": {"n_kv_heads": 4}, "gemma": GEMMA}
@@ -86,7 +86,11 @@ def test_a_cache_that_grows_needs_no_new_graph(monkeypatch):
 def test_the_gpu_draws_the_tokens_that_the_same_keys_draw_on_a_cpu():
     logits = torch.randn(64, 1000, generator=torch.Generator().manual_seed(0))
     draw = partial(draw_with_keys, [2**63 - 1 - 7919**4 * row for row in range(64)])
-    assert sample(logits.cuda(), Sampling(0.8), draw).cpu().equal(sample(logits, Sampling(0.8), draw))
+    assert (
+        sample(logits.cuda(), Sampling(temperature=0.8), draw)
+        .cpu()
+        .equal(sample(logits, Sampling(temperature=0.8), draw))
+    )
 
 
 def test_the_host_waits_once_for_each_token():

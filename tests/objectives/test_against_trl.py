@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support import post_training as data
 from tests.support.models import write_tiny_model
 from torchft import Head, Trainer
-from torchft.pretrained.replies import Generator
+from torchft.generation.generator import Generator
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 

@@ -48,8 +48,8 @@ def test_gemma_without_bf16_trains_as_in_fp32_on_a_narrow_base_and_resumes_anywh
 
 def test_auto_loads_gemma_in_fp32_and_a_llama_in_fp16(on, gemma, tiny_model):
     on(T4)
-    assert dtype_of(load_model(gemma)) == dtype_of(open_saved(gemma).open().model) == torch.float32
-    assert dtype_of(load_model(tiny_model)) == dtype_of(open_saved(tiny_model).open().model) == torch.float16
+    assert dtype_of(load_model(gemma)) == dtype_of(open_saved(gemma).open()) == torch.float32
+    assert dtype_of(load_model(tiny_model)) == dtype_of(open_saved(tiny_model).open()) == torch.float16
     on(A100)
     assert dtype_of(load_model(gemma)) == torch.bfloat16
 
@@ -89,7 +89,7 @@ def test_a_bf16_run_answers_on_a_gpu_without_bf16_but_does_not_resume_there(on, 
     on(T4)
     with pytest.raises(ConfigError, match=r"keeps its precision, .* Resume it on another GPU"):
         Trainer(config, train_data=RECORDS)
-    assert dtype_of(open_saved(tmp_path / "run").open().model) == torch.float32
+    assert dtype_of(open_saved(tmp_path / "run").open()) == torch.float32
     assert "so fp32 is used" in caplog.text
     with pytest.raises(ConfigError, match="does not have"):
         open_saved(tmp_path / "run", overrides={"precision.policy": "bf16-mixed"}).open()

@@ -10,15 +10,15 @@ import torch
 from torchft.config import AdapterConfig
 from torchft.data.examples import Example, TokenSequence
 from torchft.data.loader import build_micro_batch, padding_batch
+from torchft.generation.sampling import Sampling
+from torchft.generation.scheduler import Request, Scheduler
 from torchft.kernels.attention import cpu_attention
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_loss import FusedLoss
 from torchft.kernels.startup_check import Checks
 from torchft.model import nf4
 from torchft.model.args import ModelArgs
-from torchft.model.generation import Budget, Request, run_requests
 from torchft.model.lora import add_adapter, use_float8, use_nf4
-from torchft.model.sampling import Sampling
 from torchft.model.transformer import Kernels, Llama
 
 ARGS = ModelArgs(vocab_size=97, dim=64, ffn_dim=128, n_layers=2, n_heads=4, n_kv_heads=2, head_dim=16)
@@ -137,6 +137,6 @@ def replies(llama, prompts, max_tokens=30, *, stop_ids=(), budget=(10**6, 2048),
         for prompt, seed in zip(prompts, seeds or count(), strict=False)
     ]
     device, stops = next(llama.parameters()).device, lambda reply: reply[-1] in stop_ids
-    passes = run_requests(llama, requests, Sampling(**sampling), stops, Budget(*budget), device)
+    passes = Scheduler(llama, device, *budget).run(requests, Sampling(**sampling), stops)
     assert sum(map(len, passes)) == len(prompts)
     return [request.reply for request in requests]

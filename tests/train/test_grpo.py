@@ -20,11 +20,11 @@ from torchft.cli.main import main
 from torchft.config import ParallelConfig
 from torchft.data.prompts import Prompt
 from torchft.distributed.process_groups import World
+from torchft.generation.scorers import Scorer
+from torchft.generation.scoring import score_replies
 from torchft.metrics.logger import read_json_lines
-from torchft.metrics.scorers import Scorer
 from torchft.objectives.grpo import GRPOObjective
 from torchft.objectives.sft import SupervisedObjective
-from torchft.train.scoring import score_replies
 
 
 @pytest.fixture(scope="module")

@@ -13,9 +13,9 @@ from tests.support.runs import assert_same_run, logged, status, tiny_config, tra
 from torchft import ConfigError, DataError, EarlyStopping, Trainer, UserError
 from torchft.checkpoint.store import find_checkpoint
 from torchft.cli.main import main
+from torchft.generation.generator import Generator
 from torchft.memory.planner import Plan
 from torchft.metrics.replies import Reply
-from torchft.pretrained.replies import Generator
 
 RECORDS = [{"prompt": "ab"[n % 2] * (1 + n // 2), "completion": "xy"[n % 2], "id": n} for n in range(5)]
 

@@ -12,7 +12,7 @@ from tests.support.models import write_tiny_model
 from tests.support.reference import logits, reference_model, tensors_in
 from tests.support.runs import train
 from torchft import ModelError
-from torchft.model.sampling import Sampling, sample
+from torchft.generation.sampling import Sampling, sample
 
 IDS = [5, 6, 7, 8]
 
@@ -25,9 +25,9 @@ def rename_token(folder, old, new):
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_padding_rows_are_never_drawn(temperature):
     scores = torch.tensor([[0.0, 1.0, 500.0, 2.0]])
-    assert sample(scores, Sampling(temperature, top_k=1, vocab_size=2), lambda x: x.argmax(-1)).tolist() == [
-        1
-    ]
+    assert sample(
+        scores, Sampling(temperature=temperature, top_k=1), lambda x: x.argmax(-1), vocab_size=2
+    ).tolist() == [1]
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from torchft.launcher import exit_codes
 from torchft.launcher.process import reuse_host_memory
 
 if TYPE_CHECKING:
-    from torchft.pretrained.replies import Options
+    from torchft.generation.sampling import Sampling
     from torchft.pretrained.saved_model import SavedModel
 
 logger = logging.getLogger(__name__)
@@ -67,42 +67,45 @@ def run(args: argparse.Namespace) -> int:
         if key in args.overrides:
             raise UserError(f"--{key} is for evaluations. Write {flag}")
     reuse_host_memory()
+    from torchft.generation.sampling import Sampling
     from torchft.pretrained.answering import answer_files
-    from torchft.pretrained.replies import Options
     from torchft.pretrained.saved_model import open_saved
 
     try:
-        options = Options(args.max_tokens, args.temperature, args.top_p, args.top_k, args.stop)
+        sampling = Sampling(args.max_tokens, args.temperature, args.top_p, args.top_k, args.stop)
     except UserError as error:
         raise UserError(f"--{str(error).replace('_', '-')}") from None
-    if not options.temperature and (options.top_k or options.top_p < 1):
+    if not sampling.temperature and (sampling.top_k or sampling.top_p < 1):
         logger.warning("--top-p and --top-k do nothing without a --temperature above 0")
     # Records that are only to be answered need no reply.
     no_reply = {"data.completion": " "} if args.overrides.get("data.prompt") else {}
     saved = open_saved(args.path, overrides=no_reply | args.overrides, best=args.best)
     if args.data:
-        answer_files(saved, args.data, args.to, options, args.seed, args.system)
+        answer_files(saved, args.data, args.to, sampling, args.seed, args.system)
     else:
-        _answer_lines(saved, options, args)
+        _answer_lines(saved, sampling, args)
     return exit_codes.FINISHED
 
 
-def _answer_lines(saved: "SavedModel", options: "Options", args: argparse.Namespace) -> None:
+def _answer_lines(saved: "SavedModel", sampling: "Sampling", args: argparse.Namespace) -> None:
     """Stream a reply to --prompt, or to each line of input. Only in a chat does a line see those before."""
-    from torchft.pretrained.replies import Generator, ReplySeeds, read_prompts, with_limit
+    from torchft.generation.generator import ReplySeeds
+    from torchft.generation.limits import with_limit
+    from torchft.generation.prompts import read_prompts
+    from torchft.pretrained.generate import generator_for
 
     is_chat = args.prompt is None and (args.chat or sys.stdin.isatty())
-    generator, seeds = Generator(saved.open()), ReplySeeds(args.seed)
-    options, history = with_limit(options, saved.spec), list[dict[str, str]]()
+    generator, seeds = generator_for(saved.open()), ReplySeeds(args.seed)
+    sampling, history = with_limit(sampling, saved.spec.text), list[dict[str, str]]()
     for text in _typed_lines() if args.prompt is None else [args.prompt]:
         messages = [*history, {"role": "user", "content": text}]
         try:
-            (prompt,) = read_prompts(saved.spec, [messages], args.system)
+            (prompt,) = read_prompts(saved.spec.text, [messages], args.system)
         except DataError as error:
             raise DataError(f"the prompt cannot be used: {str(error).partition(': ')[2]}") from None
         reply, cut_before = "", generator.cut
         try:
-            for piece in generator.stream(prompt.ids, options, seeds.next_for(prompt.ids)):
+            for piece in generator.stream(prompt.ids, sampling, seeds.next_for(prompt.ids)):
                 # A pipe gets the text as it is, but for what could command a terminal at its end.
                 print(printable(piece, escapes_only=not sys.stdout.isatty()), end="", flush=True)
                 reply += piece
@@ -113,7 +116,7 @@ def _answer_lines(saved: "SavedModel", options: "Options", args: argparse.Namesp
             print(flush=True)
         if generator.cut > cut_before:
             logger.warning(
-                f"this reply was cut at --max-tokens {options.max_tokens}, or where the model's context ends"
+                f"this reply was cut at --max-tokens {sampling.max_tokens}, or where the model's context ends"
             )
         if is_chat:
             history = [*messages, {"role": "assistant", "content": reply}]

@@ -13,11 +13,11 @@ from torchft.config import Config
 from torchft.data.step_plan import UNSHARED_BUDGETS
 from torchft.distributed.fsdp import keeps_base_whole
 from torchft.distributed.mesh import Mesh
+from torchft.generation.scheduler import MOST_ROWS
 from torchft.kernels.fused_block import layers_by_input
 from torchft.kernels.joined_linear import added_bytes, can_join
 from torchft.model.args import EMBEDDING, ModelArgs
 from torchft.model.build import FrozenModel, build_model
-from torchft.model.generation import MOST_ROWS
 from torchft.model.recompute import Recompute
 from torchft.model.transformer import Llama
 from torchft.optim.registry import state_tensors

@@ -12,11 +12,10 @@ import torch
 
 from torchft.distributed.mesh import divisors
 from torchft.errors import ConfigError, TrainingError
+from torchft.generation.limits import default_max_tokens
 from torchft.memory.activations import Activations
 from torchft.memory.estimate import Usage, generation_usage, peak_candidates, peak_usage
 from torchft.memory.job import Job, Layout
-from torchft.metrics.replies import default_max_tokens
-from torchft.model.generation import Budget
 from torchft.model.kv_cache import bytes_per_token
 from torchft.model.recompute import Recompute
 from torchft.precision import resolve_policy
@@ -66,11 +65,12 @@ class Plan(Layout):
         return fits or not self.reshard_after_forward
 
     @cached_property
-    def generation_budget(self) -> Budget:
+    def cache_tokens(self) -> int:
+        """The most tokens that generation's cache may hold."""
         job = self.job
         spare = ROOMY * job.device_bytes - generation_usage(job, self, self.gathers_to_generate, 0).total
         tokens = int(min(spare, job.device_bytes / 2) / bytes_per_token(job.args, job.policy.compute))
-        return Budget(job.config.eval.cache_tokens or max(tokens, 0), job.prefill_tokens(self))
+        return job.config.eval.cache_tokens or max(tokens, 0)
 
     @property
     def _row_tokens(self) -> int:
@@ -89,9 +89,7 @@ class Plan(Layout):
         job, candidates = self.job, peak_candidates(self.job, self)
         if job.config.generates:
             # The cache has a row for prompts, beside one for each sequence.
-            rows = min(
-                max(self.generation_budget.cache_tokens // self._row_tokens, 2), job.generated_rows + 1
-            )
+            rows = min(max(self.cache_tokens // self._row_tokens, 2), job.generated_rows + 1)
             candidates.append(generation_usage(job, self, self.gathers_to_generate, rows * self._row_tokens))
         return candidates
 

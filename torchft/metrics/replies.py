@@ -1,4 +1,4 @@
-"""Replies, how long they may be by default, and records with their replies as lines of JSON."""
+"""Replies, and records with their replies as lines of JSON."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -8,11 +8,6 @@ from typing import Any, Literal, Self
 from torchft.errors import StorageError
 
 FinishReason = Literal["stop", "length"]  # as in OpenAI's API
-
-# The least limits on a reply's tokens, where none is set.
-USUAL_TOKENS = 256
-WORKING_TOKENS = 1024  # where the steps of a solution come before the answer
-REASONING_TOKENS = 4096  # where the model reasons first
 
 # JSON leaves these as they are, but a terminal obeys them, or a reader ends the line there.
 _ESCAPES = {code: f"\\u{code:04x}" for code in [*range(0x7F, 0xA0), 0x2028, 0x2029, *range(0xD800, 0xE000)]}
@@ -31,11 +26,6 @@ class Reply(str):
     @property
     def is_cut(self) -> bool:
         return self.finish_reason == "length"
-
-
-def default_max_tokens(longest_reference: int, least: int = USUAL_TOKENS) -> int:
-    """A limit on replies that leaves room for twice the tokens of the records' own longest."""
-    return max(least, 2 * longest_reference)
 
 
 def with_reply(record: Mapping[str, Any], reply: Reply | None, **others: Any) -> dict[str, Any]:

@@ -21,17 +21,14 @@ from torchft.distributed.process_groups import launched_ranks
 from torchft.distributed.ranks import Ranks
 from torchft.errors import BadRecordError, DataError
 from torchft.formats.weights import fingerprint
+from torchft.generation.generator import ReplySeeds
+from torchft.generation.limits import longest_reply, with_limit
+from torchft.generation.prompts import prompt_reader
+from torchft.generation.sampling import Sampling
+from torchft.generation.scheduler import MOST_ROWS
 from torchft.metrics.progress_bar import show_progress
 from torchft.metrics.replies import Reply, as_json_line, with_reply
-from torchft.model.generation import MOST_ROWS
-from torchft.pretrained.replies import (
-    Generator,
-    Options,
-    ReplySeeds,
-    longest_reply,
-    prompt_reader,
-    with_limit,
-)
+from torchft.pretrained.generate import generator_for
 from torchft.pretrained.saved_model import SavedModel
 from torchft.seeds import derive_seed
 
@@ -52,14 +49,14 @@ class _Question(NamedTuple):
 
 
 def answer_files(
-    saved: SavedModel, paths: list[str], to: Path | None, options: Options, seed: int, system: str | None
+    saved: SavedModel, paths: list[str], to: Path | None, sampling: Sampling, seed: int, system: str | None
 ) -> None:
     """Write each record with its reply to `to`, or print it. Under torchrun, the ranks share the work."""
     files = [file for path in paths for file in find_files(path)]
     with launched_ranks(saved.spec.config.parallel) as ranks:
         with ranks.slow_phase():
             output = RepliesFile(to, files) if to and ranks.rank == 0 else None
-            job = _Job(saved, files, options, seed, system)
+            job = _Job(saved, files, sampling, seed, system)
         if ranks.broadcast(output is None or output.is_stream):
             job.answer_to_stream(output, ranks)
         else:
@@ -74,12 +71,14 @@ class _Job:
     """
 
     def __init__(
-        self, saved: SavedModel, files: list[Path], options: Options, seed: int, system: str | None
+        self, saved: SavedModel, files: list[Path], sampling: Sampling, seed: int, system: str | None
     ) -> None:
         self._saved, self._files, self._seed = saved, files, seed
-        self._reader, self._counts = prompt_reader(saved.spec, system), Counter[str]()
+        self._reader, self._counts = prompt_reader(saved.spec.text, system), Counter[str]()
         self._tokens_per_second = 0.0
-        self._options = with_limit(options, saved.spec, longest_reply(saved.spec, self._check_records()))
+        self._sampling = with_limit(
+            sampling, saved.spec.text, longest_reply(saved.spec.text, self._check_records())
+        )
         if not self._counts["records"]:
             raise DataError(f"{files[0]} is empty: it has no records")
         if self._counts["records"] == self._counts["skipped"]:
@@ -141,7 +140,7 @@ class _Job:
             logger.info(f"{counts['known']:,} of the replies were kept from an earlier start")
         if counts["cut"]:
             logger.warning(
-                f"{counts['cut']:,} were cut at --max-tokens {self._options.max_tokens}, or where the "
+                f"{counts['cut']:,} were cut at --max-tokens {self._sampling.max_tokens}, or where the "
                 'model\'s context ends. Their finish_reason is "length"'
             )
 
@@ -153,7 +152,7 @@ class _Job:
         is_known: Callable[[_Question], bool] = lambda _: False,
     ) -> Iterator[list[_Question]]:
         """Yield the questions, `size` for each rank at a time, once `keep` has had their new replies."""
-        generator, questions = Generator(self._saved.open(), ranks=ranks), self._questions()
+        generator, questions = generator_for(self._saved.open(), ranks), self._questions()
         done, began = 0, time.perf_counter()
         with show_progress("generating", self._counts["records"]) as report:
 
@@ -167,10 +166,10 @@ class _Job:
                 done += len(part)
                 ids, seeds = [each.prompt.ids for each in asked], [each.seed for each in asked]
                 on_progress = partial(report_from, done - len(asked))
-                for ended in generator.as_finished(ids, self._options, seeds, on_progress):
+                for ended in generator.as_finished(ids, self._sampling, seeds, on_progress):
                     with ranks.sync_errors():
                         for index, request in ended.items():
-                            keep(asked[index], generator.text(request, self._options))
+                            keep(asked[index], generator.text(request, self._sampling))
                 yield part
         self._counts["tokens"] = generator.tokens
         self._tokens_per_second = generator.tokens / (time.perf_counter() - began)
@@ -189,7 +188,7 @@ class _Job:
             spec.config.model.quantize,
             spec.stop_ids,
             policy,
-            self._options,
+            self._sampling,
         )
         return derive_seed(fingerprint(self._saved.weights), repr(facts))
 

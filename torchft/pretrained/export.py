@@ -16,6 +16,7 @@ from torchft.formats.ollama import modelfile, sample_prompt
 from torchft.formats.peft_weights import write_peft_adapter
 from torchft.formats.weight_files import with_expert_layout, with_vision, write_hf_weights
 from torchft.formats.weights import Weights, rename
+from torchft.generation.prompts import system_turns
 from torchft.model.args import EMBEDDING, HEAD, TOKEN_ROWS
 from torchft.model.targets import adapted_layers
 from torchft.precision import DTYPES
@@ -28,7 +29,6 @@ from torchft.pretrained.destination import (
 )
 from torchft.pretrained.loading import log_narrowing, main_dtype
 from torchft.pretrained.model_card import merge_advice, model_card
-from torchft.pretrained.replies import system_turns
 from torchft.pretrained.rounding import needs_fp32
 from torchft.pretrained.saved_model import Overrides, SavedModel, open_saved
 from torchft.pretrained.spec import ModelSpec

@@ -45,7 +45,8 @@ logger = logging.getLogger(__name__)
 Overrides = Mapping[str, Any] | None
 
 _OVERRIDABLE = set(keys_with(overridable=True))
-_SPECS = WeakKeyDictionary[nn.Module, ModelSpec]()  # of the models that are loaded
+# Each loaded model's spec. It is not in the model, which could then be neither copied nor pickled.
+_SPECS = WeakKeyDictionary[nn.Module, ModelSpec]()
 
 
 @dataclass(frozen=True)
@@ -136,28 +137,22 @@ class SavedModel:
             weights = starting_weights(self.base, spec)
         return self.load(policy, device, weights)
 
-    def open(self) -> "LoadedModel":
-        """Like `load_model`, for the CLI: it includes the tokenizer and uses the run's own dtype policy."""
+    def open(self) -> Llama:
+        """Load the model on this rank's device. Unlike `load_model`, this keeps the run's dtype policy."""
         if self.checkpoint:
             logger.info(f"using {self.checkpoint.path}")
         device = claim_device()
-        return LoadedModel(self.load(self.policy(device), device), self.spec, device)
+        return self.load(self.policy(device), device)
 
 
-@dataclass(frozen=True)
-class LoadedModel:
-    model: Llama
-    spec: ModelSpec
-    device: torch.device
-
-
-def loaded_from(model: Llama) -> LoadedModel:
+def spec_of(model: Llama) -> ModelSpec:
+    """Return the description, with the tokenizer, of a model that was loaded from disk."""
     if model not in _SPECS:
         raise UserError(
             "this model does not come from load_model, so its tokenizer is unknown. For a Trainer's, "
             "use trainer.generate"
         )
-    return LoadedModel(model, _SPECS[model], next(model.parameters()).device)
+    return _SPECS[model]
 
 
 def load_model(

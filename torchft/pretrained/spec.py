@@ -11,6 +11,7 @@ from torchft.errors import ConfigError, ModelError
 from torchft.formats.hub import locate, read_json
 from torchft.formats.peft import ADAPTER_CONFIG, PeftAdapter, open_adapter, with_one_alpha
 from torchft.formats.source import ModelSource, open_source
+from torchft.generation.text_spec import TextSpec
 from torchft.model.args import ModelArgs
 from torchft.model.targets import adapted_layers
 from torchft.tokenizer.chat_masks import Chat
@@ -44,6 +45,21 @@ class ModelSpec:
                     self.source, args=self.args, config={}, generation=read_json(file)
                 ).stop_ids
         return list(dict.fromkeys([*self.chat.stop_ids, *inherited]))
+
+    @cached_property
+    def text(self) -> TextSpec:
+        """What generation needs to know of the model."""
+        config = self.config
+        return TextSpec(
+            self.tokenizer,
+            self.chat,
+            self.stop_ids,
+            self.args.max_positions,
+            config.data,
+            config.needs.form,
+            enable_thinking=bool(config.model.template_args.get("enable_thinking", True)),
+            trained_reply_tokens=config.needs.sampling.max_tokens if config.needs.sampling else 0,
+        )
 
     def check_tokenizer(self) -> None:
         """Refuse to read text for an adapter whose own tokens are unknown. Its weights alone can be used."""

@@ -25,6 +25,9 @@ from torchft.distributed.fsdp import Sharding, parallelize
 from torchft.distributed.process_groups import World
 from torchft.errors import ConfigError
 from torchft.formats.weights import combine_hashes, hash_shard, sample_hash
+from torchft.generation.prompts import read_prompts
+from torchft.generation.scorers import RewardFunctions
+from torchft.generation.scoring import Scoring
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.selection import Check, Selection, select_kernels
 from torchft.kernels.startup_check import FEW_TOKENS, Checks
@@ -32,7 +35,6 @@ from torchft.memory.job import SWITCHES, Job
 from torchft.memory.planner import Plan
 from torchft.memory.preflight import preflight
 from torchft.metrics.logger import check_dashboards
-from torchft.metrics.scorers import RewardFunctions
 from torchft.model.args import ModelArgs
 from torchft.model.build import build_model
 from torchft.model.custom import CustomModel
@@ -45,7 +47,6 @@ from torchft.optim.loss_scaling import LossScale
 from torchft.optim.registry import OptimizerFactory, make_optimizer
 from torchft.precision import DtypePolicy, DtypeSupport, dtype_name, resolve_policy
 from torchft.pretrained.loading import load_weights, main_dtype, open_base
-from torchft.pretrained.replies import read_prompts
 from torchft.pretrained.spec import ModelSpec, open_spec
 from torchft.pretrained.untrained_tokens import report_token_rows, trains_whole_embeddings, untrained_tokens
 from torchft.run_dir import RunDirectory
@@ -57,7 +58,7 @@ from torchft.train.engine import Engine
 from torchft.train.evaluation import prepare_pass
 from torchft.train.registry import make_method, with_objective_defaults
 from torchft.train.reporting import Reporter
-from torchft.train.scoring import Scoring, check_eval_settings
+from torchft.train.scoring import check_eval_settings
 from torchft.train.second_stage import check_same_model, with_first_stage
 
 logger = logging.getLogger(__name__)
@@ -129,8 +130,14 @@ class Run:
             check_eval_settings(self.config, self.datasets, method.figures)
             prepared, held_out = method.open_data(), self.datasets.eval_sets
             scores = held_out and (config.eval.metrics or method.rewards)
-            self.scoring = Scoring(self.spec, held_out, method.rewards, saved is not None) if scores else None
-            self.sample_prompts = read_prompts(self.spec, config.eval.prompts) if config.eval.prompts else []
+            self.scoring = (
+                Scoring(self.spec.text, self.spec.config.eval, held_out, method.rewards, saved is not None)
+                if scores
+                else None
+            )
+            self.sample_prompts = (
+                read_prompts(self.spec.text, config.eval.prompts) if config.eval.prompts else []
+            )
         layout = self._choose_layout()
         self.config = self.config.replace(layout.chosen)
         self.loader = make_loader(self.config, self.args, world)

@@ -17,17 +17,22 @@ from torchft.data.loader import Batch, Loader
 from torchft.distributed.device import claim_device
 from torchft.distributed.ranks import Ranks
 from torchft.errors import DataError, UserError
+from torchft.generation.generator import Generator
+from torchft.generation.limits import with_limit
+from torchft.generation.prompts import prompt_reader
+from torchft.generation.sampling import Sampling
+from torchft.generation.scorers import Rewards
+from torchft.generation.scoring import Scoring
 from torchft.metrics.logger import EvalMetrics
 from torchft.metrics.progress_bar import show_progress
-from torchft.metrics.scorers import Rewards
 from torchft.model.transformer import Llama
 from torchft.objectives.objective import Objective, has_prepare_pass, objective_sums
 from torchft.objectives.preference import PREFERENCE_LOSSES, PreferenceEvaluation
 from torchft.objectives.sft import SupervisedObjective
-from torchft.pretrained.replies import Generator, Options, prompt_reader, with_limit
-from torchft.pretrained.saved_model import LoadedModel, SavedModel
+from torchft.pretrained.generate import generator_for
+from torchft.pretrained.saved_model import SavedModel
 from torchft.train.engine import Sums
-from torchft.train.scoring import Scoring, check_best, refuse_shared_names
+from torchft.train.scoring import check_best, refuse_shared_names
 
 if TYPE_CHECKING:
     from torchft.train.build import Run
@@ -69,8 +74,8 @@ def evaluate(run: "Run", check_stop: CheckStop) -> EvalMetrics:
     results = run.method.evaluate(check_stop) if run.datasets.eval else {}
     if run.config.generates:
         with generating(run, check_stop) as generator:
-            options = with_limit(Options(config.max_tokens, stop=config.stop), run.spec)
-            samples = generator.replies([prompt.ids for prompt in run.sample_prompts], options)
+            sampling = with_limit(Sampling(config.max_tokens, stop=config.stop), run.spec.text)
+            samples = generator.replies([prompt.ids for prompt in run.sample_prompts], sampling)
             replies = run.scoring.answer(generator) if run.scoring else []
         if run.scoring:
             means, lines = run.scoring.score(replies, ranks, check_stop)
@@ -80,7 +85,7 @@ def evaluate(run: "Run", check_stop: CheckStop) -> EvalMetrics:
     if results:  # only now are the figures of a program's own objective known
         check_best(config.best, list(results))
     if cut := sum(reply.is_cut for reply in samples):
-        logger.info(f"{cut} of the replies to eval.prompts were cut at {options.max_tokens:,} tokens")
+        logger.info(f"{cut} of the replies to eval.prompts were cut at {sampling.max_tokens:,} tokens")
     loss = results.pop("loss", None)
     texts = dict(zip(config.prompts, map(str, samples), strict=True))
     return EvalMetrics(run.progress.step, loss, results, texts)
@@ -89,12 +94,19 @@ def evaluate(run: "Run", check_stop: CheckStop) -> EvalMetrics:
 @contextmanager
 def generating(run: "Run", check_stop: CheckStop = lambda: None) -> Iterator[Generator]:
     """A generator on the model that is being trained."""
-    loaded = LoadedModel(cast(Llama, run.engine.model), run.spec, run.world.device)
     # The plan gives the KV cache and a step's activations the same memory. A GPU's allocator would keep
     # both, since their blocks differ in size, until it ran out.
     torch.cuda.empty_cache()
     with run.engine.inference(gathered=run.plan.gathers_to_generate):
-        yield Generator(loaded, run.plan.generation_budget, run.world.ranks, check_stop)
+        yield Generator(
+            cast(Llama, run.engine.model),
+            run.spec.text,
+            run.world.device,
+            run.world.ranks,
+            check_stop,
+            cache_tokens=run.plan.cache_tokens,
+            prefill_tokens=run.plan.job.prefill_tokens(run.plan),
+        )
     torch.cuda.empty_cache()
 
 
@@ -157,24 +169,26 @@ def evaluate_model(
     budget = config.train.micro_batch_tokens or config.data.assumed_seq_len
     share, long_after = config.train.share_prefixes, saved.spec.args.long_rope_after
     loader = Loader(ranks.rank, ranks.size, budget, share, config.run.seed, claim_device(), long_after)
-    rewards = Rewards(config.grpo) if config.grpo.rewards else None
-    scoring = Scoring(saved.spec, {"": dataset}, rewards) if config.eval.metrics or rewards else None
+    rewards = Rewards(config.needs.rewards) if config.needs.rewards and config.needs.rewards.scorers else None
+    scoring = None
+    if config.eval.metrics or rewards:
+        scoring = Scoring(saved.spec.text, config.eval, {"": dataset}, rewards)
     answered = _with_replies(saved, dataset, read) if config.needs.sampling else dataset
     if scoring is None and answered is None:
         raise UserError("prompts alone have no loss: name a scorer, as in --eval.metrics FILE.py:FUNCTION")
     sets = {"": loader.one_pass(answered)} if answered else {}
     with torch.no_grad():
         objective = _saved_objective(saved, dataset, loader, ranks)
-        loaded = saved.open()
-        loaded.model.set_recompute("full")  # without a backward, this only takes long sequences in tiles
-        results = mean_results(loaded.model, objective, sets, loader, ranks) if sets else {}
+        model = saved.open()
+        model.set_recompute("full")  # without a backward, this only takes long sequences in tiles
+        results = mean_results(model, objective, sets, loader, ranks) if sets else {}
     loss, tokens = results.pop("loss", None), results.pop("chosen_tokens", 1)
     if loss is not None and tokens:  # labelled replies may all be bad
         results["loss"] = loss / tokens
     if scoring is None:
         return results, len(dataset.ids), []
     with show_progress("generating", len(scoring)) as report:
-        replies = scoring.answer(Generator(loaded, ranks=ranks), report)
+        replies = scoring.answer(generator_for(model, ranks), report)
     means, lines = scoring.score(replies, ranks)
     refuse_shared_names(results, means)
     return results | means, len(dataset.ids), lines
@@ -182,7 +196,7 @@ def evaluate_model(
 
 def _with_replies(saved: SavedModel, prompts: Dataset, read: Callable[[], Dataset]) -> Dataset | None:
     """The same records as supervised training reads them, if each has one reply."""
-    data, reader = saved.spec.config.data, prompt_reader(saved.spec)
+    data, reader = saved.spec.config.data, prompt_reader(saved.spec.text)
     if (data.completion or not data.prompt) and all(reader.read(*row).reference for row in prompts.rows()):
         with suppress(DataError):  # pairs have two
             return read()

@@ -20,22 +20,23 @@ from torchft.data.prompts import Prompt
 from torchft.distributed.device import peak_memory
 from torchft.errors import CheckpointError, ConfigError
 from torchft.formats.weights import Weights
+from torchft.generation.prompts import prompt_reader
+from torchft.generation.sampling import Sampling
+from torchft.generation.scheduler import Request
+from torchft.generation.scorers import RewardFunctions, Rewards
+from torchft.generation.scoring import check_references, score_replies
 from torchft.metrics.replies import Reply
-from torchft.metrics.scorers import RewardFunctions, Rewards
 from torchft.model.build import FrozenModel, keeps_starting_adapter
-from torchft.model.generation import Request
 from torchft.model.lora import adapter_off
 from torchft.model.transformer import Llama
 from torchft.objectives.grpo import GRPOObjective, group_advantages
 from torchft.pretrained.loading import open_base, open_part
-from torchft.pretrained.replies import Options, prompt_reader
 from torchft.pretrained.transforms import ResizedWeights
 from torchft.seeds import derive_seed
 from torchft.train.engine import StepResult
 from torchft.train.evaluation import CheckStop, generating
 from torchft.train.frozen import load_frozen
 from torchft.train.method import Method, Step
-from torchft.train.scoring import check_references, score_replies
 from torchft.train.starting_adapter import StartingAdapter
 
 if TYPE_CHECKING:
@@ -60,14 +61,15 @@ class GRPO(Method):
         self._config, self._quiet_steps = run.config.grpo, 0
         self._reference: Llama | StartingAdapter | None = None  # without one, the adapter is turned off
         with run.world.ranks.slow_phase():
-            self.rewards = Rewards(self._config, functions)
+            assert run.config.needs.rewards
+            self.rewards = Rewards(run.config.needs.rewards, functions)
         run.world.check_same({"grpo.rewards": list(self.rewards.scorers)})
         self.figures = ("reward", *self.rewards.scorers)
         self._saves_reference = self._is_reference_saved()
 
     def open_data(self) -> dict[str, Dataset]:
         run = self._run
-        data, self._reader = run.datasets.train, prompt_reader(run.spec)
+        data, self._reader = run.datasets.train, prompt_reader(run.spec.text)
         if data.longest >= run.spec.args.max_positions:
             raise ConfigError(
                 f"a prompt has {data.longest} tokens, which leaves no room for a reply in the "
@@ -167,10 +169,10 @@ class GRPO(Method):
         prompts = [prompt for prompt in read for _ in range(config.generations)]
         # By its place in the step, and not its record, which a mix of data may draw twice.
         seeds = [derive_seed(run.config.run.seed, "reply", step, index) for index in range(len(prompts))]
-        options = Options(config.max_tokens, config.temperature, stop=config.stop, measured=True)
+        sampling = Sampling(config.max_tokens, config.temperature, stop=config.stop, measured=True)
         with generating(run, check_stop) as generator:
-            replies = generator.complete([prompt.ids for prompt in prompts], options, seeds)
-        return prompts, replies, [generator.text(reply, options) for reply in replies]
+            replies = generator.complete([prompt.ids for prompt in prompts], sampling, seeds)
+        return prompts, replies, [generator.text(reply, sampling) for reply in replies]
 
     def _train(
         self, examples: list[Example], supervised: np.ndarray, step: int, lr_factor: float

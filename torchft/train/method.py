@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from torchft.data.dataset import Dataset
 from torchft.data.loader import Batch, step_ids
-from torchft.metrics.scorers import Rewards
+from torchft.generation.scorers import Rewards
 from torchft.model.build import FrozenModel
 from torchft.objectives.objective import Objective, has_prepare_pass
 from torchft.train.engine import StepResult

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from torchft.config import Config
 from torchft.errors import ConfigError
-from torchft.metrics.scorers import RewardFunctions
+from torchft.generation.scorers import RewardFunctions
 from torchft.objectives.objective import Objective
 from torchft.objectives.sft import SupervisedObjective
 from torchft.train.distillation import Distillation

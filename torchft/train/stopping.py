@@ -22,10 +22,6 @@ _replaced_handlers: list[dict[signal.Signals, Any]] = []  # for each `handling_s
 _forking = threading.local()
 
 
-class Interrupted(Exception):
-    """Ends a long phase, such as an evaluation, because the run is to stop."""
-
-
 @contextmanager
 def handling_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
     """Call `handle` with each stop signal that this process gets. A child that it forks does not."""

@@ -17,9 +17,12 @@ from torchft.checkpoint.store import Checkpoint
 from torchft.config import Config
 from torchft.distributed.device import peak_flops
 from torchft.errors import StorageError, TrainingError, UserError
+from torchft.generation.prompts import Prompts, prepare_prompts
+from torchft.generation.sampling import Sampling
+from torchft.generation.scorers import RewardFunctions
+from torchft.generation.user_code import Interrupted
 from torchft.metrics.logger import StepMetrics
 from torchft.metrics.replies import Reply
-from torchft.metrics.scorers import RewardFunctions
 from torchft.model.custom import ModelFactory
 from torchft.model.transformer import Llama
 from torchft.objectives.objective import Objective
@@ -27,7 +30,6 @@ from torchft.optim.registry import OptimizerFactory
 from torchft.optim.schedule import lr_factor
 from torchft.pretrained.destination import check_destination
 from torchft.pretrained.export import export_folder
-from torchft.pretrained.replies import Options, Prompts, prepare_prompts
 from torchft.pretrained.saved_model import open_saved
 from torchft.pretrained.transforms import WatchedWeights
 from torchft.run_dir import State
@@ -37,7 +39,7 @@ from torchft.train.callbacks import check_callbacks
 from torchft.train.custom_run import CustomRun
 from torchft.train.evaluation import CheckStop, evaluate, generating, prepare_pass
 from torchft.train.method import Step
-from torchft.train.stopping import Interrupted, StopCondition
+from torchft.train.stopping import StopCondition
 
 logger = logging.getLogger(__name__)
 
@@ -157,14 +159,14 @@ class Trainer:
         """As `torchft.generate`, with the weights as they are. All ranks call it with the same arguments."""
         if isinstance(self._run, CustomRun):
             raise UserError("torchft cannot generate with a model of your own: save it, and use its library")
-        options = Options(max_tokens, temperature, top_p, top_k, stop)
-        ids, options = prepare_prompts(self._run.spec, prompts, system, options)
+        sampling = Sampling(max_tokens, temperature, top_p, top_k, stop)
+        ids, sampling = prepare_prompts(self._run.spec.text, prompts, system, sampling)
         if self._closed:
             raise UserError("this Trainer is closed. Use torchft.generate with its run directory")
-        if not self._run.world.ranks.all_equal(repr((ids, options, seed))):
+        if not self._run.world.ranks.all_equal(repr((ids, sampling, seed))):
             raise UserError("trainer.generate needs the same arguments on every rank: it shares out the work")
         with self._untimed(), generating(self._run) as generator:
-            return generator.replies(ids, options, seed)
+            return generator.replies(ids, sampling, seed)
 
     def log(self, **values: Any) -> None:
         """Add numbers to the current line of metrics.jsonl, and to the dashboards. Rank 0's count."""

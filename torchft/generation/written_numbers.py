@@ -5,7 +5,7 @@ import unicodedata
 from decimal import Decimal
 from fractions import Fraction
 
-from torchft.metrics.answers import final_answer, is_prose, last_box, unwrap_latex_text
+from torchft.generation.answers import final_answer, is_prose, last_box, unwrap_latex_text
 
 _SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 

@@ -11,14 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchft.generation.sampling import Sampling, draw_with_generators, draw_with_keys, measure, sample
 from torchft.model.head import Matmul
 from torchft.model.kv_cache import Span, cached_batch
 from torchft.model.replay import recordings_of
-from torchft.model.sampling import Sampling, draw_with_generators, draw_with_keys, measure, sample
 from torchft.model.transformer import Llama
 from torchft.seeds import derive_seed
 
 MOST_ROWS = {"cpu": 64, "cuda": 256}  # sequences at a time; more are no faster
+PREFILL_TOKENS = 2048  # of prompts in one forward pass, by default
 GENERATOR_DEVICES = {"cpu"}  # where a call for each row costs little, so each reply has a torch.Generator
 
 
@@ -38,52 +39,44 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Budget:
-    cache_tokens: int  # room is made for one sequence in any case
-    prompt_tokens: int = 2048  # in one forward pass
+class Scheduler:
+    """A `Scheduler` runs requests through a model, as many at a time as its cache has room for."""
 
+    llama: Llama
+    device: torch.device
+    cache_tokens: int  # the most that the cache holds. Room is made for one sequence in any case
+    prefill_tokens: int = PREFILL_TOKENS
+    vocab_size: int | None = None  # the tokenizer's: see `sample`
+    matmul: Matmul | None = None  # a faster one, for the output layer
 
-def run_requests(
-    llama: Llama,
-    requests: Sequence[Request],
-    sampling: Sampling,
-    stops: Callable[[list[int]], bool],
-    budget: Budget,
-    device: torch.device,
-    matmul: Matmul | None = None,  # a faster one, for the output layer
-) -> Iterator[list[Request]]:
-    """Fills in the replies. After each forward pass, it yields the requests that have just ended."""
-    left = sorted(requests, key=lambda request: -request.most_tokens)
-    while left:
-        longest, wanted = left[0].most_tokens, min(len(left), MOST_ROWS[device.type])
-        rows = max(1, min(wanted, budget.cache_tokens // longest - 1))
-        # All rows are as long as the longest. Where that costs rows, much shorter requests go later.
-        count = len(left) if rows == wanted else sum(2 * request.most_tokens > longest for request in left)
-        group, left = left[: max(count, rows)], left[max(count, rows) :]
-        yield from _Batch(llama, group, rows, budget, device, matmul).run(sampling, stops)
-        if left and device.type == "cuda":
-            torch.cuda.empty_cache()  # the next KV cache has another shape, and may not fit in these blocks
+    def run(
+        self, requests: Sequence[Request], sampling: Sampling, stops: Callable[[list[int]], bool]
+    ) -> Iterator[list[Request]]:
+        """Fill in the replies. After each forward pass, yield the requests that have just ended."""
+        left = sorted(requests, key=lambda request: -request.most_tokens)
+        while left:
+            longest, wanted = left[0].most_tokens, min(len(left), MOST_ROWS[self.device.type])
+            rows = max(1, min(wanted, self.cache_tokens // longest - 1))
+            # All rows are as long as the longest. Where that costs rows, much shorter requests go later.
+            count = len(left) if rows == wanted else sum(2 * each.most_tokens > longest for each in left)
+            group, left = left[: max(count, rows)], left[max(count, rows) :]
+            yield from _Batch(self, group, rows).run(sampling, stops)
+            if left and self.device.type == "cuda":
+                torch.cuda.empty_cache()  # the next cache has another shape, and may not fit in these blocks
 
 
 class _Batch:
     """The running requests fill the cache's first rows, in order and with no gap."""
 
-    def __init__(
-        self,
-        llama: Llama,
-        requests: list[Request],
-        rows: int,
-        budget: Budget,
-        device: torch.device,
-        matmul: Matmul | None,
-    ) -> None:
-        self._rows, self._prompt_tokens, self._device = rows, budget.prompt_tokens, device
-        self._llama, self._matmul = llama, matmul
+    def __init__(self, scheduler: Scheduler, requests: list[Request], rows: int) -> None:
+        llama, device, matmul = scheduler.llama, scheduler.device, scheduler.matmul
+        self._rows, self._prompt_tokens, self._device = rows, scheduler.prefill_tokens, device
+        self._llama, self._matmul, self._vocab_size = llama, matmul, scheduler.vocab_size
         self._logits = partial(llama, objective=lambda _, head: head.logits(matmul))
         longest = max(request.most_tokens for request in requests)
         self._cache = llama.kernels.cache(llama.args, rows, longest, device)
         # A GPU's allocator would hold on to every size that the cache outgrew, so there it starts whole.
-        starts_whole = device.type == "cuda" and (rows + 1) * longest <= budget.cache_tokens
+        starts_whole = device.type == "cuda" and (rows + 1) * longest <= scheduler.cache_tokens
         self._cache.reserve(longest if starts_whole else max(len(request.prompt) for request in requests))
         # In this order, each prompt shares the most with the one before.
         self._waiting = deque(sorted(requests, key=lambda request: request.prompt))
@@ -101,7 +94,7 @@ class _Batch:
             with torch.no_grad():
                 logits = self._prefill() if admits else self._decode()
                 advanced = self._running[len(self._running) - len(logits) :]
-                tokens = sample(logits, sampling, partial(self._draw, advanced))
+                tokens = sample(logits, sampling, partial(self._draw, advanced), self._vocab_size)
                 results = tokens[:, None]
                 if sampling.measured:  # in one tensor with the tokens, so that the host waits once
                     measures = measure(logits, tokens, sampling.temperature)

@@ -8,10 +8,13 @@ from contextlib import contextmanager
 from types import FrameType
 
 from torchft.distributed.ranks import WAKE, Ranks
-from torchft.train.stopping import Interrupted
 
 # Between two attempts to end code that has caught the first, or is cleaning up after it.
 _INSIST_SECONDS = 1
+
+
+class Interrupted(Exception):
+    """`Interrupted` ends a long phase, such as an evaluation, because the run is to stop."""
 
 
 class _Abandoned(BaseException):

@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.scorers import list_figures, math_figures
 from torchft import Config, ConfigError, TorchftError, UserError
-from torchft.metrics import math_answers
-from torchft.metrics.scorers import Scorer, open_scorers
+from torchft.generation import math_answers
+from torchft.generation.scorers import Scorer, open_scorers
 
 
 @pytest.mark.parametrize(

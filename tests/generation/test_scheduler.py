@@ -10,8 +10,9 @@ import torch
 from tests.support.graphs import Tape, counting
 from tests.support.llamas import FUSED, PLAIN, checks_for, random_llama, replies, some_prompts
 from tests.support.reference import reference_of
+from torchft.generation import scheduler
 from torchft.kernels import selection
-from torchft.model import generation, kv_cache
+from torchft.model import kv_cache
 from torchft.model.args import RopeScaling
 from torchft.model.lora import adapter_off
 
@@ -47,7 +48,7 @@ def test_greedy_replies_equal_transformers_under_any_budget(family, changes, ker
 
 @pytest.mark.parametrize("generator_devices", [{"cpu"}, set()], ids=["as on a CPU", "as on a GPU"])
 def test_a_sampled_reply_does_not_depend_on_its_batch(generator_devices, monkeypatch):
-    monkeypatch.setattr(generation, "GENERATOR_DEVICES", generator_devices)
+    monkeypatch.setattr(scheduler, "GENERATOR_DEVICES", generator_devices)
     llama, prompts = random_llama(), some_prompts()
     options = {"stop_ids": STOP_IDS, "temperature": 1.5, "top_k": 50, "top_p": 0.95}
     together = replies(llama, prompts, 12, budget=(250, 16), **options)
@@ -86,7 +87,7 @@ def test_a_sequence_that_overflows_does_not_spoil_the_next_in_its_row():
 
 
 def test_as_on_a_gpu_the_tokens_of_a_reply_and_of_near_seeds_are_independent(monkeypatch):
-    monkeypatch.setattr(generation, "GENERATOR_DEVICES", set())
+    monkeypatch.setattr(scheduler, "GENERATOR_DEVICES", set())
     tokens = torch.tensor(replies(random_llama(n_layers=1), [[5]] * 64, 50, temperature=1e30))
     # Of about 3,100 pairs of uniform tokens, one in 97 is equal: 32, with a deviation of 5.6.
     for equal in (

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchft.errors import UserError
+
 Draw = Callable[[Tensor], Tensor]  # from scores, [rows, vocabulary], to a token for each row
 
 _BLOCK = 128  # tokens. It divides most vocabularies
@@ -20,16 +22,37 @@ _BLOCK = 128  # tokens. It divides most vocabularies
 
 @dataclass(frozen=True)
 class Sampling:
-    temperature: float = 0.0  # 0: the likeliest token
+    """`Sampling` holds the settings by which a reply's tokens are chosen, and by which the reply ends."""
+
+    max_tokens: int | None = None  # None is for `limits.with_limit` to fill in
+    temperature: float = 0.0  # 0 takes the likeliest token
     top_p: float = 1.0
-    top_k: int = 0  # 0: no limit
-    measured: bool = False  # whether requests get their log-probabilities and entropies
-    vocab_size: int | None = None  # the tokenizer's. Logits past it are of padding rows, and are never drawn
+    top_k: int = 0  # 0 is no limit
+    stop: Sequence[str] = ()  # a reply ends before the first of these texts
+    measured: bool = False  # whether requests get their tokens' log-probabilities and entropies
+
+    def __post_init__(self) -> None:
+        # Users also give one text, or None.
+        object.__setattr__(self, "stop", [self.stop] if isinstance(self.stop, str) else list(self.stop or ()))
+        if self.max_tokens is not None and not (isinstance(self.max_tokens, int) and self.max_tokens > 0):
+            raise UserError("max_tokens must be 1 or more")
+        if not 0 <= self.temperature < inf:
+            raise UserError("temperature must be 0 or more")
+        if not 0 < self.top_p <= 1:
+            raise UserError("top_p must be above 0, and at most 1")
+        if not (isinstance(self.top_k, int) and self.top_k >= 0):
+            raise UserError("top_k must be 0 or more")
+        if not all(isinstance(text, str) and text for text in self.stop):
+            raise UserError("stop takes texts that are not empty")
 
 
-def sample(logits: Tensor, sampling: Sampling, draw: Draw) -> Tensor:
-    """A token for each row. `draw` gets scores whose highest in each row is 0."""
-    of_tokens = logits[:, : sampling.vocab_size]
+def sample(logits: Tensor, sampling: Sampling, draw: Draw, vocab_size: int | None = None) -> Tensor:
+    """Choose a token, [rows], for each row of `logits`, [rows, vocabulary].
+
+    `draw` gets scores whose highest in each row is 0. `vocab_size` is the tokenizer's: logits past it are of
+    the output layer's padding rows, and are never chosen.
+    """
+    of_tokens = logits[:, :vocab_size]
     if not sampling.temperature:
         return of_tokens.argmax(-1)
     # Beyond these bounds nothing changes, except that fp32 overflows.

@@ -1,32 +1,12 @@
-"""Finding the answer in a text: after its reasoning, and in its tags, in its last box or after `####`."""
+"""Finding the answer in a text: in its tags, in its last box or after `####`."""
 
 import re
 
-_REASONING_OPENS = re.compile(r"<think>|<thinking>|\[THINK\]")
-_REASONING_CLOSES = re.compile(r"</think>|</thinking>|\[/THINK\]")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _LATEX_TEXT = re.compile(r"\\(?:text|textbf|textrm|mbox|mathrm|operatorname)\s*\{([^{}]*)\}")
 _LATEX_COMMAND = re.compile(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+")
 # Two letters are mostly a product, as in xy, and a few longer words are functions.
 _WORD = re.compile(r"\b(?:[Ii][st]|[Ss]o|[Ww]e|of|to)\b|\b(?!(?:sqrt|sin|cos|tan|log|exp)\b)[^\W\d_]{3,}")
-
-
-def has_reasoning_tag(text: str) -> bool:
-    """Whether a text, such as a chat template, has a tag that opens or closes reasoning."""
-    return bool(_REASONING_OPENS.search(text) or _REASONING_CLOSES.search(text))
-
-
-def opens_reasoning(prompt: str) -> bool:
-    """Whether a prompt ends with an opening tag, as DeepSeek-R1's do, so that the reply starts inside."""
-    return any(not prompt[tag.end() :].strip() for tag in _REASONING_OPENS.finditer(prompt))
-
-
-def after_reasoning(text: str, starts_in_reasoning: bool = False) -> str:
-    """The text that follows the reasoning, stripped. It is empty if the reasoning never ends."""
-    *reasoning, answer = _REASONING_CLOSES.split(text)
-    if _REASONING_OPENS.search(answer) or (starts_in_reasoning and not reasoning):
-        return ""
-    return answer.strip()
 
 
 def last_box(text: str) -> str | None:

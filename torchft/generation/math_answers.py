@@ -14,9 +14,9 @@ from decimal import Decimal
 from functools import cache
 
 from torchft.errors import TorchftError
-from torchft.metrics import math_worker
-from torchft.metrics.answers import final_answer, is_prose, last_box, unwrap_latex_text
-from torchft.metrics.written_numbers import plain_number
+from torchft.generation import math_worker
+from torchft.generation.answers import final_answer, is_prose, last_box, unwrap_latex_text
+from torchft.generation.written_numbers import plain_number
 
 logger = logging.getLogger("torchft")
 

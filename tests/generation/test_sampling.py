@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from torchft.model.sampling import (
+from torchft.generation.sampling import (
     Sampling,
     draw_with_generators,
     draw_with_keys,
@@ -39,7 +39,7 @@ def test_tokens_are_drawn_as_often_as_transformers_would(sampling, draw):
     logits = scores = torch.randn(1, 10, generator=torch.Generator().manual_seed(0))
     for warp in TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 10), TopPLogitsWarper(top_p):
         scores = warp(None, scores)
-    tokens = sample(logits.expand(draws, -1), Sampling(*sampling), draw(range(draws)))
+    tokens = sample(logits.expand(draws, -1), Sampling(None, *sampling), draw(range(draws)))
     found, expected = tokens.bincount(minlength=10) / draws, scores[0].softmax(-1)
     assert (found > 0).equal(expected > 0)
     assert (found - expected).abs().max() < 0.025
@@ -48,7 +48,7 @@ def test_tokens_are_drawn_as_often_as_transformers_would(sampling, draw):
 def test_keys_draw_from_the_softmax_over_several_blocks():
     """The blocks' totals differ, and the last block is not full."""
     logits = torch.randn(300, generator=torch.Generator().manual_seed(0)) / 2 + torch.linspace(1, -1, 300)
-    tokens = sample(logits.expand(30_000, -1), Sampling(1.0), DRAWS["keys"](range(30_000)))
+    tokens = sample(logits.expand(30_000, -1), Sampling(temperature=1.0), DRAWS["keys"](range(30_000)))
     assert_counts_fit(tokens.bincount(minlength=300), logits.softmax(0))
 
 
@@ -80,7 +80,7 @@ def test_the_noise_is_finite_and_reaches_far_into_its_tail():
 def test_logits_that_are_not_finite_still_give_a_token_of_the_vocabulary():
     logits = torch.zeros(3, 130)
     logits[0], logits[1, 129], logits[2] = torch.nan, torch.inf, -torch.inf
-    assert sample(logits, Sampling(1.0), DRAWS["keys"](range(3))).max() < 130
+    assert sample(logits, Sampling(temperature=1.0), DRAWS["keys"](range(3))).max() < 130
 
 
 def test_the_operators_do_not_grow_with_the_batch():
@@ -93,7 +93,7 @@ def test_the_operators_do_not_grow_with_the_batch():
 
     def operators(rows):
         with Count() as counted:
-            sample(torch.zeros(rows, 300), Sampling(1.0, 0.9), DRAWS["keys"](range(rows)))
+            sample(torch.zeros(rows, 300), Sampling(temperature=1.0, top_p=0.9), DRAWS["keys"](range(rows)))
         return counted.count
 
     assert operators(64) == operators(2)

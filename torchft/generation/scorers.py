@@ -13,13 +13,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torchft.config.objectives import GRPOConfig
+from torchft.config.objectives import RewardNeeds
 from torchft.config.section import SCORERS, scorer_name
 from torchft.errors import ConfigError, DataError, UserError
-from torchft.metrics.answers import after_reasoning
-from torchft.metrics.math_answers import same_math
-from torchft.metrics.written_numbers import last_number, plain_number
+from torchft.generation.math_answers import same_math
+from torchft.generation.written_numbers import last_number, plain_number
 from torchft.seeds import derive_seed
+from torchft.tokenizer.reasoning import after_reasoning
 
 logger = logging.getLogger("torchft")
 
@@ -108,20 +108,24 @@ class Scorer:
 
 
 class Rewards:
-    """The scorers of grpo.rewards, or a program's `functions` in their place, by their fields' names."""
+    """`Rewards` are the scorers whose weighted sum an objective maximizes.
 
-    def __init__(self, config: GRPOConfig, functions: RewardFunctions | None = None) -> None:
-        scorers = open_scorers(config.rewards) if functions is None else _as_scorers(functions)
-        self.scorers = {f"reward_{scorer.name}": scorer for scorer in scorers}
-        self._weights = [1.0] * len(scorers) if config.reward_weights is None else config.reward_weights
+    A program's `functions` take the place of the scorers that the config names.
+    """
+
+    def __init__(self, needs: RewardNeeds, functions: RewardFunctions | None = None) -> None:
+        scorers = open_scorers(needs.scorers) if functions is None else _as_scorers(functions)
+        self.key = f"{needs.section}.rewards"
+        self.scorers = {f"reward_{scorer.name}": scorer for scorer in scorers}  # by their metrics' names
+        self._weights = [1.0] * len(scorers) if needs.weights is None else needs.weights
         if not scorers:
-            raise ConfigError(
-                f"grpo.rewards is missing: name FILE.py:FUNCTION, or one of {', '.join(SCORERS)}"
-            )
+            raise ConfigError(f"{self.key} is missing: name FILE.py:FUNCTION, or one of {', '.join(SCORERS)}")
         if len(self.scorers) < len(scorers):
             raise ConfigError("two rewards have the same name: give them as a dict, from names to functions")
         if len(self._weights) != len(scorers):
-            raise ConfigError(f"grpo.reward_weights needs one number for each of the {len(scorers)} rewards")
+            raise ConfigError(
+                f"{needs.section}.reward_weights needs one number for each of the {len(scorers)} rewards"
+            )
 
     def with_total(self, scores: dict[str, float]) -> dict[str, float]:
         pairs = zip(self.scorers, self._weights, strict=True)

@@ -1,0 +1,1 @@
+"""Generating replies with a model, and scoring them."""

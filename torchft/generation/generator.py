@@ -1,0 +1,213 @@
+"""A model's replies as text: to many prompts at once, shared among the ranks, or to one as it is written."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from statistics import fmean
+
+import torch
+
+from torchft.distributed.device import total_memory
+from torchft.distributed.ranks import Ranks
+from torchft.errors import UserError
+from torchft.generation.limits import USUAL_TOKENS
+from torchft.generation.sampling import Sampling
+from torchft.generation.scheduler import PREFILL_TOKENS, Request, Scheduler
+from torchft.generation.text_spec import TextSpec
+from torchft.kernels.matmul import matmul
+from torchft.metrics.replies import Reply
+from torchft.model.kv_cache import bytes_per_token
+from torchft.model.transformer import Llama
+from torchft.seeds import derive_seed
+
+OnProgress = Callable[[float], None]  # is told about how many of the prompts are done
+
+
+class ReplySeeds:
+    """`ReplySeeds` derives a seed for each of a series of prompts, so that a repeated prompt gets a new one.
+
+    A prompt's seed depends only on how often that prompt has come before, and not on the other prompts.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._seed = int(seed)
+        self._times_seen = Counter[int]()
+
+    def next_for(self, prompt: list[int]) -> int:
+        key = derive_seed(*prompt)
+        repeat = self._times_seen[key]
+        self._times_seen[key] += 1
+        return derive_seed(self._seed, "repeat", repeat) if repeat else self._seed
+
+
+class Generator:
+    """A `Generator` shares prompts among the ranks, has a model answer them, and gathers the replies.
+
+    All of `ranks` call its methods together, with the same arguments. A `seed` is one number for all the
+    prompts, or one for each. `check_stop` is called before each forward pass, and may raise, on all ranks.
+    For `cache_tokens` and `prefill_tokens`, see `Scheduler`. By default the cache follows the free memory.
+    """
+
+    def __init__(
+        self,
+        model: Llama,
+        text_spec: TextSpec,
+        device: torch.device,
+        ranks: Ranks | None = None,
+        check_stop: Callable[[], None] = lambda: None,
+        *,
+        cache_tokens: int | None = None,
+        prefill_tokens: int = PREFILL_TOKENS,
+    ) -> None:
+        self._model = model
+        self._tokenizer = text_spec.tokenizer
+        self._stop_ids = set(text_spec.stop_ids)
+        self._context_length = text_spec.context_length
+        self._ranks = ranks or Ranks(alone=True)
+        self._check_stop = check_stop
+        self._scheduler = Scheduler(
+            model,
+            device,
+            _spare_cache_tokens(model, device) if cache_tokens is None else cache_tokens,
+            prefill_tokens,
+            vocab_size=text_spec.tokenizer.vocab_size,
+            matmul=matmul,
+        )
+        self.tokens = 0  # of all replies so far
+        self.cut = 0  # how many of those replies reached their limit on tokens
+
+    def replies(
+        self,
+        prompts: Sequence[list[int]],
+        sampling: Sampling,
+        seed: int | Sequence[int] = 0,
+        on_progress: OnProgress | None = None,
+    ) -> list[Reply]:
+        """Return the text of each prompt's reply, on every rank."""
+        return [self.text(each, sampling) for each in self.complete(prompts, sampling, seed, on_progress)]
+
+    def complete(
+        self,
+        prompts: Sequence[list[int]],
+        sampling: Sampling,
+        seed: int | Sequence[int] = 0,
+        on_progress: OnProgress | None = None,
+    ) -> list[Request]:
+        """Return each prompt's finished request, which holds the reply's tokens, on every rank."""
+        mine = self._my_requests(prompts, sampling, seed)
+        for _ in self._in_step(list(mine.values()), sampling):
+            _report_progress(mine, len(prompts), on_progress)
+        finished = self._gather(mine)
+        return [replace(finished[index], prompt=prompt) for index, prompt in enumerate(prompts)]
+
+    def as_finished(
+        self,
+        prompts: Sequence[list[int]],
+        sampling: Sampling,
+        seed: int | Sequence[int] = 0,
+        on_progress: OnProgress | None = None,
+    ) -> Iterator[dict[int, Request]]:
+        """Yield the requests that have just ended on any rank, by their prompts' indexes, without prompts."""
+        mine = self._my_requests(prompts, sampling, seed)
+        indexes = {request: index for index, request in mine.items()}
+        for ended in self._in_step(list(mine.values()), sampling):
+            _report_progress(mine, len(prompts), on_progress)
+            if self._ranks.any(bool(ended))[0]:
+                yield self._gather({indexes[request]: request for request in ended})
+
+    def stream(self, prompt: list[int], sampling: Sampling, seed: int) -> Iterator[str]:
+        """Yield the text of one prompt's reply piece by piece, as it is generated."""
+        request = self._request(prompt, sampling, seed)
+        # Text is held back while it ends in a part of a character, or in what may become a stop string.
+        stop_prefixes = [stop[:length] for stop in sampling.stop for length in range(1, len(stop))]
+        unsettled_ends = ("\ufffd", *stop_prefixes)
+        shown = ""
+        for ended in self._in_step([request], sampling):
+            text = self.text(request, sampling)
+            if ended or not text.endswith(unsettled_ends):
+                yield text[len(shown) :]
+                shown = text
+        if not request.stopped:
+            self.cut += 1
+
+    def text(self, request: Request, sampling: Sampling) -> Reply:
+        """Decode a request's reply, without its stop token, and up to its first stop string."""
+        text = self._tokenizer.decode(token for token in request.reply if token not in self._stop_ids)
+        end = min((text.find(stop) for stop in sampling.stop if stop in text), default=None)
+        return Reply(text[:end], "stop" if request.stopped else "length")
+
+    def _my_requests(
+        self, prompts: Sequence[list[int]], sampling: Sampling, seed: int | Sequence[int]
+    ) -> dict[int, Request]:
+        """Return a request for each prompt of this rank's share, by the prompt's index."""
+        seeds = list(seed if isinstance(seed, Iterable) else map(ReplySeeds(seed).next_for, prompts))
+        if len(seeds) != len(prompts):
+            raise UserError(f"there are {len(seeds)} seeds for {len(prompts)} prompts: give one, or one each")
+        # Sorted prompts share the longest prefixes with their neighbours, so each rank takes a stretch.
+        order = sorted(range(len(prompts)), key=prompts.__getitem__)
+        start = len(prompts) * self._ranks.rank // self._ranks.size
+        stop = len(prompts) * (self._ranks.rank + 1) // self._ranks.size
+        return {index: self._request(prompts[index], sampling, seeds[index]) for index in order[start:stop]}
+
+    def _request(self, prompt: list[int], sampling: Sampling, seed: int) -> Request:
+        """Return a prompt's request, whose limit on tokens keeps it inside the model's context."""
+        max_tokens = min(sampling.max_tokens or USUAL_TOKENS, self._context_length - len(prompt))
+        return Request(prompt, max_tokens, derive_seed(int(seed), *prompt))
+
+    def _gather(self, ended: Mapping[int, Request]) -> dict[int, Request]:
+        """Return the `ended` requests of all ranks, without their prompts, and add them to the counts."""
+        sent = [(index, replace(request, prompt=[])) for index, request in ended.items()]
+        gathered = dict(chain(*self._ranks.all_gather(sent)))
+        self.tokens += sum(len(request.reply) for request in gathered.values())
+        self.cut += sum(not request.stopped for request in gathered.values())
+        return gathered
+
+    def _in_step(self, requests: list[Request], sampling: Sampling) -> Iterator[list[Request]]:
+        """Run this rank's requests, and after each forward pass yield those that have just ended.
+
+        A sharded model's forward pass is a collective, so a rank that has finished goes on making passes
+        until all ranks have.
+        """
+        passes = self._scheduler.run(requests, sampling, partial(self._has_ended, sampling.stop))
+        unfinished = len(requests)
+        while self._ranks.any(unfinished > 0)[0]:
+            self._check_stop()
+            if unfinished:
+                ended = next(passes)
+                unfinished -= len(ended)
+                yield ended
+            else:
+                with torch.no_grad():
+                    self._model.logits([0])
+                yield []
+
+    def _has_ended(self, stop_strings: Sequence[str], reply: list[int]) -> bool:
+        """Return whether a reply's newest token is a stop token, or completes one of the stop strings."""
+        if reply[-1] in self._stop_ids:
+            return True
+        if not stop_strings:
+            return False
+        # A token has at least one byte, so a stop string spans no more tokens than it has bytes.
+        most_tokens = max(len(text.encode()) for text in stop_strings)
+        tail = self._tokenizer.decode(reply[-most_tokens - 1 :])
+        return any(text in tail for text in stop_strings)
+
+
+def _report_progress(mine: Mapping[int, Request], prompt_count: int, on_progress: OnProgress | None) -> None:
+    """Estimate from this rank's requests how many of all ranks' prompts are done, and tell `on_progress`."""
+    if on_progress and mine:
+        done = (1.0 if each.stopped else len(each.reply) / each.max_tokens for each in mine.values())
+        on_progress(prompt_count * fmean(done))
+
+
+def _spare_cache_tokens(model: Llama, device: torch.device) -> int:
+    """Return how many tokens of cache fit in half of the memory that the weights leave.
+
+    This stands in for the memory plan, which only a training run has.
+    """
+    memory = total_memory(device, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    spare = memory - sum(weight.nbytes for weight in model.parameters())
+    return spare // 2 // bytes_per_token(model.args, model.lm_head.weight.dtype)

@@ -1,0 +1,48 @@
+"""`torchft.generate`: a saved model's replies to a program's prompts."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from torchft.distributed.ranks import Ranks
+from torchft.generation.generator import Generator
+from torchft.generation.prompts import Prompts, prepare_prompts
+from torchft.generation.sampling import Sampling
+from torchft.metrics.replies import Reply
+from torchft.model.transformer import Llama
+from torchft.pretrained.saved_model import open_saved, spec_of
+
+
+def generate(
+    model: str | os.PathLike[str] | Llama,
+    prompts: Prompts,
+    *,
+    max_tokens: int | None = None,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    stop: Sequence[str] = (),
+    seed: int | Sequence[int] = 0,
+    system: str | None = None,
+) -> list[Reply]:
+    """Return a reply to each prompt: a user's text, a list of turns, or a record as in the training data.
+
+    `model` is what `load_model` takes, or what it returns. A prompt that is repeated is sampled afresh each
+    time. Each reply is a `str` that also has a `finish_reason`: "stop", or "length" if it was cut.
+    """
+    sampling = Sampling(max_tokens, temperature, top_p, top_k, stop)
+    if isinstance(model, torch.nn.Module):
+        ids, sampling = prepare_prompts(spec_of(model).text, prompts, system, sampling)
+    else:
+        saved = open_saved(model)
+        ids, sampling = prepare_prompts(saved.spec.text, prompts, system, sampling)
+        model = saved.open()  # last, so that a bad prompt is refused before any weights are read
+    return generator_for(model).replies(ids, sampling, seed)
+
+
+def generator_for(model: Llama, ranks: Ranks | None = None) -> Generator:
+    """Return a generator for a model that was loaded from disk. `ranks` share its work."""
+    spec = spec_of(model)
+    device = next(model.parameters()).device
+    return Generator(model, spec.text, device, ranks, cache_tokens=spec.config.eval.cache_tokens)
