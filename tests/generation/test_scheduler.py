@@ -14,7 +14,7 @@ from torchft.generation import scheduler
 from torchft.kernels import selection
 from torchft.model import kv_cache
 from torchft.model.args import RopeScaling
-from torchft.model.lora import adapter_off
+from torchft.model.linear import adapter_off
 
 STOP_IDS = list(range(8))
 

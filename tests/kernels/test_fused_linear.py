@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tests.support.llamas import ARGS, assert_near, random_llama
 from torchft.kernels import matmul
 from torchft.kernels.fused_linear import Identity, Layer, RMSNorm, SwiGLU, fused_linears
-from torchft.model.lora import linears
+from torchft.model.linear import linears
 
 INPUTS = {
     "unchanged": (Identity, lambda x, _: x),

@@ -28,7 +28,7 @@ from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_linear import Identity
 from torchft.kernels.joined_linear import can_join, join, joined_linears
 from torchft.memory.job import Job
-from torchft.model.lora import adapter_off, linears
+from torchft.model.linear import adapter_off, linears
 from torchft.model.recompute import Recomputation
 
 JOINED = replace(FUSED, block=FusedBlock(join_weights=True))

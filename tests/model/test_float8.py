@@ -12,7 +12,7 @@ from tests.support.runs import tiny_config, train
 from torchft import Config, ConfigError, DtypePolicy, Trainer, load_model
 from torchft.kernels.fused_linear import Identity, Layer, fused_linears
 from torchft.model.build import check_policy
-from torchft.model.lora import Linear
+from torchft.model.linear import Linear
 from torchft.precision import resolve_policy
 
 BF16, FP8 = torch.bfloat16, {"precision.policy": "fp8-mixed"}

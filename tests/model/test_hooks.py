@@ -12,7 +12,7 @@ from tests.support.reference import TOKENS, reference_loss, reference_model, ref
 from tests.support.runs import tiny_config
 from torchft import Trainer
 from torchft.data.loader import build_micro_batch
-from torchft.model.lora import linears
+from torchft.model.linear import linears
 
 SEQUENCES = [torch.cat([TOKENS[:6], TOKENS[start : start + 9]]) % 97 for start in (10, 20)]
 BATCH = build_micro_batch(

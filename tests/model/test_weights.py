@@ -8,9 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.llamas import ARGS, EXPERTS, assert_near, loss_sum, random_batch, random_llama
 from torchft.config import AdapterConfig
-from torchft.model import nf4
+from torchft.model import quantization
+from torchft.model.adapter import add_adapter
 from torchft.model.build import initial_value
-from torchft.model.lora import add_adapter, linears, use_nf4
+from torchft.model.linear import layer_formats, linears, use_formats
+from torchft.model.quantization import NF4
 from torchft.model.transformer import Llama
 
 
@@ -67,19 +69,20 @@ def test_the_levels_are_the_papers_normal_quantiles():
     quantiles = torch.special.ndtri(
         torch.cat([torch.linspace(1 - edge, 0.5, 8), torch.linspace(0.5, edge, 9)[1:]])
     )
-    assert list(nf4.LEVELS) == pytest.approx((quantiles / quantiles.max()).tolist(), abs=1e-5)
+    assert list(NF4.LEVELS) == pytest.approx((quantiles / quantiles.max()).tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize("width", [64, 576, 100])
 def test_each_weight_becomes_the_nearest_level_of_its_block(width, monkeypatch):
-    monkeypatch.setitem(nf4.PIECE, "cpu", 200)
+    monkeypatch.setitem(quantization._WEIGHTS_AT_A_TIME, "cpu", 200)
     torch.manual_seed(0)
     rows = torch.randn(6, width) * torch.tensor([1, 0, 1e-12, 1e12, 0.02, 3])[:, None]
+    nf4 = NF4()
     packed = nf4.pack(rows)
-    assert packed.nbytes == 6 * nf4.packed_row_bytes(width)
+    assert packed.shape == nf4.storage(6, width)
     expected = []
     for block in rows.split(64, dim=1):
-        choices = block.abs().amax(1, keepdim=True) * torch.tensor(nf4.LEVELS)
+        choices = block.abs().amax(1, keepdim=True) * torch.tensor(NF4.LEVELS)
         expected.append(choices.gather(1, (block[:, :, None] - choices[:, None]).abs().argmin(2)))
     assert nf4.unpack(packed, width, torch.float32).equal(torch.cat(expected, 1))
     assert nf4.unpack(packed[3:5], width, torch.float32).equal(torch.cat(expected, 1)[3:5])
@@ -88,9 +91,9 @@ def test_each_weight_becomes_the_nearest_level_of_its_block(width, monkeypatch):
 @pytest.mark.parametrize("dim, ffn_dim", [(64, 128), (576, 1536), (896, 4864), (4096, 11008), (3584, 18944)])
 def test_projections_take_four_and_a_half_bits_a_weight(dim, ffn_dim):
     llama = on_meta({}, dim=dim, ffn_dim=ffn_dim)
-    use_nf4(llama)
+    use_formats(llama, layer_formats(llama, "nf4"))
     for projection in linears(llama.blocks[1]):
-        assert projection.quantized and not projection.weight.requires_grad
+        assert isinstance(projection.format, NF4) and not projection.weight.requires_grad
         assert 8 * projection.weight.nbytes == 4.5 * projection.in_features * projection.out_features
 
 

@@ -16,9 +16,9 @@ from torchft.kernels.attention import cpu_attention
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_loss import FusedLoss
 from torchft.kernels.startup_check import Checks
-from torchft.model import nf4
+from torchft.model.adapter import add_adapter
 from torchft.model.args import ModelArgs
-from torchft.model.lora import add_adapter, use_float8, use_nf4
+from torchft.model.linear import layer_formats, named_linears, use_float8, use_formats
 from torchft.model.transformer import Kernels, Llama
 
 ARGS = ModelArgs(vocab_size=97, dim=64, ffn_dim=128, n_layers=2, n_heads=4, n_kv_heads=2, head_dim=16)
@@ -42,12 +42,17 @@ def random_llama(adapter=None, quantize=False, dtype=torch.float32, kernels=FUSE
         weight.data.normal_(float(name.endswith("norm.weight")), 0.15)
     llama.to(dtype)
     if quantize:
-        dense = dict(llama.named_parameters())
-        use_nf4(llama)
-        for name, weight in llama.named_parameters():
-            if name.endswith("_proj.weight"):
-                weight.data = nf4.pack(dense[name].data)
+        pack_weights(llama, layer_formats(llama, "nf4"))
     return llama
+
+
+def pack_weights(llama, formats):
+    """Round the named layers' weights to their formats."""
+    for name, weight_format in formats.items():
+        layer = named_linears(llama)[name]
+        packed = weight_format.pack(layer.weight.data)
+        layer.use_format(weight_format)
+        layer.weight.data.copy_(packed)
 
 
 def checks_for(device="cpu", dtype=torch.float32, adapter=None, quantize=False, float8=False, **changes):
@@ -59,7 +64,7 @@ def checks_for(device="cpu", dtype=torch.float32, adapter=None, quantize=False, 
             if adapter is not None:
                 add_adapter(llama, AdapterConfig(**{"rank": 4, "alpha": 6.0} | adapter))
         if quantize:
-            use_nf4(llama)
+            use_formats(llama, layer_formats(llama, "nf4"))
         use_float8(llama, float8)
         return llama
 

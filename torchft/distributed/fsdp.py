@@ -23,7 +23,7 @@ from torchft.distributed.mesh import Mesh
 from torchft.distributed.process_groups import World
 from torchft.model.args import EMBEDDING
 from torchft.model.custom import CustomModel
-from torchft.model.lora import packed_weights
+from torchft.model.linear import packed_weights
 from torchft.model.transformer import Llama
 from torchft.precision import DtypePolicy
 
@@ -53,7 +53,7 @@ def fsdp_groups(
     frozen = {weight for weight in weights if not weight.requires_grad}
     if frozen and keeps_base_whole(policy, mesh, offload):
         return Groups(weights - frozen, [])
-    # The adapter goes in the root's group if the blocks' weights are NF4 (never cast) or stay gathered.
+    # The adapter goes in the root's group if the blocks' weights are packed (never cast) or stay gathered.
     in_blocks = packed or (frozen if frozen and not reshard else weights)
     if isinstance(model, CustomModel):
         in_blocks = in_blocks - _tied_across_blocks(model)

@@ -36,7 +36,7 @@ def call_compiled(function: Callable, *args: Any, varying: Iterable[Tensor | Non
                 return function(*args)
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
     with (
-        # CSE would keep tensors that backward is meant to recompute, such as unpacked NF4 weights.
+        # CSE would keep tensors that backward is meant to recompute, such as unpacked weights.
         torch._functorch.config.patch(cse=False),
         torch._inductor.config.patch(_INDUCTOR_SETTINGS),
         # All models of a process share the limit.

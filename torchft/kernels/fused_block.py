@@ -18,7 +18,7 @@ from torchft.kernels.fused_experts import FusedExperts, Groups, LoopedMM
 from torchft.kernels.fused_linear import GATES, Identity, Input, Layer, RMSNorm, fused_linears
 from torchft.kernels.joined_linear import Joined, can_join, join, join_frozen, joined_linears
 from torchft.model.layers import ZeroCenteredRMSNorm
-from torchft.model.lora import Linear, linears
+from torchft.model.linear import Linear, linears
 from torchft.model.moe import MoE
 from torchft.model.rope import rotate
 from torchft.model.transformer import Block, Context

@@ -1,7 +1,7 @@
 """`Experts.forward` as one autograd function over grouped matmuls.
 
 Only the input and the gate and up projections' output are saved. Backward gathers each expert's tokens again,
-and unpacks NF4 weights again.
+and unpacks weights again.
 """
 
 from collections.abc import Callable
@@ -180,7 +180,7 @@ def _cut_into_tiles(spans: list[tuple[int, int]], rows: int, device: torch.devic
 @dataclass(frozen=True)
 class FusedExperts:
     groups: Callable[[Tensor], Groups] = LoopedMM
-    compiled: bool = False  # NF4's unpacking
+    compiled: bool = False  # whether unpacking is
 
     def __call__(self, experts: Experts, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         args = experts.args
@@ -193,7 +193,7 @@ class FusedExperts:
             groups, order, places.view_as(chosen), GATES[args.activation], args.n_experts, self.compiled
         )
         tensors = [tensor for p in layers for tensor in (p.weight, p.lora_A, p.lora_B)]
-        return _Experts.apply(plan, [(p.levels, p.scale) for p in layers], x, weights, *tensors)
+        return _Experts.apply(plan, [(p.format, p.code_book, p.scale) for p in layers], x, weights, *tensors)
 
 
 def _layer(linear: ExpertLinear) -> Layer:
@@ -223,11 +223,13 @@ class _Plan(NamedTuple):
         return F.embedding_bag(self.places, rows, mode="sum")
 
     def matrices(self, p: Layer, columns: int, dtype: torch.dtype) -> Tensor:
-        if p.levels is not None and self.compiled:
+        if p.format is not None and self.compiled:
             packed = p.weight.detach()
-            weight = call_compiled(dense_weight, packed, p.levels, columns, dtype, varying=[packed])
+            weight = call_compiled(
+                dense_weight, packed, p.format, p.code_book, columns, dtype, varying=[packed]
+            )
         else:
-            weight = dense_weight(p.weight, p.levels, columns, dtype)
+            weight = dense_weight(p.weight, p.format, p.code_book, columns, dtype)
         return weight.unflatten(0, (self.experts, -1))
 
     def forward(self, p: Layer, x: Tensor) -> Tensor:
@@ -252,8 +254,10 @@ class _Plan(NamedTuple):
 
 def _layers(tensors: Any, settings: list[tuple]) -> list[Layer]:
     return [
-        Layer(weight, None, A, B, None, levels, scale, False)
-        for (weight, A, B), (levels, scale) in zip((tensors[:3], tensors[3:]), settings, strict=True)
+        Layer(weight, None, A, B, None, weight_format, code_book, scale, False)
+        for (weight, A, B), (weight_format, code_book, scale) in zip(
+            (tensors[:3], tensors[3:]), settings, strict=True
+        )
     ]
 
 

@@ -1,6 +1,6 @@
 """Linear layers that share an input, and their LoRA adapters, as one autograd function.
 
-To save memory, backward recomputes the shared input (a norm's or SwiGLU's output) and unpacks NF4 weights
+To save memory, backward recomputes the shared input (a norm's or SwiGLU's output) and unpacks weights
 again. Only that input's own inputs, the dropout masks and the adapters' low-rank activations are saved.
 """
 
@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchft.kernels.matmul import accumulate, add, matmul, scaled_mm
-from torchft.model import float8, nf4
-from torchft.model.lora import Linear
+from torchft.model import float8
+from torchft.model.linear import Linear
+from torchft.model.quantization import WeightFormat
 
 TILE = 64  # GPU matmuls are fastest when the inner dimension is a multiple of this
 
@@ -114,7 +115,8 @@ class Layer(NamedTuple):
     lora_A: Any  # these two are tensors, or None without an adapter
     lora_B: Any
     mask: Tensor | None
-    levels: Tensor | None  # the NF4 code values, if the weight is quantized
+    format: WeightFormat | None
+    code_book: Tensor | None
     scale: float
     float8: bool
     gain: Tensor | None = None  # DoRA's, which autograd applies after the function
@@ -122,8 +124,8 @@ class Layer(NamedTuple):
     @staticmethod
     def of(linear: Linear, rows: int, seed: int) -> "Layer":
         mask = linear.dropout_mask(rows, seed)
-        levels = nf4.levels_on(linear.weight.device) if linear.quantized else None
-        tensors = linear.weight, linear.bias, linear.lora_A, linear.lora_B, mask, levels
+        code_book = None if linear.format is None else linear.format.code_book(linear.weight.device)
+        tensors = linear.weight, linear.bias, linear.lora_A, linear.lora_B, mask, linear.format, code_book
         return Layer(*tensors, linear.adapter_scale(mask), linear.float8, linear.dora_gain())
 
 
@@ -326,19 +328,19 @@ def _merged(weight: Tensor, p: Layer) -> Tensor:
 
 
 def _dense(p: Layer, columns: int, dtype: torch.dtype) -> Tensor:
-    return dense_weight(p.weight, p.levels, columns, dtype)
+    return dense_weight(p.weight, p.format, p.code_book, columns, dtype)
 
 
-def dense_weight(weight: Tensor, levels: Tensor | None, columns: int, dtype: torch.dtype) -> Tensor:
-    """The weight, unpacked if it has NF4's `levels`."""
-    if levels is None:
+def dense_weight(
+    weight: Tensor,
+    weight_format: WeightFormat | None,
+    code_book: Tensor | None,
+    columns: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Give a layer's weight as [outputs, columns]. A packed one is unpacked to `dtype`."""
+    if weight_format is None:
         return weight
-    if not torch.compiler.is_compiling():
-        return nf4.unpack(weight, columns, dtype)
-    # Unpack elementwise, so that the compiler generates one kernel with no intermediate tensors.
-    words, scales = nf4.codes_and_scales(weight, columns)
-    column = torch.arange(columns, device=words.device)
-    # A 32-bit word holds eight codes: lowest byte first, and in each byte the upper four bits first.
-    shifts = 4 * ((column.int() & 7) ^ 1)
-    codes = (words[:, column // 8].view(torch.int32) >> shifts) & 15
-    return (levels[codes] * scales[:, column // nf4.BLOCK]).to(dtype)
+    if torch.compiler.is_compiling():
+        return weight_format.unpack_compiled(weight, code_book, columns, dtype)
+    return weight_format.unpack(weight, columns, dtype)

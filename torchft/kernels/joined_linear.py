@@ -25,7 +25,7 @@ from torchft.kernels.compile import call_compiled
 from torchft.kernels.fused_linear import TILE, Input, as_function_output, cat
 from torchft.kernels.matmul import add, float8_matmul, matmul
 from torchft.model import float8
-from torchft.model.lora import Linear
+from torchft.model.linear import Linear
 
 
 class Operand(NamedTuple):
@@ -76,7 +76,7 @@ def can_join(layers: Sequence[Linear]) -> bool:
     if scales == {0.0}:  # `adapter_off` hides their scales, and must not change which layers are joined
         return layers[0] in _MATRICES
     return (
-        not any(layer.weight.requires_grad or layer.quantized for layer in layers)
+        not any(layer.weight.requires_grad or layer.format is not None for layer in layers)
         and not any(layer.lora_dropout or layer.lora_magnitude is not None for layer in adapted)
         and len(scales) <= 1
     )

@@ -14,13 +14,12 @@ from torchft.kernels.fused_adamw import fused_adamw
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import FusedExperts
 from torchft.kernels.fused_loss import FusedLoss
-from torchft.model import nf4
 from torchft.model.args import ModelArgs
 from torchft.model.attention import Attend, plain_attention
 from torchft.model.batch import Paths, make_batch, trace_paths
 from torchft.model.head import Head
 from torchft.model.kv_cache import GROWTH, KVCache, Span, cached_batch
-from torchft.model.lora import adapter_off, cast_weights, linears, use_float8
+from torchft.model.linear import adapter_off, cast_weights, linears, use_float8
 from torchft.model.moe import Experts, MoE
 from torchft.model.replay import Recordings
 from torchft.model.rope import query_scale, rotation
@@ -287,9 +286,9 @@ class Checks:
         for layer in linears(module):
             if layer.lora_B is not None:
                 layer.lora_B.data.mul_(0.5 / layer.lora_scale)
-            if layer.quantized:
+            if layer.format:
                 values = random(layer.out_features, layer.in_features) * layer.in_features**-0.5
-                layer.weight.data.copy_(nf4.pack(values))
+                layer.weight.data.copy_(layer.format.pack(values))
 
 
 def _with_math(plain: Callable[[torch.dtype], Results]) -> Callable[[torch.dtype], Results]:

@@ -13,10 +13,10 @@ from torchft.kernels.fused_experts import FEW_EXPERTS, batch_shape
 from torchft.kernels.fused_loss import chunk_rows
 from torchft.memory.frozen import teacher_pass_bytes
 from torchft.memory.job import Job, Layout, trainable
-from torchft.model import nf4
-from torchft.model.lora import linears
+from torchft.model.linear import linears
 from torchft.model.moe import ExpertLinear, MoE
 from torchft.model.offload import PIECE_BYTES
+from torchft.model.quantization import WeightFormat
 from torchft.model.recompute import recomputed_indices, tile_size
 from torchft.model.transformer import Block, Llama
 
@@ -139,14 +139,14 @@ class Activations:
         # A weight that is unpacked, concatenated with its adapter or rounded to float8 is a copy.
         copied = job.policy.float8 or (job.config.adapter and (job.compiles or job.config.adapter.dora))
         copied = copied and not job.joins_weights
-        weight = self._unpacked(matrix) if job.config.model.quantize else matrix * size * bool(copied)
+        weight = self._unpacked(matrix, of_experts=False) or matrix * size * bool(copied)
         return max(4 * wide, 3 * wide + weight, norm, experts)
 
     def _experts_temporaries(self, tokens: int) -> int:
-        """Each token has a row for each of its experts, and NF4 is unpacked for all the experts at once."""
+        """Each token has a row for each of its experts, and all the experts are unpacked at once."""
         job, args = self._job, self._args
         rows, narrow = tokens * args.experts_per_token * self._size, args.expert_ffn_dim
-        weight = self._unpacked(args.n_experts * 2 * narrow * args.dim) if job.config.model.quantize else 0
+        weight = self._unpacked(args.n_experts * 2 * narrow * args.dim, of_experts=True)
         gate_up = rows * (2 * narrow + args.dim) + self._expert_batch(tokens)
         return max(
             rows * 6 * narrow, gate_up + weight, (gate_up + 2 * rows * args.dim) * _experts_train(job.model)
@@ -162,10 +162,21 @@ class Activations:
         inputs, outputs = args.dim, 2 * args.expert_ffn_dim
         return tiles * (height * (inputs + outputs) + inputs * outputs) * self._size
 
-    def _unpacked(self, weights: int) -> int:
-        """Unless it is compiled, unpacking NF4 also makes a piece's int32 indices and fp32 values."""
-        piece = 0 if self._job.compiles else min(weights, nf4.PIECE[self._job.device_type])
-        return weights * self._size + piece * (2 + _FP32)
+    def _unpacked(self, weights: int, of_experts: bool) -> int:
+        """Count the bytes that unpacking a matrix of `weights` takes: 0 if no such layer is packed."""
+        job = self._job
+        formats = _formats(job.model, of_experts)
+        if not formats:
+            return 0
+        scratch = 0 if job.compiles else max(each.scratch_bytes(weights, job.device_type) for each in formats)
+        return weights * self._size + scratch
+
+
+@lru_cache(maxsize=8)
+def _formats(model: Llama, of_experts: bool) -> set[WeightFormat]:
+    """Find the formats that the experts' layers are packed in, or those of the other layers."""
+    layers = [each for each in linears(model) if isinstance(each, ExpertLinear) == of_experts]
+    return {each.format for each in layers if each.format is not None}
 
 
 @lru_cache(maxsize=4)

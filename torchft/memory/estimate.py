@@ -17,7 +17,7 @@ from torchft.memory.activations import Activations
 from torchft.memory.frozen import frozen_bytes
 from torchft.memory.job import Job, Layout, elements, stored_bytes, trainable
 from torchft.model.kv_cache import bytes_per_token
-from torchft.model.lora import packed_weights
+from torchft.model.linear import packed_weights
 from torchft.model.transformer import Llama
 from torchft.precision import DtypePolicy
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from torchft.config import AdapterConfig, Config
+from torchft.model.adapter import add_adapter
 from torchft.model.args import ModelArgs
-from torchft.model.lora import add_adapter, cast_weights, use_float8, use_nf4
+from torchft.model.linear import cast_weights, use_float8, use_nf4
 from torchft.model.policy import refuse_unfit_policy
 from torchft.model.transformer import Llama
 from torchft.precision import DtypePolicy, DtypeSupport

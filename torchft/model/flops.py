@@ -7,7 +7,7 @@ from torch import nn
 
 from torchft.model.args import ModelArgs
 from torchft.model.batch import MicroBatch
-from torchft.model.lora import Linear, linears
+from torchft.model.linear import Linear, linears
 from torchft.model.moe import ExpertLinear
 
 # A block's parts in the order in which they run. Those of one stage read the same input.

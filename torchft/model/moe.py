@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torchft.model.args import ModelArgs
 from torchft.model.batch import MicroBatch
 from torchft.model.layers import activate
-from torchft.model.lora import Linear
+from torchft.model.linear import Linear
 
 
 class Router(Linear):
@@ -40,7 +40,7 @@ class ExpertLinear(Linear):
         def base(x: Tensor) -> Tensor:
             return each(x, self.dense_weight(x.dtype))
 
-        if self.quantized and torch.is_grad_enabled():  # unpack again in backward, to save memory
+        if self.format is not None and torch.is_grad_enabled():  # unpack again in backward, to save memory
             y = checkpoint(base, x, use_reentrant=False, preserve_rng_state=False)
         else:
             y = base(x)

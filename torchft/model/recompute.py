@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from torchft.model.head import even_slices
-from torchft.model.lora import Linear
+from torchft.model.linear import Linear
 
 # Matmuls gain nothing from more tokens than these.
 LARGEST_TILE = {"cpu": 1024, "cuda": 16384}

@@ -16,7 +16,7 @@ from torch import Tensor
 from torchft.model.attention import Attend
 from torchft.model.head import Head
 from torchft.model.kv_cache import cached_batch
-from torchft.model.lora import linears
+from torchft.model.linear import linears
 from torchft.model.transformer import GraphRecorder, Llama
 
 

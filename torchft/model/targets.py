@@ -1,9 +1,9 @@
-"""Which linear layers an adapter covers, and with what rank. Nothing here needs torch."""
+"""Decides which of a model's linear layers an adapter covers, and with what rank and scale."""
 
 import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import regex
 
@@ -11,43 +11,56 @@ from torchft.config import AdapterConfig
 from torchft.errors import ConfigError
 from torchft.model.args import ModelArgs
 
+if TYPE_CHECKING:
+    from torchft.model.transformer import Llama
+
 T = TypeVar("T")
 
+# The projections that some families keep as one matrix, and the separate ones that the other families have.
 PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _MATCH_SECONDS = 1  # for one name, which takes microseconds
 _MOST_REPEATS = 10_000
 
 
 class Lora(NamedTuple):
+    """The size of one layer's adapter, which adds `scale * B @ A` to the layer's weight."""
+
     rank: int
     alpha: float
-    scale: float
+    scale: float  # alpha / rank, or with rsLoRA alpha / sqrt(rank)
+
+
+@lru_cache(maxsize=4)
+def bare_model(args: ModelArgs) -> "Llama":
+    """Build a model on the meta device with no adapter, whose structure may be read but not changed."""
+    # Imported here, so that a config without an adapter can be opened and refused without loading torch.
+    import torch
+
+    from torchft.model.transformer import Llama
+
+    with torch.device("meta"):
+        return Llama(args)
 
 
 def linear_names(args: ModelArgs) -> list[str]:
-    """The module name of each linear layer in the blocks."""
-    qkv, gate_up = ((fused,) if args.fused_projections else parts for fused, parts in PARTS.items())
-    attention = [f"self_attn.{name}" for name in (*qkv, "o_proj")]
-    dense = [f"mlp.{name}" for name in (*gate_up, "down_proj")]
-    sparse = ["mlp.gate", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-    return [
-        f"model.layers.{layer}.{name}"
-        for layer in range(args.n_layers)
-        for name in attention + (sparse if args.has_experts(layer) else dense)
-    ]
+    """List the module name of each layer that can take an adapter: every `Linear` that the model has."""
+    from torchft.model.linear import named_linears
+
+    return list(named_linears(bare_model(args)))
 
 
 def kind_of(name: str) -> str:
+    """Give the last part of a module's name, such as q_proj."""
     return name.rpartition(".")[2]
 
 
 def in_moe(name: str) -> bool:
-    """Whether it is a router or the experts' projection. PEFT adapts those as parameters, not as modules."""
+    """Tell whether a layer is a router or a projection of experts. PEFT adapts those as parameters."""
     return ".experts." in name or kind_of(name) == "gate"
 
 
 def matches(pattern: str, name: str) -> bool:
-    """PEFT's rule for its patterns: a regular expression for the end of a name, from one of its dots on."""
+    """Apply PEFT's rule: a pattern is a regular expression for the end of a name, from one of its dots on."""
     try:
         return _compiled(pattern).fullmatch(name, timeout=_MATCH_SECONDS) is not None
     except (TimeoutError, MemoryError):
@@ -56,8 +69,10 @@ def matches(pattern: str, name: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def _compiled(pattern: str) -> regex.Pattern:
-    """The `regex` package has the time limit that `re` lacks. It writes out counted repeats, such as a{9}."""
-    if math.prod(int(count) for count in regex.findall(r"\{0*([1-9]\d*)", pattern)) > _MOST_REPEATS:
+    """Compile a user's pattern with the `regex` package, which has the time limit that `re` lacks."""
+    # The package writes out counted repeats, such as a{9}, so large ones would exhaust the memory.
+    repeats = math.prod(int(count) for count in regex.findall(r"\{0*([1-9]\d*)", pattern))
+    if repeats > _MOST_REPEATS:
         raise _unusable(pattern, "repeats more than any layer's name could")
     try:
         return regex.compile(rf"(.*\.)?(?:{pattern})")
@@ -73,31 +88,30 @@ def _unusable(pattern: str, cause: str) -> ConfigError:
 
 
 def first_match(patterns: Mapping[str, T], name: str, default: T) -> T:
+    """Give the value of the first pattern that matches a layer's name, or else the default."""
     return next((value for pattern, value in patterns.items() if matches(pattern, name)), default)
 
 
 def adapted_layers(config: AdapterConfig, args: ModelArgs) -> dict[str, Lora]:
-    """By module name. A fused projection is adapted if a target names it, or all of its parts."""
-    layers, unused = {}, dict.fromkeys(config.targets)
-    for name in linear_names(args):
-        parts = [name.removesuffix(kind_of(name)) + part for part in PARTS.get(kind_of(name), ())]
-        by_name, *by_part = ([t for t in config.targets if matches(t, each)] for each in (name, *parts))
-        if not by_name and any(by_part) and not all(by_part):
-            raise ConfigError(
-                f"adapter.targets names only a part of {name}, which is one matrix in this model. "
-                f"Name {kind_of(name)}, or leave out {', '.join(PARTS[kind_of(name)])}"
-            )
-        for target in set(by_name).union(*by_part):
-            unused.pop(target, None)
-        if by_name or any(by_part):
+    """Find the layers that an adapter covers, by module name, and refuse settings that fit none of them."""
+    names = linear_names(args)
+    layers: dict[str, Lora] = {}
+    used_targets: set[str] = set()
+    for name in names:
+        targets = _targets_for(name, config.targets)
+        if targets:
+            used_targets |= targets
             rank = first_match(config.rank_pattern, name, config.rank)
             alpha = first_match(config.alpha_pattern, name, config.alpha)
             layers[name] = Lora(rank, alpha, alpha / (rank**0.5 if config.rslora else rank))
 
-    _refuse_unused("targets", unused, "layer of this model", linear_names(args)[-1])
-    for key in "rank_pattern", "alpha_pattern":
-        idle = [each for each in getattr(config, key) if not any(matches(each, name) for name in layers)]
-        _refuse_unused(key, idle, "adapted layer", next(iter(layers)))
+    for target in config.targets:
+        if target not in used_targets:
+            raise _unused("targets", target, "layer of this model", example=names[-1])
+    for key, patterns in ("rank_pattern", config.rank_pattern), ("alpha_pattern", config.alpha_pattern):
+        for pattern in patterns:
+            if not any(matches(pattern, name) for name in layers):
+                raise _unused(key, pattern, "adapted layer", example=next(iter(layers)))
     if any(map(in_moe, layers)) and (config.dropout or config.dora):
         raise ConfigError(
             f"adapter.{'dora' if config.dora else 'dropout'} cannot be used on experts or their router. "
@@ -106,14 +120,32 @@ def adapted_layers(config: AdapterConfig, args: ModelArgs) -> dict[str, Lora]:
     return layers
 
 
+def _targets_for(name: str, targets: Iterable[str]) -> set[str]:
+    """Find the targets that name a layer. A fused projection is also named by naming all of its parts."""
+    kind = kind_of(name)
+    by_name = {target for target in targets if matches(target, name)}
+    part_names = [name.removesuffix(kind) + part for part in PARTS.get(kind, ())]
+    by_part = [{target for target in targets if matches(target, part)} for part in part_names]
+    if not by_name and any(by_part) and not all(by_part):
+        raise ConfigError(
+            f"adapter.targets names only a part of {name}, which is one matrix in this model. "
+            f"Name {kind}, or leave out {', '.join(PARTS[kind])}"
+        )
+    return by_name.union(*by_part)
+
+
+def _unused(key: str, pattern: str, what: str, example: str) -> ConfigError:
+    return ConfigError(f"adapter.{key} has {pattern!r}, which names no {what}. One is {example}")
+
+
 def shortest_names(chosen: Iterable[str], among: Iterable[str]) -> list[str]:
-    """Names for the `chosen` layers: a bare one, such as q_proj, where all of that kind are chosen."""
+    """Write targets that match the `chosen` layers and no others `among` the model's.
+
+    Where all layers of a kind are chosen, that is the bare kind, such as q_proj. Others keep full names.
+    """
     chosen = list(chosen)
-    in_part = {kind_of(name) for name in set(among).difference(chosen)}
-    in_part |= {part for fused in in_part for part in PARTS.get(fused, ())}
-    return list(dict.fromkeys(name if kind_of(name) in in_part else kind_of(name) for name in chosen))
-
-
-def _refuse_unused(key: str, patterns: Iterable[str], what: str, example: str) -> None:
-    for pattern in patterns:
-        raise ConfigError(f"adapter.{key} has {pattern!r}, which names no {what}. One is {example}")
+    incomplete_kinds = {kind_of(name) for name in set(among).difference(chosen)}
+    # A bare gate_proj would also match a part of a gate_up_proj that was not chosen.
+    incomplete_kinds |= {part for fused in incomplete_kinds for part in PARTS.get(fused, ())}
+    names = [name if kind_of(name) in incomplete_kinds else kind_of(name) for name in chosen]
+    return list(dict.fromkeys(names))

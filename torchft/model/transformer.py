@@ -23,7 +23,7 @@ from torchft.model.flops import count_flops
 from torchft.model.head import Head, LossKernel
 from torchft.model.kv_cache import KVCache
 from torchft.model.layers import activate, make_norm
-from torchft.model.lora import Linear, linears, seeded_dropout
+from torchft.model.linear import Linear, linears, seeded_dropout
 from torchft.model.moe import MoE, forget_routes
 from torchft.model.offload import HostOffload, from_host
 from torchft.model.recompute import (

@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 from torchft.distributed.shards import local_shard
 from torchft.errors import ConfigError
 from torchft.model.custom import CustomModel
-from torchft.model.lora import linears
+from torchft.model.linear import linears
 from torchft.model.transformer import Llama
 from torchft.optim.adamw import StochasticAdamW, fp32_pieces
 from torchft.optim.orthogonalize import orthogonalize_

@@ -18,7 +18,8 @@ from torchft.formats.weight_files import with_expert_layout, with_vision, write_
 from torchft.formats.weights import Weights, rename
 from torchft.generation.prompts import system_turns
 from torchft.model.args import EMBEDDING, HEAD, TOKEN_ROWS
-from torchft.model.targets import adapted_layers
+from torchft.model.linear import layer_formats
+from torchft.model.targets import adapted_layers, bare_model
 from torchft.precision import DTYPES
 from torchft.pretrained.destination import (
     CARD,
@@ -142,7 +143,7 @@ def _merged(saved: SavedModel) -> Weights:
         return saved.weights
     layers = adapted_layers(config.adapter, saved.spec.args)
     weights = MergedTokenRows(saved.weights, config.adapter.train_tokens)
-    return MergedWeights(weights, layers, quantized=config.model.quantize is not None)
+    return MergedWeights(weights, layers, layer_formats(bare_model(saved.spec.args), config.model.quantize))
 
 
 def _export_gguf(saved: SavedModel, destination: Path, dtype: str | None, *, replace: bool) -> None:

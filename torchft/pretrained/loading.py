@@ -16,10 +16,10 @@ from torchft.formats.peft import PeftAdapter
 from torchft.formats.peft_weights import open_peft_weights, rescaled
 from torchft.formats.weight_files import MetaWeights, open_hf_weights
 from torchft.formats.weights import Weights, check_weights, overlay, row_slices, tie
-from torchft.model import nf4
 from torchft.model.args import TOKEN_ROWS
 from torchft.model.build import trainable_shapes
-from torchft.model.lora import packed_weights
+from torchft.model.linear import layer_formats, named_linears
+from torchft.model.targets import bare_model
 from torchft.precision import DtypePolicy, dtype_name, narrows
 from torchft.pretrained.spec import ModelSpec
 from torchft.pretrained.transforms import (
@@ -119,15 +119,15 @@ def _new_adapter(base: Weights, spec: ModelSpec, shapes: dict[str, tuple[int, ..
     dora = {name: shape for name, shape in shapes.items() if name.endswith("lora_magnitude")}
     return overlay(
         RandomWeights(lora, spec.args, spec.config.run.seed),
-        StartingMagnitudes(base, dora, quantized=spec.config.model.quantize is not None),
+        StartingMagnitudes(base, dora, layer_formats(bare_model(spec.args), spec.config.model.quantize)),
     )
 
 
 @torch.no_grad()
 def copy_weights(model: torch.nn.Module, weights: Weights, policy: DtypePolicy) -> None:
     """Copy this rank's rows of each weight into place, a few at a time, casting each value once."""
-    parameters, quantized = dict(model.named_parameters()), packed_weights(model)
-    packed = {name for name, held in parameters.items() if held in quantized}
+    parameters = dict(model.named_parameters())
+    packed = {f"{name}.weight": layer.format for name, layer in named_linears(model).items() if layer.format}
     expected = {
         name: weights.shapes[name] if name in packed else held.shape for name, held in parameters.items()
     }
@@ -139,13 +139,13 @@ def copy_weights(model: torch.nn.Module, weights: Weights, policy: DtypePolicy) 
             for dtype in {parameter.dtype, policy.compute}:
                 refuse_overflow(name, values, dtype, 'Set precision.policy to "bf16-mixed" or "fp32"')
             if name in packed:
-                values = nf4.pack(values.to(local.device))
+                values = packed[name].pack(values.to(local.device))
             local[rows.start - first : rows.stop - first].copy_(values)
     log_narrowing(
         (weights.dtypes[name], held.dtype) for name, held in parameters.items() if name not in packed
     )
-    if packed:
-        logger.info(f"{len(packed)} projections are quantized to NF4")
+    for format_name, count in Counter(each.name for each in packed.values()).items():
+        logger.info(f"{count} projections are quantized to {format_name}")
 
 
 def log_narrowing(casts: Iterable[tuple[torch.dtype, torch.dtype]]) -> None:

@@ -24,7 +24,7 @@ from torchft.kernels.selection import select_kernels
 from torchft.kernels.startup_check import Checks
 from torchft.metrics.logger import as_score, evaluations
 from torchft.model.build import build_model, check_policy, trainable_shapes
-from torchft.model.lora import cast_weights
+from torchft.model.linear import cast_weights
 from torchft.model.policy import automatic_policy, policy_fault, refuse_unfit_policy, settle_precision
 from torchft.model.transformer import Llama
 from torchft.precision import DTYPES, DtypePolicy, DtypeSupport, resolve_policy

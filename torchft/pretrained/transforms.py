@@ -7,9 +7,9 @@ import torch
 
 from torchft.errors import ModelError
 from torchft.formats.weights import ALL_ROWS, Weights, overlaps, row_slices
-from torchft.model import nf4
 from torchft.model.args import EMBEDDING, HEAD, TOKEN_ROWS, ModelArgs
 from torchft.model.build import initial_value
+from torchft.model.quantization import WeightFormat
 from torchft.model.targets import Lora
 from torchft.precision import dtype_name, narrows
 
@@ -93,20 +93,26 @@ class StartingTokenRows:
 
 
 class MergedWeights:
-    """W + scale * B @ A for each adapted layer, in fp32. With `quantized`, W is first rounded to NF4."""
+    """Merges an adapter into its base: each adapted layer's weight is W + scale * B @ A, in fp32.
 
-    def __init__(self, weights: Weights, layers: Mapping[str, Lora], *, quantized: bool) -> None:
+    The weight of a layer in `formats` is first rounded to its format, which is how training saw it.
+    """
+
+    def __init__(
+        self, weights: Weights, layers: Mapping[str, Lora], formats: Mapping[str, WeightFormat]
+    ) -> None:
         self._weights = weights
         self.shapes = {name: shape for name, shape in weights.shapes.items() if ".lora_" not in name}
-        self._quantized = {name for name in self.shapes if quantized and name.endswith("_proj.weight")}
+        self._formats = {f"{name}.weight": weight_format for name, weight_format in formats.items()}
         self._adapted = {f"{name}.weight": lora for name, lora in layers.items()}
         self.dtypes = {name: weights.dtypes[name] for name in self.shapes}
-        self.dtypes |= dict.fromkeys([*self._quantized, *self._adapted], torch.float32)
+        self.dtypes |= dict.fromkeys([*self._formats, *self._adapted], torch.float32)
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
         weight = self._weights.read(name, rows).to(self.dtypes[name])
-        if name in self._quantized:
-            weight = nf4.unpack(nf4.pack(weight), weight.shape[1], torch.float32)
+        if name in self._formats:
+            weight_format = self._formats[name]
+            weight = weight_format.unpack(weight_format.pack(weight), weight.shape[1], torch.float32)
         if name not in self._adapted:
             return weight
         change = self._change(name, rows)
@@ -133,8 +139,10 @@ class MergedWeights:
 class StartingMagnitudes:
     """DoRA's magnitudes, at which it changes nothing: the lengths of the base's rows."""
 
-    def __init__(self, base: Weights, shapes: Mapping[str, tuple[int, ...]], *, quantized: bool) -> None:
-        self._base = MergedWeights(base, {}, quantized=quantized)
+    def __init__(
+        self, base: Weights, shapes: Mapping[str, tuple[int, ...]], formats: Mapping[str, WeightFormat]
+    ) -> None:
+        self._base = MergedWeights(base, {}, formats)
         self.shapes, self.dtypes = shapes, dict.fromkeys(shapes, torch.float32)
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:

@@ -27,7 +27,7 @@ from torchft.generation.scorers import RewardFunctions, Rewards
 from torchft.generation.scoring import check_references, score_replies
 from torchft.metrics.replies import Reply
 from torchft.model.build import FrozenModel, keeps_starting_adapter
-from torchft.model.lora import adapter_off
+from torchft.model.linear import adapter_off
 from torchft.model.transformer import Llama
 from torchft.objectives.grpo import GRPOObjective, group_advantages
 from torchft.pretrained.loading import open_base, open_part

@@ -1,19 +1,16 @@
-"""A block's linear layers, which may have a LoRA or DoRA adapter, NF4 weights and float8 matmuls."""
+"""A block's linear layers, which may have a LoRA or DoRA adapter, a packed weight and float8 matmuls."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from torchft.config import AdapterConfig
-from torchft.model import float8, nf4
-from torchft.model.args import ModelArgs
-from torchft.model.targets import adapted_layers, kind_of
-from torchft.model.token_rows import TokenRows, add_token_rows
+from torchft.model import float8
+from torchft.model.quantization import FORMATS, STORAGE_DTYPE, WeightFormat
+from torchft.model.token_rows import TokenRows
 from torchft.seeds import derive_seed
 
 
@@ -22,7 +19,7 @@ class Linear(nn.Linear):
     lora_B: nn.Parameter | None
     lora_magnitude: nn.Parameter | None  # DoRA's: the length of each row of the adapted weight
     experts = 1  # whose matrices it stacks
-    compressible = True  # to NF4 and float8
+    compressible = True  # whether `model.quantize` and float8 apply to it
 
     def __init__(self, in_features: int, out_features: int, bias: bool = False):
         super().__init__(in_features, out_features, bias)
@@ -32,15 +29,33 @@ class Linear(nn.Linear):
         self.lora_scale = 0.0
         self.lora_dropout = 0.0
         self.lora_name = ""
-        self.quantized = False
+        self.format: WeightFormat | None = None  # if set, `weight` is packed in it
         self.float8 = False
         # Set by `seeded_dropout`, so that `forward` takes its input alone, as any linear layer's does.
         self.dropout_seed = 0
         self.dropout_rows: Tensor | None = None
         self.tile_mask: Tensor | None = None  # while a tile of tokens runs, its part of the mask
 
+    def add_lora(self, name: str, rank: int, scale: float, *, dropout: float, dora: bool) -> None:
+        """Add an adapter that changes nothing yet. `name` is this layer's, and seeds its dropout masks."""
+        bound = self.in_features**-0.5
+        lora_A = self.weight.new_empty(self.experts * rank, self.in_features)
+        self.lora_A = nn.Parameter(nn.init.uniform_(lora_A, -bound, bound))
+        self.lora_B = nn.Parameter(self.weight.new_zeros(self.out_features, rank))
+        if dora:
+            self.lora_magnitude = nn.Parameter(torch.linalg.vector_norm(self.weight, dim=1))
+        self.lora_scale = scale
+        self.lora_dropout = dropout
+        self.lora_name = name
+
+    def use_format(self, weight_format: WeightFormat) -> None:
+        """Replace the weight with an empty, frozen one, which is to be filled from `weight_format.pack`."""
+        shape = weight_format.storage(self.out_features, self.in_features)
+        self.weight = nn.Parameter(self.weight.new_empty(shape, dtype=STORAGE_DTYPE), requires_grad=False)
+        self.format = weight_format
+
     def forward(self, x: Tensor) -> Tensor:
-        if self.quantized and torch.is_grad_enabled():  # unpack again in backward, to save memory
+        if self.format is not None and torch.is_grad_enabled():  # unpack again in backward, to save memory
             y = checkpoint(self._base, x, use_reentrant=False, preserve_rng_state=False)
         else:
             y = self._base(x)
@@ -67,7 +82,10 @@ class Linear(nn.Linear):
         return self.lora_magnitude / norms.where(norms > 0, 1)
 
     def dense_weight(self, dtype: torch.dtype) -> Tensor:
-        return nf4.unpack(self.weight, self.in_features, dtype) if self.quantized else self.weight
+        """Give the base's weight, [out_features, in_features]. A packed one is unpacked to `dtype`."""
+        if self.format is None:
+            return self.weight
+        return self.format.unpack(self.weight, self.in_features, dtype)
 
     def _base(self, x: Tensor) -> Tensor:
         weight = self.dense_weight(x.dtype)
@@ -126,48 +144,44 @@ def adapter_off(model: nn.Module) -> Iterator[None]:
             rows.enabled = True
 
 
-def add_adapter(model: nn.Module, config: AdapterConfig) -> None:
-    """Freeze the model, give each target `lora_A` and `lora_B`, and let what else `config` names train."""
-    model.requires_grad_(False)
-    args = cast(ModelArgs, model.args)
-    layers = adapted_layers(config, args)
-    for name, module in model.named_modules():
-        kind = "norm" if isinstance(module, nn.RMSNorm) else kind_of(name)
-        if kind in config.also_train:
-            module.requires_grad_(True)
-        elif isinstance(module, Linear) and name in layers:
-            bound, (rank, _, scale) = module.in_features**-0.5, layers[name]
-            lora_A = module.weight.new_empty(module.experts * rank, module.in_features)
-            module.lora_A = nn.Parameter(nn.init.uniform_(lora_A, -bound, bound))
-            module.lora_B = nn.Parameter(module.weight.new_zeros(module.out_features, rank))
-            if config.dora:
-                module.lora_magnitude = nn.Parameter(torch.linalg.vector_norm(module.weight, dim=1))
-            module.lora_scale, module.lora_dropout, module.lora_name = scale, config.dropout, name
-    # A model that is built to check a kernel may have a smaller vocabulary.
-    if ids := [id_ for id_ in config.train_tokens or [] if id_ < args.vocab_size]:
-        add_token_rows(model, ids)
+def named_linears(model: nn.Module) -> dict[str, Linear]:
+    """Find the `Linear` layers in a model, by their names in it."""
+    return {name: part for name, part in model.named_modules() if isinstance(part, Linear)}
+
+
+def layer_formats(model: nn.Module, quantize: str | None) -> dict[str, WeightFormat]:
+    """Decide which of a model's layers are held packed, and in which format. `quantize` is the config's.
+
+    Both the live model and an export's merge follow this, so that a merge has the weights that training had.
+    """
+    if quantize is None:
+        return {}
+    return {name: FORMATS[quantize] for name, layer in named_linears(model).items() if layer.compressible}
 
 
 def use_nf4(model: nn.Module) -> None:
-    """Replace each linear layer's weight with an empty NF4 buffer, to be filled with `nf4.pack`."""
-    for layer in (each for each in linears(model) if each.compressible):
-        shape = (layer.out_features, nf4.packed_row_bytes(layer.in_features) // nf4.STORAGE_DTYPE.itemsize)
-        layer.weight = nn.Parameter(
-            layer.weight.new_empty(shape, dtype=nf4.STORAGE_DTYPE), requires_grad=False
-        )
-        layer.quantized = True
+    use_formats(model, layer_formats(model, "nf4"))
+
+
+def use_formats(model: nn.Module, formats: Mapping[str, WeightFormat]) -> None:
+    """Give each layer that `formats` names an empty weight in its format. The other layers stay dense."""
+    layers = named_linears(model)
+    for name, weight_format in formats.items():
+        layers[name].use_format(weight_format)
 
 
 def use_float8(model: nn.Module, enabled: bool = True) -> None:
+    """Turn float8 matmuls on or off, in all layers that can bear them."""
     for layer in linears(model):
         layer.float8 = enabled and layer.compressible
 
 
 def packed_weights(model: nn.Module) -> set[nn.Parameter]:
-    """The NF4 weights. They hold packed bytes, so they must never be cast."""
-    return {layer.get_parameter("weight") for layer in linears(model) if layer.quantized}
+    """Find the weights that are packed in some format. They hold bytes, so they must never be cast."""
+    return {layer.get_parameter("weight") for layer in linears(model) if layer.format is not None}
 
 
 def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
+    """Cast all parameters in place, except for the packed weights."""
     for weight in set(model.parameters()) - packed_weights(model):
         weight.data = weight.data.to(dtype)
