@@ -1,23 +1,30 @@
-"""The kernel's file lock, which ends with its process, on file systems that may not have one."""
+"""A lock on an open file or folder. The kernel holds it, so it ends with its process, even a killed one."""
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
+
+from filelock import lock_descriptor, unlock_descriptor
 
 LockState = Literal["held", "busy", "unsupported"]
 
 
 @contextmanager
 def file_lock(descriptor: int, *, wait: bool) -> Iterator[LockState]:
-    state: LockState = "held"
+    """Hold an exclusive lock on an open file descriptor for the length of the block.
+
+    The block runs whether or not the lock was taken, and is told which: "held"; "busy" if another holder has
+    it and `wait` is false; or "unsupported" on a file system that has no locks.
+    """
+    # Not FileLock: without kernel locks it falls back to a marker file, which a killed run would leave.
+    state: LockState
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except OSError as error:
-        state = "busy" if isinstance(error, BlockingIOError) else "unsupported"
+        state = "held" if lock_descriptor(descriptor, blocking=wait) else "busy"
+    except OSError:
+        state = "unsupported"
     try:
         yield state
     finally:
         # Closing is not enough if a forked child still has the file open.
         with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            unlock_descriptor(descriptor)

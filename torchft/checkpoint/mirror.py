@@ -15,6 +15,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import TypeVar
 
+from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential
+
 from torchft.checkpoint import store
 from torchft.checkpoint.manifest import DamagedCheckpointError
 from torchft.checkpoint.remote import EVAL_FILE, RemoteRun, check_url
@@ -32,7 +34,7 @@ _ROLLOUTS = "rollouts.jsonl"
 # A start writes the config and the status anew, so only these come back, with the evaluations.
 _LOGS = ("metrics.jsonl", "events.jsonl", _ROLLOUTS, "wandb_id", "mlflow_id")
 _SCRATCH = ".mirror-"
-_NOT_RETRIED = (PermissionError, FileNotFoundError, NotADirectoryError)
+_NOT_RETRIED = (TorchftError, PermissionError, FileNotFoundError, NotADirectoryError)
 
 _PATIENCE_SECONDS = 60  # with a failing store, at the start and at exit
 _CONNECT_SECONDS = 60
@@ -82,27 +84,41 @@ class Mirror:
         The run directory stays as it is until `install`. Another run's mirror is refused. `has_saved` says
         whether the disk shows any trace of a checkpoint, good or damaged.
         """
-        deadline, pause = math.inf, _FIRST_PAUSE
-        while True:
-            try:
-                return self._fetch(local, has_saved)
-            except TorchftError:
-                raise
-            except Exception as error:  # each store has its own
-                cause, hopeless = describe_error(error, self._url), isinstance(error, _NOT_RETRIED)
+        failure_times: list[float] = []
+
+        def is_worth_retrying(error: BaseException) -> bool:
+            return not local and isinstance(error, Exception) and not isinstance(error, _NOT_RETRIED)
+
+        def is_out_of_patience(_: RetryCallState) -> bool:
+            # Counted from the first failure, so that a long download that breaks off is tried again.
+            failure_times.append(time.monotonic())
+            return failure_times[-1] - failure_times[0] >= _PATIENCE_SECONDS
+
+        def prepare_retry(state: RetryCallState) -> None:
             self._discard_downloads()
-            if local:
-                self._warn("cannot read the mirror %s: %s. Going on from the local disk", cause)
-                return None
-            deadline = min(deadline, time.monotonic() + _PATIENCE_SECONDS)
-            if hopeless or time.monotonic() >= deadline:  # to start from zero might be to start over
-                raise StorageError(
-                    f"cannot read checkpoint.mirror {self.name}, which may hold this run: {cause}. "
-                    "Check the URL, the network and the store's credentials"
-                )
-            self._warn("cannot read the mirror %s: %s. Trying again", cause)
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            self._warn("cannot read the mirror %s: %s. Trying again", self._cause_of(state))
+
+        retrying = Retrying(
+            retry=retry_if_exception(is_worth_retrying),
+            stop=is_out_of_patience,
+            wait=wait_exponential(_FIRST_PAUSE, _LONGEST_PAUSE),
+            before_sleep=prepare_retry,
+            reraise=True,
+        )
+        try:
+            return retrying(self._fetch, local, has_saved)
+        except TorchftError:
+            raise
+        except Exception as error:  # each store has its own
+            cause = describe_error(error, self._url)
+        self._discard_downloads()
+        if local:
+            self._warn("cannot read the mirror %s: %s. Going on from the local disk", cause)
+            return None
+        raise StorageError(
+            f"cannot read checkpoint.mirror {self.name}, which may hold this run: {cause}. "
+            "Check the URL, the network and the store's credentials"
+        )
 
     def install(self) -> None:
         """Move what `fetch` has downloaded into the run directory.
@@ -284,33 +300,46 @@ class Mirror:
         return result.result()
 
     def _work(self) -> None:
-        pause = _FIRST_PAUSE
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._pending or self._sending or self._closed)
-                if self._closed:
-                    return
-                self._sending |= self._pending
-                self._pending, self._sending_since = set(), time.monotonic()
-                if self._must_list:
-                    self._remote, self._must_list = None, False
-            try:
-                self._sync()
-            except Exception as error:
-                with self._changed:
-                    self._remote, self._failed_at = None, time.monotonic()
-                    self._failing_since = self._failing_since if self._cause else self._failed_at
-                    self._cause = describe_error(error, self._url)
-                    if not self._closed:
-                        self._warn("cannot upload to %s: %s. Trying again", self._cause)
-                    self._changed.wait_for(lambda: self._closed, pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
-            else:
-                with self._changed:
-                    if self._cause:
-                        logger.info("the mirror %s works again", self.name)
-                    self._sending, self._lacking, self._cause, pause = set(), 0, None, _FIRST_PAUSE
-                    self._changed.notify_all()
+        retrying = Retrying(
+            wait=wait_exponential(_FIRST_PAUSE, _LONGEST_PAUSE),
+            before_sleep=self._note_failure,
+            sleep=self._pause,
+        )
+        while not self._closed:
+            retrying(self._next_round)
+
+    def _next_round(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._pending or self._sending or self._closed)
+            if self._closed:
+                return
+            self._sending |= self._pending
+            self._pending, self._sending_since = set(), time.monotonic()
+            if self._must_list:
+                self._remote, self._must_list = None, False
+        self._sync()
+        with self._changed:
+            if self._cause:
+                logger.info("the mirror %s works again", self.name)
+            self._sending, self._lacking, self._cause = set(), 0, None
+            self._changed.notify_all()
+
+    def _note_failure(self, state: RetryCallState) -> None:
+        with self._changed:
+            self._remote, self._failed_at = None, time.monotonic()
+            self._failing_since = self._failing_since if self._cause else self._failed_at
+            self._cause = self._cause_of(state)
+            if not self._closed:
+                self._warn("cannot upload to %s: %s. Trying again", self._cause)
+
+    def _pause(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed, seconds)
+
+    def _cause_of(self, state: RetryCallState) -> str:
+        error = state.outcome and state.outcome.exception()
+        assert isinstance(error, Exception)
+        return describe_error(error, self._url)
 
     def _sync(self) -> None:
         """The newest checkpoint comes after all that a resume from it needs, and before the others."""

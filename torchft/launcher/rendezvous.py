@@ -5,7 +5,6 @@ import logging
 import os
 import socket
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
@@ -150,16 +150,19 @@ def _listen(host: str, port: int) -> socket.socket | None:
 
 
 def _await_host(job: LaunchSettings, timeout: timedelta) -> None:
-    deadline = time.monotonic() + timeout.total_seconds()
-    while True:
-        try:
-            socket.create_connection((job.host, job.port), timeout=5).close()
-            return
-        except OSError as error:
-            if time.monotonic() > deadline:
-                kind = UserError if isinstance(error, socket.gaierror) else TrainingError
-                raise kind(
-                    f"nothing answers at {job.host}:{job.port} ({error}). "
-                    "RDZV_ENDPOINT must name one of the job's nodes, and a port that the others can reach"
-                ) from None
-        time.sleep(0.5)
+    """Wait until the node that hosts the rendezvous accepts connections. It may start after this one."""
+    retrying = Retrying(
+        retry=retry_if_exception_type(OSError),
+        wait=wait_fixed(0.5),
+        stop=stop_after_delay(timeout),
+        reraise=True,
+    )
+    try:
+        retrying(socket.create_connection, (job.host, job.port), timeout=5).close()
+    except OSError as error:
+        # A name that does not resolve is a mistake in the settings, which no restart would mend.
+        kind = UserError if isinstance(error, socket.gaierror) else TrainingError
+        raise kind(
+            f"nothing answers at {job.host}:{job.port} ({error}). "
+            "RDZV_ENDPOINT must name one of the job's nodes, and a port that the others can reach"
+        ) from None
