@@ -6,14 +6,20 @@ import re
 
 from torchft.urls import hide_credentials
 
-# With what is not text at all, such as the bytes of a file's name that are not UTF-8.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-_ESCAPES = re.compile(r"[\x1b\x80-\x9f]")
+# What a terminal obeys, what ends a line unseen, and what is not text at all, such as the bytes of a file's
+# name that are not UTF-8. Tab and newline are not among them.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+# Those of them that can begin a command to a terminal.
+_COMMAND_CHARACTERS = re.compile(r"[\x1b\x80-\x9f]")
 
 
 def printable(text: str, *, escapes_only: bool = False) -> str:
-    """With control characters spelled out, so that data and replies cannot command a terminal."""
-    return (_ESCAPES if escapes_only else _CONTROL_CHARACTERS).sub(lambda match: repr(match[0])[1:-1], text)
+    """Spell out the control characters of `text`, so that data and replies cannot command a terminal.
+
+    With `escapes_only`, only those that begin a command are spelled out, and a carriage return stays.
+    """
+    characters = _COMMAND_CHARACTERS if escapes_only else CONTROL_CHARACTERS
+    return characters.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def safe_message(text: str) -> str:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+from torchft.atomic_write import replacing
 from torchft.config import Config
 from torchft.errors import ConfigError, StorageError
 from torchft.file_lock import file_lock
@@ -119,10 +120,9 @@ class RunDirectory:
         self._replace(self.path / "config.toml", config.to_toml())
 
     def _replace(self, path: Path, text: str) -> None:
-        staged = path.with_name(f".{path.name}.new")
         try:
             # No fsync: it would wait behind a background save at every step.
-            staged.write_text(text, encoding="utf-8")
-            staged.replace(path)
+            with replacing(path) as staged:
+                staged.write_text(text, encoding="utf-8")
         except OSError as error:
             raise StorageError.writing(path, error) from None

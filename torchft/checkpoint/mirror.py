@@ -9,7 +9,7 @@ import stat
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Future, wait
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
@@ -17,6 +17,7 @@ from typing import TypeVar
 
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential
 
+from torchft.atomic_write import replacing
 from torchft.checkpoint import store
 from torchft.checkpoint.manifest import DamagedCheckpointError
 from torchft.checkpoint.remote import EVAL_FILE, RemoteRun, check_url
@@ -24,6 +25,7 @@ from torchft.checkpoint.store import Checkpoint
 from torchft.errors import CheckpointError, ConfigError, StorageError, TorchftError
 from torchft.permissions import make_private
 from torchft.run_dir import MIRROR_ID, RunDirectory
+from torchft.time_limit import call_with_time_limit
 from torchft.urls import describe_error, without_credentials
 
 logger = logging.getLogger(__name__)
@@ -284,20 +286,8 @@ class Mirror:
 
     def _watch(self, action: Callable[[], T], seconds: float) -> T:
         """In a daemon thread, since a store that never answers cannot be interrupted."""
-        result: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                result.set_result(action())
-            except Exception as error:
-                result.set_exception(error)
-
         self._note_progress()
-        threading.Thread(target=run, daemon=True).start()
-        while not wait([result], 0.1).done:
-            if time.monotonic() - self._progress_at > seconds:
-                raise TimeoutError(f"no answer for {seconds:g} s")
-        return result.result()
+        return call_with_time_limit(action, seconds, progress_at=lambda: self._progress_at)
 
     def _work(self) -> None:
         retrying = Retrying(
@@ -441,10 +431,9 @@ class Mirror:
             )
 
     def _write_id(self) -> None:
-        staged = self._id_file.with_name(f".{MIRROR_ID}.new")
         try:
-            staged.write_text(self._id)
-            staged.replace(self._id_file)
+            with replacing(self._id_file) as staged:
+                staged.write_text(self._id)
         except OSError as error:
             raise StorageError.writing(self._id_file, error) from None
 

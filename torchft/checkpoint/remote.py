@@ -14,6 +14,7 @@ import fsspec
 from fsspec.callbacks import Callback
 from fsspec.implementations.local import LocalFileSystem
 
+from torchft.atomic_write import staged_path
 from torchft.checkpoint import store
 from torchft.checkpoint.manifest import MANIFEST, DamagedCheckpointError, damage_error, parse_manifest
 from torchft.checkpoint.store import Checkpoint
@@ -139,7 +140,7 @@ class RemoteRun:
         In a local folder, a `private` file is closed to other users. Other stores have rules of their own.
         """
         if self._has_folders:
-            staged = Path(name).with_name(f".{Path(name).name}.new")
+            staged = staged_path(Path(name))
             if private and isinstance(self._fs, LocalFileSystem):
                 (target := Path(self._path(staged))).parent.mkdir(exist_ok=True)
                 make_private(target)

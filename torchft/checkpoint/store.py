@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torchft.atomic_write import staged_path
 from torchft.checkpoint.manifest import (
     MANIFEST,
     FileEntry,
@@ -347,7 +348,7 @@ def _unchanged_files(folder: Path) -> list[str]:
         # The manifest was written last, so only a newer file is worth hashing.
         if file.stat().st_mtime_ns <= saved_at or describe_file(file) == entry:
             unchanged.append(name)
-    return [*unchanged, f".{MANIFEST}.new", MANIFEST]
+    return [*unchanged, staged_path(folder / MANIFEST).name, MANIFEST]
 
 
 def _delete(folder: Path) -> None:

@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from torchft import __version__
+from torchft.atomic_write import replacing
 from torchft.checkpoint import store
 from torchft.checkpoint.manifest import MANIFEST, FileEntry, Manifest
 from torchft.checkpoint.snapshot import Snapshot
@@ -80,10 +81,8 @@ def save_snapshot(
 
 def replace_manifest(checkpoint: Checkpoint) -> None:
     """Write the manifest of a committed checkpoint again, in one rename."""
-    staged = checkpoint.path / f".{MANIFEST}.new"
-    _write_synced(staged, checkpoint.manifest.to_bytes())
-    with writing(checkpoint.path):
-        staged.replace(checkpoint.path / MANIFEST)
+    with writing(checkpoint.path), replacing(checkpoint.path / MANIFEST) as staged:
+        _write_synced(staged, checkpoint.manifest.to_bytes())
 
 
 def _check_ranks_agree(snapshot: Snapshot, step: int, ranks: Ranks) -> None:

@@ -10,7 +10,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from torchft.cli.options import add_config_argument, load_config
-from torchft.errors import UserError
+from torchft.errors import UserError, printable
 from torchft.launcher import exit_codes
 
 if TYPE_CHECKING:
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 _SHOWN = 2
 _SIDES = ("chosen", "rejected")
-# Data must not steer the terminal.
-_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -122,6 +120,6 @@ def _marked(sequence: TokenSequence, tokenizer: Tokenizer) -> str:
         # Decoded with the token before it, because SentencePiece drops a space at the front of a text.
         before = max(start - 1, 0)
         shown = len(tokenizer.decode(sequence.tokens[before:start]))
-        part = tokenizer.decode(sequence.tokens[before:end])[shown:].translate(_ESCAPES)
+        part = printable(tokenizer.decode(sequence.tokens[before:end])[shown:])
         parts.append(opening + part + closing if supervised else part)
     return "".join(parts)

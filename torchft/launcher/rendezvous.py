@@ -4,9 +4,7 @@ import json
 import logging
 import os
 import socket
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -24,6 +22,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 from torchft.distributed.ranks import MIN_JOIN_TIMEOUT, raise_open_file_limit
 from torchft.errors import TrainingError, UserError
 from torchft.launcher.environment import LaunchSettings
+from torchft.time_limit import call_with_time_limit
 
 T = TypeVar("T")
 
@@ -33,17 +32,8 @@ _RUN_ID = "torchft"
 
 def _ask_host(request: Callable[[], T]) -> T:
     """Run a store request with a timeout. The store's own does not cover an unresponsive host."""
-    answer: Future[T] = Future()
-
-    def ask() -> None:
-        try:
-            answer.set_result(request())
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=ask, daemon=True).start()
     try:
-        return answer.result(MIN_JOIN_TIMEOUT.total_seconds())
+        return call_with_time_limit(request, MIN_JOIN_TIMEOUT.total_seconds())
     except (TimeoutError, dist.DistError) as error:
         raise RendezvousConnectionError("the host does not answer") from error
 
