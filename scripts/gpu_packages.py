@@ -1,12 +1,13 @@
 """Prints, as JSON, what this environment lacks for the node's NVIDIA GPUs, in arguments for `pip install`.
 
-in_environment.py runs it in .venv, which may still be empty, and does the installing.
+in_environment.py runs it in .venv, which may still be empty, and does the installing. The torchft package
+cannot be imported there, so it puts torchft/distributed on the path for cuda_builds.py alone.
 """
 
 import json
 from importlib import metadata
 
-from torchft.distributed.cuda_builds import (
+from cuda_builds import (
     BUILDS,
     PYPI_BUILD,
     TORCH_VERSION,

@@ -155,7 +155,8 @@ def gpu_needs() -> dict:
     if not shutil.which("nvidia-smi"):
         return {"torch": [], "attention": {}}
     command = [str(VENV_PYTHON), str(ROOT / "scripts" / "gpu_packages.py")]
-    return json.loads(subprocess.check_output(command, env={**os.environ, "PYTHONPATH": str(ROOT)}))
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "torchft" / "distributed")}
+    return json.loads(subprocess.check_output(command, env=environment))
 
 
 @contextmanager

@@ -36,6 +36,8 @@ def on(tmp_path):
     (clone / "torchft/distributed").mkdir()
     for name in ("scripts/gpu_packages.py", "torchft/distributed/cuda_builds.py"):
         shutil.copy(ROOT / name, clone / name)
+    # The real package needs its dependencies, which an empty .venv lacks.
+    (clone / "torchft/__init__.py").write_text("import sys; assert 'gpu_packages' not in sys.argv[0]")
     require(clone, "torch>=2.11")
     # An interpreter with no packages.
     bare = tmp_path / "bare"
