@@ -157,7 +157,7 @@ def test_the_command_casts_and_picks_the_best(tiny_model, tmp_path, capsys):
     }
     run = run_on(tiny_model, tmp_path / "run", worsening | {"schedule.kind": "constant"})
     assert logged(run, "eval_loss")[1] < logged(run, "eval_loss")[2]
-    assert main(["export", str(run), "--to", str(tmp_path / "out"), "--best", "--dtype", "bfloat16"]) == 0
+    assert main(["export", str(run), "--to", str(tmp_path / "out"), "--best", "--dtype", "bf16"]) == 0
     best = saved_tensors(run / "checkpoints" / "step-000001")
     expected = {name: tensor.bfloat16() for (part, name), tensor in best.items() if part == "model"}
     assert_same_bits(tensors_in(tmp_path / "out"), expected)

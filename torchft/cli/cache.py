@@ -3,6 +3,7 @@
 import argparse
 import time
 
+from torchft.cli.options import refuse_overrides
 from torchft.errors import StorageError, UserError, printable
 from torchft.launcher import exit_codes
 
@@ -26,13 +27,11 @@ def run(args: argparse.Namespace) -> int:
 
     from torchft.data.cache import cache_root, list_cache
 
-    folder = args.overrides.pop("data.cache_dir", args.dir)
-    if args.overrides:
-        raise UserError(f"torchft cache does not take --{next(iter(args.overrides))}")
+    refuse_overrides(args)
     if args.prune is not None and not args.prune >= 0:
         raise UserError("--prune takes a number of days, 0 or more")
     kept = freed = 0
-    for entry in list_cache(folder):
+    for entry in list_cache(args.dir):
         stale = args.prune is not None and time.time() - entry.last_used >= args.prune * 86400
         try:
             removed = stale and entry.remove()
@@ -43,6 +42,6 @@ def run(args: argparse.Namespace) -> int:
         names = [*map(printable, entry.sources[:2])] + ["..."] * (len(entry.sources) > 2)
         sources = ", ".join(names) or "(old or unfinished)"
         print(f"{entry.folder.name[:8]}  {used}  {decimal(entry.size):>9}  {sources}{'  deleted' * removed}")
-    root = printable(str(cache_root(folder)))
+    root = printable(str(cache_root(args.dir)))
     print(f"{root} holds {decimal(kept)}" + (f"; {decimal(freed)} deleted" if freed else ""))
     return exit_codes.FINISHED

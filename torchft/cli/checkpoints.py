@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torchft.checkpoint import store
 from torchft.checkpoint.manifest import DamagedCheckpointError
-from torchft.cli.options import print_table
-from torchft.errors import CheckpointError, UserError
+from torchft.cli.options import print_table, refuse_overrides
+from torchft.errors import CheckpointError
 from torchft.launcher import exit_codes
 from torchft.metrics.logger import as_score
 
@@ -19,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.overrides:
-        raise UserError(f"torchft checkpoints does not take --{next(iter(args.overrides))}")
+    refuse_overrides(args)
     directory = store.checkpoints_folder(args.path)
     folders, aside = store.all_committed(directory), store.quarantined(directory)
     if not folders and not aside:

@@ -5,8 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from torchft.cli.options import print_table
-from torchft.errors import UserError
+from torchft.cli.options import print_table, refuse_overrides
 from torchft.launcher import exit_codes
 from torchft.metrics.compare import compare
 
@@ -17,8 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.overrides:
-        raise UserError(f"torchft compare does not take --{next(iter(args.overrides))}")
+    refuse_overrides(args)
     runs = compare(args.runs)
     if args.json:
         print(json.dumps(runs))

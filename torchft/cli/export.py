@@ -6,8 +6,6 @@ import shlex
 from torchft.errors import printable
 from torchft.launcher import exit_codes
 
-_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -26,8 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--dtype",
-        type=lambda name: _DTYPES.get(name, name),
-        choices=[*_DTYPES.values(), "q8_0"],
+        choices=("fp32", "bf16", "fp16", "q8_0"),
         help="default: the source's for a model, as trained for an adapter, fp16 for gguf; but fp32 where "
         "that would erase most of the run's update. q8_0 is for gguf",
     )

@@ -61,6 +61,13 @@ def refuse_unknown(words: list[str], command: str) -> None:
     raise UserError(f"torchft {command} does not take {words[0]}. {fix}")
 
 
+def refuse_overrides(args: argparse.Namespace) -> None:
+    """Refuse any `--section.key` flag, for a command that reads no config."""
+    if args.overrides:
+        key = next(iter(args.overrides))
+        raise UserError(f"torchft {args.command} does not take --{key}. See torchft {args.command} --help")
+
+
 def keys_help() -> str:
     lines = ["config keys, in the TOML file or as --section.key VALUE:"]
     width = max(shutil.get_terminal_size((110, 0)).columns, 72)

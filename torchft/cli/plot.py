@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from torchft.errors import UserError, printable
+from torchft.cli.options import refuse_overrides
+from torchft.errors import printable
 from torchft.launcher import exit_codes
 
 
@@ -15,8 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from torchft.metrics.plot import plot
 
-    if args.overrides:
-        raise UserError(f"torchft plot reads no config, so it does not take --{next(iter(args.overrides))}")
+    refuse_overrides(args)
     plot(args.runs, args.to)
     print(printable(f"wrote {args.to}"))
     return exit_codes.FINISHED
