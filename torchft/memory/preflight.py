@@ -1,8 +1,10 @@
 """What is checked before any weights are downloaded: device memory, host memory, disk, and idle ranks."""
 
-import re
 import shutil
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 
 from torchft.distributed.device import host_bytes
 from torchft.errors import ConfigError, UserError
@@ -13,7 +15,8 @@ _BUSY_TOKENS = 1024
 _PREFIX_WORTH_SHARING = 128
 _HOPELESS = 1.1  # times a GPU's memory. Up to that, the plan's error or a run's easier steps may let it fit
 
-_UNITS = {"MB": 10**6, "GB": 10**9, "TB": 10**12, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
+# A smaller size lacks its unit: "80" is 80 bytes to pydantic.
+_MemorySize = Annotated[ByteSize, Field(ge=10**6)]
 
 
 def preflight(plan: Plan, *, local_ranks: int, tokens_per_step: float) -> list[str]:
@@ -94,13 +97,15 @@ def _prefix_warning(plan: Plan) -> str | None:
 
 
 def format_size(size: float) -> str:
-    unit = next((unit for unit in ("TiB", "GiB") if size >= _UNITS[unit]), "MiB")
-    return f"{size / _UNITS[unit]:.1f} {unit}"
+    """A number of bytes in binary units, such as "1.5 GiB"."""
+    return ByteSize(size).human_readable(separator=" ")
 
 
 def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([a-z]+)", text.strip().lower())
-    units = {unit.lower(): factor for unit, factor in _UNITS.items()}
-    if match is None or match[2] not in units or float(match[1]) == 0:
-        raise UserError(f"{text!r} is not a size: give a positive number and a unit, such as 80GiB or 24GB")
-    return int(float(match[1]) * units[match[2]])
+    """The bytes in a size such as "80GiB" or "24 GB"."""
+    try:
+        return TypeAdapter(_MemorySize).validate_python(text)
+    except (ValidationError, OverflowError):
+        raise UserError(
+            f"{text!r} is not a size: give a positive number and a unit, such as 80GiB or 24GB"
+        ) from None
