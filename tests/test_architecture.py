@@ -14,7 +14,7 @@ from torchft import torch_private
 PACKAGE = Path(torchft.__file__).parent
 LAYERS = [
     {"urls"},
-    {"errors", "seeds", "file_lock", "atomic_write", "time_limit", "permissions"},
+    {"errors", "seeds", "file_lock", "atomic_write", "time_limit", "hub_download", "permissions"},
     {"config", "torch_private"},
     {"precision", "run_dir", "tokenizer"},
     {"model", "metrics"},

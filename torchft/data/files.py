@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from torchft.data.file_formats import Row, file_kind, read_rows, row_noun
 from torchft.data.folders import check_splits, choose_files, names_a_split
 from torchft.errors import DataError
-from torchft.urls import hub_failure, hub_snapshot
+from torchft.hub_download import hub_failure, hub_snapshot
 
 _HUB_PATH = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<pattern>.+)")
 _CHUNK_CHARACTERS = 2**18

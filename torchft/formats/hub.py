@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from torchft.errors import ModelError, StorageError
-from torchft.urls import hub_failure, hub_snapshot
+from torchft.hub_download import hub_failure, hub_snapshot
 
 logger = logging.getLogger(__name__)
 
