@@ -34,7 +34,7 @@ from torchft.kernels.selection import Selection
 from torchft.memory.job import Job
 from torchft.memory.planner import Plan
 from torchft.model.args import ModelArgs
-from torchft.model.transformer import Kernels
+from torchft.model.execution import Kernels
 from torchft.objectives.sft import SupervisedObjective
 from torchft.precision import resolve_policy
 from torchft.train.build import build_engine, make_loader

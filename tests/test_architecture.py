@@ -69,6 +69,18 @@ def test_private_torch_names_stay_in_one_module_and_the_kernels():
     assert users == {"kernels"}
 
 
+def test_private_hook_tables_stay_in_one_module():
+    tables = re.compile(r"(?<![a-z])_(forward|backward)_(pre_)?hooks")
+    assert {file.name for file in PACKAGE.rglob("*.py") if tables.search(file.read_text())} == {
+        "torch_private.py"
+    }
+
+
+def test_the_transformer_has_no_word_of_how_it_is_run():
+    source = (PACKAGE / "model/transformer.py").read_text().lower()
+    assert re.findall(r"kernel|tile|tiling|offload|hook|recomput|checkpoint|host|compil", source) == []
+
+
 def test_a_torch_without_a_private_api_is_named_with_the_tested_versions(monkeypatch):
     monkeypatch.setitem(torch_private._PATHS, "StorageInfo", "torch.distributed.checkpoint:_Gone")
     with pytest.raises(torchft.UserError, match=r"torch 2\.\S+ lacks torch\.\S+\._Gone.*2\.11 and 2\.13"):

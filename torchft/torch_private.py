@@ -1,6 +1,9 @@
 """The private torch APIs that torchft relies on. Only kernels/ has others, behind its start-up check."""
 
 import pkgutil
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -31,3 +34,36 @@ def __getattr__(name: str) -> Any:
             f"torch {torch.__version__} lacks {_PATHS[name].replace(':', '.')}, which torchft needs. "
             f"Install a version that it is tested with: {TESTED_VERSIONS}"
         ) from None
+
+
+_has_global_hooks = __getattr__("has_global_hooks")
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling a module would run anything but its class's `forward`."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or _has_global_hooks()
+        or "forward" in vars(module)
+    )
+
+
+@contextmanager
+def without_forward_hooks(module: torch.nn.Module, is_set_aside: Callable[[Any], bool]) -> Iterator[None]:
+    """Set some of a module's forward hooks and pre-hooks aside, and then put them back in their order."""
+
+    def others(hooks: dict[int, Callable]) -> OrderedDict[int, Callable]:
+        return OrderedDict((key, hook) for key, hook in hooks.items() if not is_set_aside(hook))
+
+    pre_hooks = module._forward_pre_hooks
+    hooks = module._forward_hooks
+    module._forward_pre_hooks = others(pre_hooks)
+    module._forward_hooks = others(hooks)
+    try:
+        yield
+    finally:
+        module._forward_pre_hooks = pre_hooks
+        module._forward_hooks = hooks

@@ -15,6 +15,7 @@ from tests.support.llamas import (
     padding,
     random_batch,
     random_llama,
+    set_recompute,
 )
 from tests.support.ranks import run_ranks
 from torchft import UserError
@@ -22,7 +23,6 @@ from torchft.data.loader import build_micro_batch
 from torchft.distributed.context_parallel import _WholeHead, with_slice
 from torchft.model.head import Head
 from torchft.model.moe import tokens_per_expert
-from torchft.model.recompute import Recomputation
 
 MODELS = {
     "fewer key heads than ranks": {"n_kv_heads": 1},
@@ -61,9 +61,11 @@ def check_slices():
     for options in MODELS.values():
         llama = random_llama(**{"kernels": FUSED} | options)
         for number, batch in enumerate(batches.values()):
-            llama.set_recompute("none")
+            llama.execution.recompute = "none"
             expected = loss_and_gradients(llama, batch, every_output)
-            llama.set_recompute("selective", Recomputation(5, keep_attention=number == 0, offload=True))
+            set_recompute(
+                llama, "selective", tile_tokens=5, keep_attention=number == 0, offload_activations=True
+            )
             found = loss_and_gradients(llama, with_slice(batch, dist.group.WORLD), every_output)
             # FSDP averages the ranks' gradients.
             dist.all_reduce(flat := torch.cat([x.flatten() for x in found.values()]), dist.ReduceOp.AVG)

@@ -97,6 +97,6 @@ def test_plain_attention_never_allows_cudnn_and_leaves_the_switch_as_it_was():
 def test_no_value_is_read_in_a_training_pass(kernel):
     """The meta device has none, so a host-device sync would fail. It also checks the operators' shapes."""
     llama, batch = random_llama({"also_train": ["lm_head"]}, True, torch.bfloat16).to("meta"), random_batch()
-    llama.kernels = replace(FUSED, attention=kernel)
+    llama.execution.kernels = replace(FUSED, attention=kernel)
     llama(batch.to("meta"), loss_sum).backward()
     assert all(weight.grad.shape == weight.shape for weight in llama.parameters() if weight.requires_grad)

@@ -17,6 +17,7 @@ from tests.support.llamas import (
     random_batch,
     random_llama,
     replies,
+    set_recompute,
 )
 from tests.support.runs import assert_same_run, tiny_config, train
 from torchft import Trainer
@@ -27,7 +28,6 @@ from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import BatchedMM, FusedExperts
 from torchft.kernels.selection import select_kernels
 from torchft.model.kv_cache import GROWTH
-from torchft.model.recompute import Recomputation
 from torchft.precision import POLICIES
 from torchft.train.engine import _sum_of_squares
 
@@ -75,7 +75,7 @@ def test_gradients_in_bf16_follow_the_plain_path_in_fp32(options, compiled):
         checks_for(DEVICE, torch.bfloat16, **options), compile=compiled, fold_lora=True
     )
     assert selection.names["blocks"] == ("compiled" if compiled else "fused")
-    fast.to(DEVICE).kernels = selection.model
+    fast.to(DEVICE).execution.kernels = selection.model
     for batch in BATCHES:
         found, expected = loss_and_gradients(fast, batch.to(DEVICE)), loss_and_gradients(plain, batch)
         assert_near(found, expected, 0.5 if "float8" in options else 0.08)
@@ -90,7 +90,7 @@ def test_a_training_pass_never_waits_for_the_gpu(family):
         pytest.skip("needs a grouped matmul")
     options = {"adapter": {}, "quantize": True} | family
     llama = random_llama(dtype=torch.bfloat16, **options).to(DEVICE)
-    llama.kernels = select_kernels(checks_for(DEVICE, torch.bfloat16, **options)).model
+    llama.execution.kernels = select_kernels(checks_for(DEVICE, torch.bfloat16, **options)).model
     batch = BATCHES[0].pin_memory()
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -114,9 +114,9 @@ def test_decoding_from_a_cuda_graph_gives_the_replies_of_plain_calls(family):
             return super().record(forward)
 
     prompts = [range(1, length) for length in (3, 9, 20)]
-    llama.kernels = replace(kernels, graph=None)
+    llama.execution.kernels = replace(kernels, graph=None)
     expected = replies(llama, prompts, GROWTH + 10)
-    llama.kernels = replace(kernels, graph=Counted)
+    llama.execution.kernels = replace(kernels, graph=Counted)
     assert replies(llama, prompts, GROWTH + 10) == expected and len(recorded) == 1
     assert replies(llama, prompts, 5) == [reply[:5] for reply in expected] and len(recorded) == 1
 
@@ -161,10 +161,10 @@ def test_offloading_and_keeping_attention_change_no_gradient():
     width = 1024 if IS_REAL_GPU else 64  # only a real one runs its streams side by side
     options = {"adapter": {}, "dim": width, "n_layers": 4}
     llama = random_llama(dtype=torch.bfloat16, **options).to(DEVICE)
-    llama.kernels = select_kernels(checks_for(DEVICE, torch.bfloat16, **options)).model
+    llama.execution.kernels = select_kernels(checks_for(DEVICE, torch.bfloat16, **options)).model
     batch, results = random_batch((20 * width,), prefix=0).to(DEVICE), []
-    for how in Recomputation(8 * width), Recomputation(8 * width, keep_attention=True, offload=True):
-        llama.set_recompute("full", how)
+    for lean in False, True:
+        set_recompute(llama, "full", tile_tokens=8 * width, keep_attention=lean, offload_activations=lean)
         results.append(loss_and_gradients(llama, batch))
     assert_near(*results, 0.02 if DEVICE.type == "cuda" else 0)  # flash's backward is not deterministic
 

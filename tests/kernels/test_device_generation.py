@@ -47,7 +47,7 @@ def test_graphs_are_recorded_once_and_again_only_for_weights_that_moved(family):
     """In fp32, so that rounding picks no other token."""
     llama, plain = (random_llama(**family).cuda().eval() for _ in range(2))
     recorded, prompts, old = [], some_prompts(4)[:3], []
-    llama.kernels = replace(llama.kernels, graph=counting(CudaGraphs, recorded))
+    llama.execution.kernels = replace(llama.execution.kernels, graph=counting(CudaGraphs, recorded))
     assert replies(llama, prompts, 9) == replies(plain, prompts, 9)
     for weight in *llama.parameters(), *plain.parameters():
         weight.data.copy_(weight.data.flip(0))
@@ -79,7 +79,7 @@ def test_a_cache_that_grows_needs_no_new_graph(monkeypatch):
     monkeypatch.setattr(kv_cache, "GROWTH", 3)
     llama, recorded = random_llama().cuda().eval(), []
     expected = replies(llama, [[1, 2]], 9)
-    llama.kernels = replace(llama.kernels, graph=counting(CudaGraphs, recorded))
+    llama.execution.kernels = replace(llama.execution.kernels, graph=counting(CudaGraphs, recorded))
     assert replies(llama, [[1, 2]], 9, budget=(1, 2048)) == expected and recorded == [1]
 
 
@@ -96,7 +96,7 @@ def test_the_gpu_draws_the_tokens_that_the_same_keys_draw_on_a_cpu():
 def test_the_host_waits_once_for_each_token():
     need_flash()
     llama = random_llama(dtype=torch.bfloat16).cuda().eval()
-    llama.kernels = replace(llama.kernels, cache=FlashCache, graph=CudaGraphs)
+    llama.execution.kernels = replace(llama.execution.kernels, cache=FlashCache, graph=CudaGraphs)
     generate = partial(replies, llama, some_prompts(), 5, temperature=1.0, measured=True)
     generate()
     with warnings.catch_warnings(record=True) as caught:
@@ -124,6 +124,6 @@ def test_grpo_samples_from_the_weights_of_each_step(adapter, tiny_model, tmp_pat
     config = tiny_config(tmp_path, tiny_model, overrides=overrides | adapter)
     records, scores = [{"input_ids": prompt} for prompt in some_prompts(6)[:5]], iter(range(99))
     with Trainer(config, train_data=records, rewards=[lambda *_: next(scores)]) as trainer:
-        assert trainer.model.kernels.graph is CudaGraphs
+        assert trainer.model.execution.kernels.graph is CudaGraphs
         steps = list(trainer.steps())
     assert all(step.grad_norm > 0 and step.extra["log_prob_difference"] < 1e-4 for step in steps)

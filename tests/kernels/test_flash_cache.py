@@ -21,7 +21,7 @@ def test_replies_are_the_plain_caches(family, budget, graph, monkeypatch):
     monkeypatch.setattr(kv_cache, "GROWTH", 5)
     llama, options = random_llama(**family), {"stop_ids": range(8), "budget": budget}
     expected = replies(llama, some_prompts(), 9, **options)
-    llama.kernels = replace(FLASH, graph=graph)
+    llama.execution.kernels = replace(FLASH, graph=graph)
     with FlashOnTheCpu():
         assert replies(llama, some_prompts(), 9, **options) == expected
 

@@ -21,6 +21,7 @@ from tests.support.llamas import (
     random_batch,
     random_llama,
     replies,
+    set_recompute,
 )
 from tests.support.post_training import GRPO
 from tests.support.ranks import run_ranks
@@ -28,7 +29,6 @@ from tests.support.runs import tiny_config, train
 from torchft import Trainer
 from torchft.errors import TrainingError
 from torchft.kernels import compile
-from torchft.model.recompute import Recomputation
 
 MODELS = {
     "full": {"qkv_bias": True},
@@ -72,7 +72,7 @@ def test_the_fused_block_equals_the_modules_with_the_same_dropout_masks(options)
 def test_recomputation_changes_no_bit_and_keeps_less(options, kernels):
     llama, batch, results, kept = random_llama(n_layers=4, kernels=kernels, **options), random_batch(), [], []
     for mode in ("none", "selective", "full"):
-        llama.set_recompute(mode)
+        llama.execution.recompute = mode
         results.append(loss_and_gradients(llama, batch))
         kept.append(kept_bytes(llama, batch))
     assert_near(results[1], results[0], tolerance=0)
@@ -118,10 +118,12 @@ def test_token_counts_seeds_and_recomputation_cause_no_recompile(options, monkey
     plain, compiled = (random_llama(n_layers=3, kernels=kernels, **options) for kernels in (PLAIN, COMPILED))
     batches = [random_batch((9 + 30 * seed, 14, 5), seed=seed, share=seed != 2) for seed in range(4)]
     for index, batch in enumerate([*batches, padding()]):
-        compiled.set_recompute("selective" if index % 2 else "none")
+        compiled.execution.recompute = "selective" if index % 2 else "none"
         assert_near(loss_and_gradients(compiled, batch), loss_and_gradients(plain, batch))
     for keep_attention in (False, True):
-        compiled.set_recompute("full", Recomputation(17, keep_attention, offload=True))
+        set_recompute(
+            compiled, "full", tile_tokens=17, keep_attention=keep_attention, offload_activations=True
+        )
         assert_near(loss_and_gradients(compiled, batches[1]), loss_and_gradients(plain, batches[1]))
     assert len(replies(compiled, [[1, 2, 3]], 5)[0]) == 5
     assert counter.frame_count == 3

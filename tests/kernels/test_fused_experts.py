@@ -51,7 +51,7 @@ def test_kernels_equal_the_modules_also_where_experts_get_no_token(options, kern
 def test_grouped_experts_read_no_value_in_a_training_pass(options):
     """The meta device has none. It also checks the shapes and strides that CUDA's grouped matmul needs."""
     llama = random_llama(dtype=torch.bfloat16, **EXPERTS | options).to("meta")
-    llama.kernels = replace(GROUPED, attention=flash_attention)
+    llama.execution.kernels = replace(GROUPED, attention=flash_attention)
     llama(random_batch().to("meta"), loss_sum).backward()
     assert all(weight.grad.shape == weight.shape for weight in llama.parameters() if weight.requires_grad)
 

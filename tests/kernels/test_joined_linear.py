@@ -21,6 +21,7 @@ from tests.support.llamas import (
     random_batch,
     random_llama,
     replies,
+    set_recompute,
 )
 from tests.support.runs import logged, tiny_config, train
 from torchft.kernels import compile
@@ -29,7 +30,6 @@ from torchft.kernels.fused_linear import Identity
 from torchft.kernels.joined_linear import can_join, join, joined_linears
 from torchft.memory.job import Job
 from torchft.model.linear import adapter_off, linears
-from torchft.model.recompute import Recomputation
 
 JOINED = replace(FUSED, block=FusedBlock(join_weights=True))
 FLOAT8 = {"adapter": {}, "dtype": torch.bfloat16, "float8": True}
@@ -72,8 +72,8 @@ def test_recomputing_in_tiles_and_generating_and_the_base_alone_are_as_without()
     batch = random_batch()
     with torch.inference_mode():  # training must still be able to use what this pass joins
         joined.logits([1, 2, 3])
-    for how in Recomputation(), Recomputation(7, keep_attention=True):
-        joined.set_recompute("full", how)
+    for how in {}, {"tile_tokens": 7, "keep_attention": True}:
+        set_recompute(joined, "full", **how)
         assert_near(loss_and_gradients(joined, batch), loss_and_gradients(plain, batch), 1e-4)
     assert replies(joined, [[1, 2, 3], [4]], 5) == replies(plain, [[1, 2, 3], [4]], 5)
     with adapter_off(joined), adapter_off(plain):

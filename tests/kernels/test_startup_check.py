@@ -122,7 +122,11 @@ def test_a_wrong_gradient_on_one_rank_of_two_moves_both_to_the_plain_form(tiny_m
         if torch.distributed.get_rank() == 1:
             plant_wrong_gradient(setattr)
         with Trainer(tiny_config(tmp_path / "planted", tiny_model)) as trainer:
-            return trainer.model.kernels.block, messages, [metrics.grad_norm for metrics in trainer.steps()]
+            return (
+                trainer.model.execution.kernels.block,
+                messages,
+                [metrics.grad_norm for metrics in trainer.steps()],
+            )
 
     expected = [metrics.grad_norm for metrics in train(tiny_config(tmp_path / "right", tiny_model))]
     for kernel, messages, norms in run_ranks(2, run):

@@ -12,6 +12,8 @@ from tests.support.reference import TOKENS, reference_loss, reference_model, ref
 from tests.support.runs import tiny_config
 from torchft import Trainer
 from torchft.data.loader import build_micro_batch
+from torchft.kernels.fused_block import FusedBlock
+from torchft.model.execution import Kernels
 from torchft.model.linear import linears
 
 SEQUENCES = [torch.cat([TOKENS[:6], TOKENS[start : start + 9]]) % 97 for start in (10, 20)]
@@ -94,13 +96,13 @@ def test_a_change_has_the_effect_that_it_has_in_transformers(change, name):
 
 def test_only_the_hooked_block_leaves_its_kernel_and_only_while_it_is_hooked():
     llama, fused = copy.deepcopy(random_llama()), []
-    kernel = llama.kernels.block
 
-    def noting(block, x, context):
-        fused.append(llama.blocks.index(block))
-        return kernel(block, x, context)
+    class Noting(FusedBlock):
+        def __call__(self, block, x, context):
+            fused.append(llama.blocks.index(block))
+            return super().__call__(block, x, context)
 
-    llama.kernels = type(llama.kernels)(block=noting)
+    llama.execution.kernels = Kernels(block=Noting())
     with llama.blocks[0].mlp.register_forward_hook(bend), llama.blocks[1].register_forward_hook(bend):
         llama(BATCH)
     llama(BATCH)
@@ -122,7 +124,7 @@ def test_a_users_random_module_draws_the_same_when_it_is_recomputed():
     llama, results = random_llama(), []
     llama.blocks[0].mlp = nn.Sequential(llama.blocks[0].mlp, nn.Dropout(0.5))
     for mode in ("none", "full"):
-        llama.set_recompute(mode)
+        llama.execution.recompute = mode
         torch.manual_seed(0)
         results.append(loss_and_gradients(llama, BATCH))
     assert_near(*results, 0)

@@ -21,11 +21,11 @@ from tests.support.llamas import (
     padding,
     random_batch,
     random_llama,
+    set_recompute,
 )
 from torchft.kernels.attention import flash_attention
 from torchft.model import offload
 from torchft.model.moe import tokens_per_expert
-from torchft.model.recompute import Recomputation
 
 MODELS = {
     "full": {"qkv_bias": True, "tie_embeddings": True},
@@ -35,7 +35,7 @@ MODELS = {
     "phi with dora": PHI | {"adapter": {"dora": True, "dropout": 0.2}},
     "experts": EXPERTS,
 }
-LEANEST = Recomputation(tile_tokens=13, keep_attention=True, offload=True)
+LEANEST = {"tile_tokens": 13, "keep_attention": True, "offload_activations": True}
 
 
 @pytest.mark.parametrize("kernels", [FUSED, PLAIN], ids=["fused", "plain"])
@@ -45,8 +45,8 @@ def test_no_loss_or_gradient_changes(options, kernels, monkeypatch):
     llama, batch = random_llama(kernels=kernels, **options), random_batch(seed=3)
     assert len(batch.row_nodes) < batch.nodes
     expected = loss_and_gradients(llama, batch)
-    for how in LEANEST, Recomputation(13), Recomputation(keep_attention=True), Recomputation(offload=True):
-        llama.set_recompute("full", how)
+    for how in LEANEST, *({key: value} for key, value in LEANEST.items()):
+        set_recompute(llama, "full", **how)
         assert_near(loss_and_gradients(llama, batch), expected)
 
 
@@ -54,7 +54,7 @@ def test_tiles_work_without_gradients_and_on_a_padding_batch():
     llama, batch = random_llama(adapter={"dropout": 0.5}), random_batch()
     with torch.no_grad():
         expected = llama(batch)
-        llama.set_recompute("full", replace(LEANEST, tile_tokens=1))
+        set_recompute(llama, "full", **LEANEST | {"tile_tokens": 1})
         assert_near([llama(batch)], [expected])
     assert not any(value.any() for value in loss_and_gradients(llama, padding()).values())
 
@@ -62,7 +62,7 @@ def test_tiles_work_without_gradients_and_on_a_padding_batch():
 def test_each_tile_counts_toward_the_experts_load():
     llama, batch, counts = random_llama(**EXPERTS), random_batch(), []
     for mode in ("none", "full", "full"):
-        llama.set_recompute(mode, LEANEST)
+        set_recompute(llama, mode, **LEANEST)
         loss = llama(batch, loss_sum)
         counts.append(tokens_per_expert(llama.args, llama.blocks, batch).tolist())
         loss.backward()
@@ -73,7 +73,7 @@ def test_a_block_with_a_hook_sees_whole_micro_batches():
     llama, batch, seen = random_llama(), random_batch(), set()
     expected = loss_and_gradients(llama, batch)
     llama.blocks[0].mlp.register_forward_hook(lambda module, inputs, output: seen.add(len(output)))
-    llama.set_recompute("full", LEANEST)
+    set_recompute(llama, "full", **LEANEST)
     assert_near(loss_and_gradients(llama, batch), expected)
     assert seen == {batch.nodes}
 
@@ -92,8 +92,8 @@ class Calls(TorchDispatchMode):
 def test_attention_runs_once_where_its_output_is_kept(keep):
     llama, batch = random_llama(), random_batch()
     expected = loss_and_gradients(llama, batch)
-    llama.kernels = replace(FUSED, attention=flash_attention)
-    llama.set_recompute("full", replace(LEANEST, keep_attention=keep))
+    llama.execution.kernels = replace(FUSED, attention=flash_attention)
+    set_recompute(llama, "full", **LEANEST | {"keep_attention": keep})
     with FlashOnTheCpu(), Calls() as calls:
         assert_near(loss_and_gradients(llama, batch), expected)
     assert calls.counts["_flash_attention_forward.default"] == (1 if keep else 2) * llama.args.n_layers
@@ -105,7 +105,7 @@ def test_only_the_last_blocks_input_stays_on_the_device(hooked, monkeypatch):
     for block in llama.blocks if hooked else []:
         block.mlp.register_forward_hook(lambda *_: None)
     for offloads in (False, True):
-        llama.set_recompute("full", Recomputation(tile_tokens=30, offload=offloads))
+        set_recompute(llama, "full", tile_tokens=30, offload_activations=offloads)
         with tensor_memory() as memory:
             monkeypatch.setattr(offload, "host_buffer", lambda like: memory.exclude(torch.empty_like(like)))
             loss = llama(batch, loss_sum)

@@ -18,8 +18,9 @@ from torchft.kernels.fused_loss import FusedLoss
 from torchft.kernels.startup_check import Checks
 from torchft.model.adapter import add_adapter
 from torchft.model.args import ModelArgs
+from torchft.model.execution import Execution, Kernels
 from torchft.model.linear import layer_formats, named_linears, use_float8, use_formats
-from torchft.model.transformer import Kernels, Llama
+from torchft.model.transformer import Llama
 
 ARGS = ModelArgs(vocab_size=97, dim=64, ffn_dim=128, n_layers=2, n_heads=4, n_kv_heads=2, head_dim=16)
 EXPERTS = {"n_experts": 5, "experts_per_token": 2, "expert_ffn_dim": 24}
@@ -34,7 +35,7 @@ def random_llama(adapter=None, quantize=False, dtype=torch.float32, kernels=FUSE
     """Every weight is large and random, the adapter's too: small ones hide mistakes."""
     torch.manual_seed(0)
     llama = Llama(replace(ARGS, **changes))
-    llama.kernels = kernels
+    llama.execution.kernels = kernels
     use_float8(llama, float8)
     if adapter is not None:
         add_adapter(llama, AdapterConfig(**{"rank": 4, "alpha": 6.0} | adapter))
@@ -53,6 +54,11 @@ def pack_weights(llama, formats):
         packed = weight_format.pack(layer.weight.data)
         layer.use_format(weight_format)
         layer.weight.data.copy_(packed)
+
+
+def set_recompute(llama, mode, **how):
+    """Change how a Llama saves memory, and keep its kernels."""
+    llama.execution = Execution(llama.execution.kernels, mode, **how)
 
 
 def checks_for(device="cpu", dtype=torch.float32, adapter=None, quantize=False, float8=False, **changes):

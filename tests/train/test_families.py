@@ -32,7 +32,7 @@ from tests.support.reference import (
 from tests.support.runs import assert_same_run, logged, train
 from torchft import export, load_model
 from torchft.data.loader import build_micro_batch
-from torchft.model.transformer import Kernels
+from torchft.model.execution import Kernels
 
 each_family = pytest.mark.parametrize("name", FAMILIES)
 
@@ -57,7 +57,7 @@ def test_logits_and_greedy_replies_equal_transformers(family, name):
     ]
     assert replies(ours, prompts, 7, budget=(10**4, 16)) == expected
     for kernels in Kernels(), FUSED:
-        ours.kernels = kernels
+        ours.execution.kernels = kernels
         assert difference(ours, theirs) < 1e-5 and difference(ours, theirs, TOKENS[:ORIGINAL]) < 1e-5
 
 
@@ -75,7 +75,7 @@ def test_every_gradient_equals_transformers(family, name):
     examples = [example(i, ids.tolist()) for i, ids in enumerate(SEQUENCES)]
     batch = build_micro_batch(examples, share=True, seed=0, long_after=ours.args.long_rope_after)
     for kernels in Kernels(), FUSED:
-        ours.kernels = kernels
+        ours.execution.kernels = kernels
         assert_near(loss_and_gradients(ours, batch), expected, 1e-4)
 
 

@@ -5,7 +5,7 @@ targets' values together, so that every rank runs the objective on the whole mic
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,29 +41,28 @@ class Slice(Movable):
     def ranks(self) -> int:
         return self.group.size()
 
-    def attend(
-        self, kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **options: Any
-    ) -> Tensor:
-        length, heads = q.shape[:2]
-        queries, keys = heads_per_rank(heads, k.shape[1], self.ranks)
-        # For each head that is sent, the first query head that it serves.
-        served = [
-            torch.arange(0, queries * self.ranks, queries // n, device=q.device) for n in (queries, keys)
-        ]
-        query_heads, key_heads = (x.clamp(max=heads - 1) for x in served)
-        key_heads = key_heads // (heads // k.shape[1])
-        operands = self._by_heads(q, query_heads), self._by_heads(k, key_heads), self._by_heads(v, key_heads)
-        attended = _pad(kernel(*operands, **options), 0, length * self.ranks - self.nodes)
-        attended = _AllToAll.apply(attended.unflatten(0, (self.ranks, length)), self.group)
-        return attended.transpose(0, 1).flatten(1, 2)[:, :heads]
+    def mix_by_head(self, mix: Callable[[Sequence[Tensor]], Tensor], projected: Sequence[Tensor]) -> Tensor:
+        """Run `mix` on this rank's share of the heads, over the nodes of all ranks. It is a collective.
+
+        Each of `projected` is [own nodes, heads, width], and so is the result. An operand may have fewer
+        heads than the result, as attention's keys do: each then serves a group of consecutive heads.
+        """
+        length = len(projected[0])
+        heads = max(x.shape[1] for x in projected)
+        mixed = mix([self._to_own_heads(x, heads) for x in projected])  # [all nodes, own heads, width]
+        by_rank = _pad(mixed, 0, length * self.ranks - self.nodes).unflatten(0, (self.ranks, length))
+        received = _AllToAll.apply(by_rank, self.group)  # [ranks, own nodes, a rank's heads, width]
+        return received.transpose(0, 1).flatten(1, 2)[:, :heads]
 
     def whole_head(self, head: Head) -> Head:
         return _WholeHead(head, self)
 
-    def _by_heads(self, x: Tensor, heads: Tensor) -> Tensor:
-        """From [own nodes, all heads] to [all nodes, own share of `heads`]."""
-        if len(heads) != x.shape[1]:
-            x = x.index_select(1, heads)
+    def _to_own_heads(self, x: Tensor, heads: int) -> Tensor:
+        """Trade [own nodes, all of x's heads] for [all nodes, those that serve this rank's `heads`]."""
+        own_heads, sent_to_each = heads_per_rank(heads, x.shape[1], self.ranks)
+        if sent_to_each * self.ranks != x.shape[1]:  # some heads go to several ranks, or pad the last rank
+            first_served = torch.arange(0, own_heads * self.ranks, own_heads // sent_to_each, device=x.device)
+            x = x.index_select(1, first_served.clamp(max=heads - 1) // (heads // x.shape[1]))
         received = _AllToAll.apply(x.unflatten(1, (self.ranks, -1)).transpose(0, 1), self.group)
         return received.flatten(0, 1)[: self.nodes]
 

@@ -1,10 +1,10 @@
 """Which weights FSDP groups together, and the one function that applies `fully_shard`."""
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import Protocol, cast
 
 import torch
@@ -26,6 +26,7 @@ from torchft.model.custom import CustomModel
 from torchft.model.linear import packed_weights
 from torchft.model.transformer import Llama
 from torchft.precision import DtypePolicy
+from torchft.torch_private import without_forward_hooks
 
 Weights = set[nn.Parameter]
 
@@ -131,11 +132,8 @@ class FsdpSharding:
         with ExitStack() as stack:
             for group in self.groups if self.stay_gathered else groups:
                 stack.callback(group.reshard)
-            for group, name in product(groups, ("_forward_pre_hooks", "_forward_hooks")):
-                stack.callback(setattr, group, name, hooks := getattr(group, name))
-                setattr(
-                    group, name, OrderedDict(item for item in hooks.items() if not _is_fsdp_hook(item[1]))
-                )
+            for group in groups:
+                stack.enter_context(without_forward_hooks(cast(nn.Module, group), _is_fsdp_hook))
             yield
 
 
@@ -152,7 +150,7 @@ def parallelize(
     reduce_once: bool,
 ) -> Sharding:
     """Shard a Llama on the meta device, or a user's model."""
-    host_embedding = isinstance(model, Llama) and model.model.embedding_on_host
+    host_embedding = isinstance(model, Llama) and model.execution.embedding_on_host
     model.compute_device = world.device if config.cpu_offload or host_embedding else None
 
     on_gpu, reshard = world.device.type == "cuda", bool(config.reshard_after_forward)

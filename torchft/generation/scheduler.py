@@ -74,7 +74,7 @@ class _Batch:
         self._llama, self._matmul, self._vocab_size = llama, matmul, scheduler.vocab_size
         self._logits = partial(llama, objective=lambda _, head: head.logits(matmul))
         longest = max(request.most_tokens for request in requests)
-        self._cache = llama.kernels.cache(llama.args, rows, longest, device)
+        self._cache = llama.execution.kernels.cache(llama.args, rows, longest, device)
         # A GPU's allocator would hold on to every size that the cache outgrew, so there it starts whole.
         starts_whole = device.type == "cuda" and (rows + 1) * longest <= scheduler.cache_tokens
         self._cache.reserve(longest if starts_whole else max(len(request.prompt) for request in requests))
@@ -156,7 +156,7 @@ class _Batch:
         ends = np.array(list(accumulate(span.stop - span.start for span in spans)))
         batch = replace(cached_batch(tokens, positions, ends - 1), lengths=torch.tensor(lengths))
         batch = batch.to(self._device)
-        return self._logits(batch, caches=self._cache.for_prompts(spans))[: len(self._running) - before]
+        return self._logits(batch, states=self._cache.for_prompts(spans))[: len(self._running) - before]
 
     def _decode(self) -> Tensor:
         """The logits of every running request's next token."""
@@ -168,7 +168,7 @@ class _Batch:
             head = self._recordings.decode(self._llama, tokens, positions, caches)
             return head.logits(self._matmul)[: len(tokens)]
         batch = cached_batch(tokens, positions, np.arange(len(tokens)))
-        return self._logits(batch.to(self._device), caches=caches)
+        return self._logits(batch.to(self._device), states=caches)
 
 
 def _common_length(first: list[int], second: list[int]) -> int:

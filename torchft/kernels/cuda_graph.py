@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from torchft.model.transformer import CutPass, Replay
+from torchft.model.execution import CutPass, Replay
 
 
 class CudaGraphs:

@@ -1,38 +1,57 @@
-"""`Block.compute`, with each norm and SwiGLU fused into the linear layers that read it.
+"""`Block.forward`, with each norm and SwiGLU fused into the linear layers that read it.
 
 Attention's shapes change with every micro-batch, so it stays outside the compiled code. What comes before it
 is one graph and what comes after it another, for all blocks and all token counts.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from torchft.kernels.compile import call_compiled
 from torchft.kernels.fused_experts import FusedExperts, Groups, LoopedMM
 from torchft.kernels.fused_linear import GATES, Identity, Input, Layer, RMSNorm, fused_linears
 from torchft.kernels.joined_linear import Joined, can_join, join, join_frozen, joined_linears
 from torchft.model.layers import ZeroCenteredRMSNorm
-from torchft.model.linear import Linear, linears
+from torchft.model.linear import Linear
+from torchft.model.mixer import Context
 from torchft.model.moe import MoE
 from torchft.model.rope import rotate
-from torchft.model.transformer import Block, Context
+from torchft.model.transformer import MLP, Attention, Block
 
 Projections = list[Layer] | Joined  # the linear layers that read one input
+
+# The fields of `ModelArgs` that this file implements, or that do not change a block's mathematics.
+# A model that sets any other field runs as plain modules, so a new switch is right before it is fast.
+_KNOWN_ARGS = {
+    *("vocab_size", "dim", "ffn_dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "mixers"),
+    *("tie_embeddings", "max_positions", "init_std", "embedding_scale", "logit_scale", "padding_id"),
+    *("rope_theta", "rope_scaling", "sliding_rope_theta", "nope_layers", "rotary_dim"),
+    *("sliding_window", "sliding_layers", "attention_scale", "qk_norm", "qk_norm_across_heads"),
+    *("qkv_bias", "output_bias", "mlp_bias", "fused_projections", "activation", "residual_scale"),
+    *("norm_eps", "pre_norm", "post_norm", "zero_centered_norm"),
+    *("n_experts", "experts_per_token", "expert_ffn_dim", "normalize_router", "dense_layers"),
+}
+
+
+def _own_class(module: nn.Module) -> type:
+    """The class that a module was built as. FSDP replaces that with a subclass of its own making."""
+    return next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
 
 
 def layers_by_input(block: Block) -> list[list[Linear]]:
     """List a block's linear layers by their input: attention's two groups, and then a dense MLP's two."""
-    *qkv, o_proj = linears(block.self_attn)
-    if isinstance(block.mlp, MoE):
-        return [qkv, [o_proj]]
-    *gate_up, down_proj = linears(block.mlp)
-    return [qkv, [o_proj], gate_up, [down_proj]]
+    attention = cast(Attention, block.mixer)
+    groups = [attention.input_layers(), [attention.o_proj]]
+    if isinstance(block.mlp, MLP):
+        groups += [block.mlp.input_layers(), [block.mlp.down_proj]]
+    return groups
 
 
 class Norm(NamedTuple):
@@ -56,18 +75,29 @@ class FusedBlock:
     groups: Callable[[Tensor], Groups] = LoopedMM  # the experts' matmuls
     join_weights: bool = False  # keep frozen layers that share an input as one matrix: see joined_linear
 
+    def accepts(self, block: Block) -> bool:
+        """Whether this kernel computes all that the block does. It declines whatever it does not know."""
+        args = block.args
+        if _own_class(block) is not Block or type(block.mixer) is not Attention:
+            return False
+        if any(getattr(args, f.name) != f.default for f in fields(args) if f.name not in _KNOWN_ARGS):
+            return False
+        if type(block.mlp) is MoE:
+            return args.residual_scale == 1 and not args.post_norm
+        return type(block.mlp) is MLP
+
     def __call__(self, block: Block, x: Tensor, context: Context) -> Tensor:
         # Generation runs one token at a time, which is not worth compiling or copying a weight for.
         kernel = replace(self, compiled=False, fold_lora=False) if context.generating else self
         if kernel.compiled and torch.is_grad_enabled() and not x.requires_grad:
             x = x.detach().requires_grad_()  # or, with LoRA, the first block would compile separately
-        attended = context.attend(*kernel.before_attention(block, x, context))
+        attended = block.mixer.mix_all_nodes(kernel.before_mixing(block, x, context), context)
         if context.rows is not None:
             x, attended = x.index_select(0, context.rows), attended.index_select(0, context.rows)
-        return kernel.after_attention(block, x, attended, context)
+        return kernel.after_mixing(block, x, attended, context)
 
-    def before_attention(self, block: Block, x: Tensor, context: Context) -> tuple[Tensor, ...]:
-        args, attention = block.args, block.self_attn
+    def before_mixing(self, block: Block, x: Tensor, context: Context) -> tuple[Tensor, ...]:
+        args, attention = block.args, cast(Attention, block.mixer)
         return self._run(
             before_attention,
             [x, context.cos, context.sin, context.query_scale],
@@ -77,8 +107,8 @@ class FusedBlock:
             args.qkv_widths,
         )
 
-    def after_attention(self, block: Block, x: Tensor, attended: Tensor, context: Context) -> Tensor:
-        args, attended = block.args, attended.flatten(1).contiguous()
+    def after_mixing(self, block: Block, x: Tensor, mixed: Tensor, context: Context) -> Tensor:
+        args, attended = block.args, mixed.flatten(1).contiguous()
         layers = [self._projections(group, x, context) for group in layers_by_input(block)[1:]]
         norms = [None, Norm.of(block.post_attention_layernorm), None]
         if isinstance(block.mlp, MoE):
@@ -94,7 +124,9 @@ class FusedBlock:
 
     def prepare(self, blocks: Sequence[Block]) -> None:
         """Join the frozen weights now, and not in the middle of the first pass."""
-        for block in blocks if self.join_weights else ():
+        if not self.join_weights:
+            return
+        for block in filter(self.accepts, blocks):
             for layers in filter(can_join, layers_by_input(block)):
                 join_frozen(layers)
             torch.cuda.empty_cache()  # or the allocator would come to hold the weights' old places too

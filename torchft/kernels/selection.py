@@ -26,8 +26,8 @@ from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import FEW_EXPERTS, BatchedMM, FusedExperts, GroupedMM, Groups, LoopedMM
 from torchft.kernels.fused_loss import FusedLoss, chunk_rows
 from torchft.kernels.startup_check import Checks
-from torchft.model.attention import plain_attention
-from torchft.model.transformer import AttentionKernel, GraphRecorder, Kernels
+from torchft.model.attention import AttentionKernel, plain_attention
+from torchft.model.execution import GraphRecorder, Kernels
 
 GRAPHS: dict[str, dict[str, Callable[[], GraphRecorder]]] = {"cuda": {"CUDA graph": CudaGraphs}}
 

@@ -15,24 +15,18 @@ from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import FusedExperts
 from torchft.kernels.fused_loss import FusedLoss
 from torchft.model.args import ModelArgs
-from torchft.model.attention import Attend, plain_attention
+from torchft.model.attention import Attend, AttentionKernel, plain_attention
 from torchft.model.batch import Paths, make_batch, trace_paths
+from torchft.model.execution import BlockKernel, Execution, GraphRecorder, Kernels
 from torchft.model.head import Head
 from torchft.model.kv_cache import GROWTH, KVCache, Span, cached_batch
 from torchft.model.linear import adapter_off, cast_weights, linears, use_float8
+from torchft.model.mixer import Context
 from torchft.model.moe import Experts, MoE
 from torchft.model.replay import Recordings
 from torchft.model.rope import query_scale, rotation
 from torchft.model.token_rows import HeadWithRows, TokenRows, add_token_rows
-from torchft.model.transformer import (
-    AttentionKernel,
-    Block,
-    BlockKernel,
-    Context,
-    GraphRecorder,
-    Kernels,
-    Llama,
-)
+from torchft.model.transformer import Block, Llama
 
 Results = dict[str, Tensor]
 
@@ -86,7 +80,8 @@ class Checks:
         args, tokens = (self.args, self.tokens) if kernel.compiled else (_shrink(self.args), FEW_TOKENS)
         if args.n_experts:  # every token takes both, or rounding would decide which
             args = replace(args, n_experts=2, experts_per_token=2)
-        faults = (self._block(block, tokens, kernel, attention) for block in self._kinds_of_block(args))
+        blocks = filter(kernel.accepts, self._kinds_of_block(args))
+        faults = (self._block(block, tokens, kernel, attention) for block in blocks)
         return next(filter(None, faults), None)
 
     def experts(self, kernel: FusedExperts) -> str | None:
@@ -121,16 +116,14 @@ class Checks:
             cast_weights(block, dtype)
             if dtype != self.dtype:
                 use_float8(block, False)
-            context = Context(cos, sin, lambda q, k, v: attention(q, k, v, paths), scale)
-            results = _differentiate(
-                block(leaf, context, kernel), grad, {"the input": leaf} | _trained(block)
-            )
+            (context,) = Execution(Kernels(attention, kernel)).schedule([Context(paths, cos, sin, scale)])
+            results = _differentiate(block(leaf, context), grad, {"the input": leaf} | _trained(block))
             if self.inference:
                 with torch.no_grad():
-                    results["the result without gradients"] = block.eval()(leaf.detach(), context, kernel)
+                    results["the result without gradients"] = block.eval()(leaf.detach(), context)
             if self.adapter_off:
                 with torch.no_grad(), adapter_off(block):
-                    results["the result without the adapter"] = block.eval()(leaf.detach(), context, kernel)
+                    results["the result without the adapter"] = block.eval()(leaf.detach(), context)
             return results
 
         return self._compare(partial(run, kernel, attention), partial(run, None, plain_attention))
@@ -217,7 +210,7 @@ class Checks:
         if self._has_token_rows:
             add_token_rows(llama, [1, 7])
         self._fill(llama, self._random())
-        llama.eval().kernels = kernels
+        llama.eval().execution = Execution(kernels)
         recordings, errors = Recordings(recorder, self.device), []
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -234,7 +227,7 @@ class Checks:
             )
             found = recordings.decode(llama, tokens[:count], positions[:count], caches).logits()[:count]
             batch = cached_batch(tokens, positions, np.arange(rows)).to(self.device)
-            expected = llama(batch, caches=caches)[:count]
+            expected = llama(batch, states=caches)[:count]
             errors.append((found - expected).norm() / expected.norm())
             for weight in _trained(llama).values():
                 weight.mul_(1.1)
@@ -271,7 +264,7 @@ class Checks:
         kinds = {}
         for block in self.build(args).blocks:
             shapes = [(name, weight.shape) for name, weight in block.named_parameters()]
-            kinds[(*shapes, *(layer.lora_scale for layer in linears(block)))] = block
+            kinds[(type(block.mixer), *shapes, *(layer.lora_scale for layer in linears(block)))] = block
         for block in map(copy.deepcopy, kinds.values()):  # copies, so that each is freed after its turn
             self._fill(block, self._random())
             yield block

@@ -213,5 +213,5 @@ def _experts_train(model: Llama) -> bool:
 @lru_cache(maxsize=4)
 def _mask_bytes(model: Llama) -> int:
     """For a token, of the adapters' dropout after attention. Tiles take their parts of whole masks."""
-    after = ([block.self_attn.o_proj, *linears(block.mlp)] for block in model.blocks)
+    after = (set(linears(block)).difference(block.mixer.input_layers()) for block in model.blocks)
     return max(sum(each.in_features for each in layers if each.lora_dropout) for layers in after)

@@ -81,6 +81,8 @@ class ModelArgs:
     normalize_router: bool = True  # whether the weights of a token's experts are scaled to sum to 1
     dense_layers: tuple[int, ...] = ()  # those that have an MLP in place of experts
 
+    mixers: tuple[str, ...] = ()  # each layer's kind, from transformer.py's MIXERS; empty: all are attention
+
     @property
     def widths(self) -> tuple[int, ...]:
         """The input and output sizes of a block's linear layers."""
@@ -89,6 +91,9 @@ class ModelArgs:
     @property
     def qkv_widths(self) -> list[int]:
         return [heads * self.head_dim for heads in (self.n_heads, self.n_kv_heads, self.n_kv_heads)]
+
+    def mixer(self, layer: int) -> str:
+        return self.mixers[layer] if self.mixers else "attention"
 
     def has_experts(self, layer: int) -> bool:
         return self.n_experts > 0 and layer not in self.dense_layers

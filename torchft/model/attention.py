@@ -4,6 +4,7 @@ Queries are [nodes, heads, head_dim], and keys and values [nodes, kv_heads, head
 """
 
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,14 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # from queries, keys and va
 
 # Where a kernel may leave its results. Given them back, it computes nothing and is ready for backward.
 Kept = list[Tensor] | None
+
+
+class AttentionKernel(Protocol):
+    """An implementation of causal attention over a prefix tree. `plain_attention` is the reference."""
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None, kept: Kept = None
+    ) -> Tensor: ...
 
 
 def causal_mask(queries: int, keys: int, offset: int, window: int | None, device: torch.device) -> Tensor:

@@ -8,14 +8,11 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from torchft.model.head import Head
 
 
 class Movable:
@@ -144,13 +141,11 @@ class ContextSlice(Protocol):
     def ranks(self) -> int:
         """How many hold the micro-batch."""
 
-    def attend(
-        self, kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **options: Any
-    ) -> Tensor:
-        """Attention of its nodes to those of all slices."""
+    def mix_by_head(self, mix: Callable[[Sequence[Tensor]], Tensor], projected: Sequence[Tensor]) -> Tensor:
+        """Run a mixer's `mix` over the nodes of all slices, and return the result for this slice's nodes."""
 
-    def whole_head(self, head: "Head") -> "Head":
-        """From the head of its own targets, one that answers for the whole micro-batch."""
+    def whole_head(self, head: Any) -> Any:
+        """Turn the `Head` of this slice's targets into one that answers for the whole micro-batch."""
 
 
 @dataclass(frozen=True)
@@ -187,6 +182,11 @@ class MicroBatch(Movable):
     @property
     def nodes(self) -> int:
         return len(self.tokens)
+
+    @property
+    def local(self) -> "MicroBatch":
+        """The part that this rank computes: its slice under context parallelism, and otherwise the whole."""
+        return self.context_slice.batch if self.context_slice else self
 
     @property
     def sequence_lengths(self) -> list[int]:

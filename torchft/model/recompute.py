@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from torchft.model.attention import Kept
 from torchft.model.head import even_slices
 from torchft.model.linear import Linear
 
@@ -20,6 +21,7 @@ from torchft.model.linear import Linear
 LARGEST_TILE = {"cpu": 1024, "cuda": 16384}
 
 Index = slice | Tensor
+Mix = Callable[[Sequence[Tensor], Kept], Tensor]
 Recompute = Literal["none", "selective", "full"]
 
 
@@ -30,15 +32,6 @@ def recomputed_indices(mode: Recompute, blocks: int) -> range:
 def tile_size(micro_batch_tokens: int | None, device_type: str) -> int:
     """A recomputed block takes a micro-batch that is over its budget in tiles of the budget."""
     return min(micro_batch_tokens or LARGEST_TILE[device_type], LARGEST_TILE[device_type])
-
-
-@dataclass(frozen=True)
-class Recomputation:
-    """How the blocks that are recomputed save memory. None of it changes what they compute."""
-
-    tile_tokens: int = LARGEST_TILE["cuda"]
-    keep_attention: bool = False  # keep attention's output, so that backward need not compute it again
-    offload: bool = False  # what a block keeps waits in host memory
 
 
 @dataclass(frozen=True)
@@ -139,33 +132,44 @@ class _InTiles(torch.autograd.Function):
         return None, *input_grads, *weight_grads
 
 
-def recomputed_block(
-    x: Tensor, before: Tiled, attend: Callable[..., Tensor], after: Tiled, keep_attention: bool
-) -> Tensor:
-    """`after(x, attend(*before(x)))`, where both have the block as their module."""
-    return _RecomputedBlock.apply((before, attend, after), keep_attention, x, *before.weights)
+def recomputed_block(x: Tensor, before: Tiled, mix: Mix, after: Tiled, keep_attention: bool) -> Tensor:
+    """Compute `after(x, mix(before(x)))`, and keep only `x` for backward, which computes the rest again.
+
+    With `keep_attention`, whatever `mix` leaves in its second argument is kept too. `before` and `after`
+    both have the whole block as their module, so any of the three may use any of its weights.
+    """
+    return _RecomputedBlock.apply((before, mix, after), keep_attention, x, *before.weights)
 
 
 class _RecomputedBlock(torch.autograd.Function):
+    """The autograd node of `recomputed_block`. The weights are inputs so that they get their gradients."""
+
     @staticmethod
     def forward(ctx: Any, stages: tuple, keep_attention: bool, x: Tensor, *weights: Tensor) -> Tensor:
-        before, attend, after = ctx.stages = stages
+        ctx.stages = stages
+        before, mix, after = stages
         kept: list[Tensor] = []
-        attended = attend(*before.forward(x), kept=kept if keep_attention else None)
+        mixed = mix(before.forward(x), kept if keep_attention else None)
         ctx.save_for_backward(x, *kept)
-        return after.forward(x, attended)[0]
+        (output,) = after.forward(x, mixed)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        before, attend, after = ctx.stages
+        before, mix, after = ctx.stages
         del ctx.stages  # or the loss would hold their tables through the next micro-batch's forward
         x, *kept = ctx.saved_tensors
         x = x.detach().requires_grad_()
         with torch.enable_grad():
-            attended = attend(*before(x), kept=kept)
-        (grad_x, grad_attended), later = after.backward([x, attended], [grad])
-        through_attention, *earlier = torch.autograd.grad(
-            attended, [x, *before.weights], grad_attended, allow_unused=True
+            mixed = mix(before(x), kept)
+        (grad_x, grad_mixed), from_after = after.backward([x, mixed], [grad])
+        through_mixer, *from_before = torch.autograd.grad(
+            mixed, [x, *before.weights], grad_mixed, allow_unused=True
         )
-        weight_grads = (b if a is None else a for a, b in zip(earlier, later, strict=True))
-        return None, None, grad_x.add_(through_attention), *weight_grads
+        return None, None, grad_x.add_(through_mixer), *map(_add_optional, from_before, from_after)
+
+
+def _add_optional(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first + second

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from torchft.model.attention import Attend
+from torchft.model.execution import GraphRecorder, runs_user_code
 from torchft.model.head import Head
 from torchft.model.kv_cache import cached_batch
 from torchft.model.linear import linears
-from torchft.model.transformer import GraphRecorder, Llama
+from torchft.model.transformer import Llama
 
 
 class _RecordedPass:
@@ -37,7 +38,7 @@ class _RecordedPass:
                 cut()
                 return self._attended
 
-            return llama.model(self._batch, llama.kernels, [hand_over] * len(llama.blocks))
+            return llama.model(self._batch, llama.execution, [hand_over] * len(llama.blocks))
 
         self._pieces, self._hidden = recorder.record(forward)
 
@@ -67,7 +68,7 @@ class Recordings:
         tensors = chain(llama.model.parameters(), llama.model.buffers())
         state: list[object] = [(x.data_ptr(), x.dtype, x.shape, x.stride()) for x in tensors]
         state += [(layer.lora_scale, layer.float8) for layer in linears(llama)]
-        state += [llama.args, llama.kernels.block]
+        state += [llama.args, llama.execution.kernels.block]
         if state != self._recorded_for:
             self._passes.clear()
             self._recorded_for = state
@@ -87,9 +88,9 @@ _RECORDINGS: WeakKeyDictionary[Llama, Recordings] = WeakKeyDictionary()
 
 def recordings_of(llama: Llama, device: torch.device) -> Recordings | None:
     """The model's recordings that hold for its weights as they are now. None if it cannot be recorded."""
-    if llama.kernels.graph is None or llama.is_customized():
+    if llama.execution.kernels.graph is None or runs_user_code(llama):
         return None
-    if llama not in _RECORDINGS or _RECORDINGS[llama].make_recorder is not llama.kernels.graph:
-        _RECORDINGS[llama] = Recordings(llama.kernels.graph, device)
+    if llama not in _RECORDINGS or _RECORDINGS[llama].make_recorder is not llama.execution.kernels.graph:
+        _RECORDINGS[llama] = Recordings(llama.execution.kernels.graph, device)
     _RECORDINGS[llama].forget_if_stale(llama)
     return _RECORDINGS[llama]

@@ -109,7 +109,7 @@ class SavedModel:
         make = partial(build_model, config=self.spec.config, policy=policy)
         model = make(args)
         checks = Checks(args, make, device, policy.compute)
-        model.kernels = select_kernels(checks, switch_flash=False, generates=True).model
+        model.execution.kernels = select_kernels(checks, switch_flash=False, generates=True).model
         cast_weights(model, policy.compute)
         model.to_empty(device=device)
         copy_weights(model, weights, policy)

@@ -28,7 +28,6 @@ from torchft.formats.weights import combine_hashes, hash_shard, sample_hash
 from torchft.generation.prompts import read_prompts
 from torchft.generation.scorers import RewardFunctions
 from torchft.generation.scoring import Scoring
-from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.selection import Check, Selection, select_kernels
 from torchft.kernels.startup_check import FEW_TOKENS, Checks
 from torchft.memory.job import SWITCHES, Job
@@ -38,8 +37,9 @@ from torchft.metrics.logger import check_dashboards
 from torchft.model.args import ModelArgs
 from torchft.model.build import build_model
 from torchft.model.custom import CustomModel
+from torchft.model.execution import Execution
 from torchft.model.policy import policy_fault, refuse_unfit_policy, settle_precision
-from torchft.model.recompute import Recomputation, tile_size
+from torchft.model.recompute import tile_size
 from torchft.model.transformer import Llama
 from torchft.objectives.objective import Objective
 from torchft.optim.adamw import rounds_stochastically
@@ -353,8 +353,8 @@ class Run:
         kernels = self._select_kernels(custom_optimizer=optimizer is not None)
         self.engine = build_engine(self.config, self.plan, self.world, kernels, objective, optimizer)
         base = self._load_base()
-        if isinstance(kernel := kernels.model.block, FusedBlock):
-            kernel.prepare(cast(Llama, self.engine.model).blocks)
+        model = cast(Llama, self.engine.model)
+        model.execution.prepare(model.blocks)
         return base, kernels.names
 
     def _select_kernels(self, custom_optimizer: bool) -> Selection:
@@ -503,11 +503,14 @@ def build_engine(
     """The weights are allocated, shard by shard, and not yet filled."""
     policy = plan.job.policy
     model = build_model(plan.job.args, config, policy)
-    # A CUDA graph cannot look tokens up on the host.
-    model.kernels = replace(kernels.model, graph=None) if plan.offload_embedding else kernels.model
-    model.model.embedding_on_host = plan.offload_embedding
-    tile = tile_size(plan.micro_batch_tokens, plan.job.device_type)
-    model.set_recompute(plan.recompute, Recomputation(tile, plan.keep_attention, plan.offload_activations))
+    model.execution = Execution(
+        kernels.model,
+        recompute=plan.recompute,
+        tile_tokens=tile_size(plan.micro_batch_tokens, plan.job.device_type),
+        keep_attention=plan.keep_attention,
+        offload_activations=plan.offload_activations,
+        embedding_on_host=plan.offload_embedding,
+    )
     sharding = parallelize(model, world, config.parallel, policy, reduce_once=plan.job.reduce_once)
     model.to_empty(device="cpu" if config.parallel.cpu_offload else world.device)
     return make_engine(model, sharding, config, policy, world, objective, optimizer, kernels.fused_adamw)

@@ -180,7 +180,7 @@ def evaluate_model(
     with torch.no_grad():
         objective = _saved_objective(saved, dataset, loader, ranks)
         model = saved.open()
-        model.set_recompute("full")  # without a backward, this only takes long sequences in tiles
+        model.execution.recompute = "full"  # without a backward, this only takes long sequences in tiles
         results = mean_results(model, objective, sets, loader, ranks) if sets else {}
     loss, tokens = results.pop("loss", None), results.pop("chosen_tokens", 1)
     if loss is not None and tokens:  # labelled replies may all be bad

@@ -9,7 +9,8 @@ from torchft.formats.weights import Weights, combine_hashes, hash_shard, sample_
 from torchft.kernels.selection import select_kernels
 from torchft.kernels.startup_check import Checks
 from torchft.model.build import FrozenModel
-from torchft.model.recompute import Recomputation, tile_size
+from torchft.model.execution import Execution
+from torchft.model.recompute import tile_size
 from torchft.model.transformer import Llama
 from torchft.pretrained.loading import copy_weights
 
@@ -23,11 +24,10 @@ def load_frozen(run: "Run", frozen: FrozenModel, open_weights: Callable[[], Weig
     build = partial(frozen.build, policy=policy)
     checks = Checks(frozen.args, build, world.device, policy.compute)
     model = build(frozen.args)
-    model.kernels = select_kernels(checks, switch_flash=False, on_all_ranks=run.on_all_ranks).model
-    # It has no backward, so this only makes it take long micro-batches in tiles.
-    model.set_recompute(
-        "full", Recomputation(tile_size(run.config.train.micro_batch_tokens, world.device.type))
-    )
+    kernels = select_kernels(checks, switch_flash=False, on_all_ranks=run.on_all_ranks).model
+    # It has no backward, so recomputation only makes it take long micro-batches in tiles.
+    tile_tokens = tile_size(run.config.train.micro_batch_tokens, world.device.type)
+    model.execution = Execution(kernels, recompute="full", tile_tokens=tile_tokens)
     parallel = run.config.parallel.model_copy(update={"reshard_after_forward": True})
     parallelize(model, world, parallel, policy, reduce_once=False)
     model.to_empty(device="cpu" if parallel.cpu_offload else world.device)

@@ -1,0 +1,247 @@
+"""How the model of transformer.py is run: plain, fused, recomputed, in tiles or offloaded.
+
+Nothing here changes what the model computes. A model has one `Execution`, whose defaults are plain PyTorch:
+
+    model.execution = Execution(kernels, recompute="full", tile_tokens=4096)
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial, wraps
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from torchft.model.attention import AttentionKernel, Kept, plain_attention
+from torchft.model.batch import MicroBatch
+from torchft.model.head import Head, LossKernel
+from torchft.model.kv_cache import KVCache
+from torchft.model.linear import linears, seeded_dropout
+from torchft.model.mixer import Context, Mixer
+from torchft.model.moe import forget_routes
+from torchft.model.offload import HostOffload, from_host
+from torchft.model.recompute import (
+    LARGEST_TILE,
+    Index,
+    Recompute,
+    Tiled,
+    recomputed_block,
+    recomputed_indices,
+)
+from torchft.model.token_rows import HeadWithRows
+from torchft.torch_private import has_hooks
+
+BlockForward = Callable[[Any, Tensor, Context], Tensor]  # from a block, its input and its context
+CutPass = Callable[[Callable[[], None]], Tensor]  # a pass that calls its argument between its pieces
+Replay = Callable[[], None]
+
+
+class StagedBlock(nn.Module, ABC):
+    """What an execution needs of a block: its mixer, and the token-by-token stages on either side of it."""
+
+    @property
+    @abstractmethod
+    def mixer(self) -> Mixer: ...
+
+    @abstractmethod
+    def before_mixing(self, x: Tensor, context: Context) -> Sequence[Tensor]: ...
+
+    @abstractmethod
+    def after_mixing(self, x: Tensor, mixed: Tensor, context: Context) -> Tensor: ...
+
+    def remember_parts(self) -> None:
+        """Note the submodules that the block was built with, so that a user's replacement is noticed."""
+        self._original_parts = self._parts()
+
+    def is_customized(self) -> bool:
+        """Whether a user has replaced or hooked a submodule, which only the plain `forward` would run."""
+        parts = self._parts()
+        return parts != self._original_parts or any(has_hooks(part) for part, _ in parts.values())
+
+    def _parts(self) -> dict[str, tuple[nn.Module, type]]:
+        return {name: (part, type(part)) for name, part in self.named_modules() if part is not self}
+
+
+def run_by_execution(forward: BlockForward) -> BlockForward:
+    """Decorate a block's `forward`, so that the model's `Execution` may run an equivalent in its place.
+
+    The choice is made inside the module's call, because FSDP gathers a block's weights around that call.
+    """
+
+    @wraps(forward)
+    def run(block: StagedBlock, x: Tensor, context: Context) -> Tensor:
+        run_block = context.run_block or Execution().run_block
+        return run_block(forward, block, x, context)
+
+    return run
+
+
+class BlockKernel(Protocol):
+    """A faster form of a block. Calling it stands for `Block.forward`, and the stages for the block's own."""
+
+    def accepts(self, block: Any) -> bool:
+        """Whether the kernel computes this kind of block. Any other block runs as plain modules."""
+
+    def prepare(self, blocks: Sequence[Any]) -> None:
+        """Do any one-time work on the blocks' weights, once they are loaded."""
+
+    def __call__(self, block: Any, x: Tensor, context: Context) -> Tensor: ...
+
+    def before_mixing(self, block: Any, x: Tensor, context: Context) -> Sequence[Tensor]: ...
+
+    def after_mixing(self, block: Any, x: Tensor, mixed: Tensor, context: Context) -> Tensor: ...
+
+
+class GraphRecorder(Protocol):
+    """Records a decoding pass in pieces, which can be replayed without Python's overhead."""
+
+    def record(self, forward: CutPass) -> tuple[list[Replay], Tensor]:
+        """Return the replay of each piece, and the tensor in which they leave the result if run in order.
+
+        `forward` must be safe to run twice. A replay reads the same memory as it did.
+        """
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The implementation of each part that has a faster one. The defaults are plain PyTorch.
+
+    `kernels/startup_check.py` checks the faster ones against the defaults.
+    """
+
+    attention: AttentionKernel = plain_attention
+    block: BlockKernel | None = None
+    loss: LossKernel | None = None
+    cache: type[KVCache] = KVCache  # with its attention, for generation
+    graph: Callable[[], GraphRecorder] | None = None  # for decoding
+
+
+@dataclass
+class Execution:
+    """A model's kernels, and the ways in which it trades time for memory."""
+
+    kernels: Kernels = Kernels()
+    recompute: Recompute = "none"  # activation checkpointing: for no block, every second block, or all
+    # These three apply to the blocks that are recomputed.
+    tile_tokens: int = LARGEST_TILE["cuda"]  # the most tokens that a token-by-token stage takes at once
+    keep_attention: bool = False  # keep attention's output, so that backward need not compute it again
+    offload_activations: bool = False  # what a block keeps for backward waits in host memory
+    embedding_on_host: bool = False  # a frozen embedding table stays in host memory
+
+    def __post_init__(self) -> None:
+        if self.embedding_on_host:  # a CUDA graph cannot look tokens up on the host
+            self.kernels = replace(self.kernels, graph=None)
+
+    def place_embedding(self, embedding: nn.Module) -> None:
+        """Allocate the embedding table again on the host, if it is kept there. Rows that train stay."""
+        if self.embedding_on_host:
+            embedding.to_empty(device="cpu", recurse=False)
+
+    def prepare(self, blocks: Sequence[StagedBlock]) -> None:
+        """Let the block kernel do its one-time work on the loaded weights, ahead of the first pass."""
+        if self.kernels.block:
+            self.kernels.block.prepare(blocks)
+
+    def embed(self, embedding: nn.Module, batch: MicroBatch) -> Tensor:
+        """Look up the batch's tokens. The result, [nodes, dim], is on the batch's device."""
+        if not self.embedding_on_host:
+            return embedding(batch.tokens)
+        tokens = batch.tokens.cpu() if batch.host_tokens is None else batch.host_tokens
+        return from_host(embedding(tokens), batch.tokens.device)
+
+    def schedule(self, contexts: Sequence[Context]) -> list[Context]:
+        """Complete the blocks' contexts for one forward pass, each with how its block is to be run."""
+        offload = HostOffload() if self.offload_activations else None
+        recomputed = recomputed_indices(self.recompute, len(contexts))
+        scheduled = []
+        for index, context in enumerate(contexts):
+            run_block: Callable[..., Tensor] = self.run_block
+            if index in recomputed and not context.generating:
+                run_block = partial(self._run_recomputed, offload)
+            scheduled.append(replace(context, attention=self.kernels.attention, run_block=run_block))
+        return scheduled
+
+    def run_block(self, forward: BlockForward, block: StagedBlock, x: Tensor, context: Context) -> Tensor:
+        """Run a block that keeps its activations: by the kernel where it may, or else by `forward`."""
+        forget_routes(block.modules())
+        if not block.is_customized() and (kernel := self._kernel_for(block)):
+            return kernel(block, x, context)
+        return _run_plain(forward, block, x, context)
+
+    def final_norm(self, norm: nn.Module, x: Tensor) -> Tensor:
+        """Apply the last norm. Where blocks are recomputed it runs in tiles, since it works in fp32."""
+        if self.recompute == "none" or not isinstance(norm, nn.RMSNorm) or has_hooks(norm):
+            return norm(x)
+        (normed,) = Tiled(lambda _, tile: [norm(tile)], norm, self.tile_tokens)(x)
+        return normed
+
+    def head(self, hidden: Tensor, lm_head: nn.Linear, batch: MicroBatch) -> Head:
+        """Make the `Head` of the whole micro-batch, from the final hidden states of this rank's rows."""
+        is_linear = type(lm_head) in (nn.Linear, HeadWithRows) and lm_head.bias is None
+        loss_kernel = self.kernels.loss if is_linear and not has_hooks(lm_head) else None
+        head = Head(hidden, lm_head, batch.local, loss_kernel)
+        return batch.context_slice.whole_head(head) if batch.context_slice else head
+
+    def _kernel_for(self, block: StagedBlock) -> BlockKernel | None:
+        kernel = self.kernels.block
+        return kernel if kernel and kernel.accepts(block) else None
+
+    def _run_recomputed(
+        self,
+        offload: HostOffload | None,
+        forward: BlockForward,
+        block: StagedBlock,
+        x: Tensor,
+        context: Context,
+    ) -> Tensor:
+        """Run a block that keeps little but its input, and runs again in backward."""
+        forget_routes(block.modules())
+        customized = block.is_customized()
+        kernel = None if customized else self._kernel_for(block)
+        with offload.saving() if offload else nullcontext():
+            if not customized and (len(x) > self.tile_tokens or self.keep_attention):
+                return self._run_in_tiles(block, x, context, kernel)
+            if kernel:  # it draws nothing from the global RNG, as a user's module may
+                return checkpoint(kernel, block, x, context, use_reentrant=False, preserve_rng_state=False)
+            return checkpoint(_run_plain, forward, block, x, context, use_reentrant=False)
+
+    def _run_in_tiles(
+        self, block: StagedBlock, x: Tensor, context: Context, kernel: BlockKernel | None
+    ) -> Tensor:
+        """Run a block's token-by-token stages a tile at a time, and its mixer on all tokens between them."""
+        stages: Any = kernel or type(block)
+
+        def before(nodes: Index, x: Tensor) -> Sequence[Tensor]:
+            return stages.before_mixing(block, x, context.of_nodes(nodes))
+
+        def mix(projected: Sequence[Tensor], kept: Kept) -> Tensor:
+            return block.mixer.mix_all_nodes(projected, replace(context, kept=kept))
+
+        def after(nodes: Index, x: Tensor, mixed: Tensor) -> Sequence[Tensor]:
+            return [stages.after_mixing(block, x, mixed, context)]
+
+        layers_before = block.mixer.input_layers()
+        layers_after = [layer for layer in linears(block) if layer not in layers_before]
+        return recomputed_block(
+            x,
+            Tiled(before, block, self.tile_tokens, layers_before, context.seed),
+            mix,
+            Tiled(after, block, self.tile_tokens, layers_after, context.seed, context.rows),
+            self.keep_attention,
+        )
+
+
+def runs_user_code(model: nn.Module) -> bool:
+    """Whether a forward pass runs hooks, or modules that are neither torch's nor torchft's."""
+    return any(
+        has_hooks(part) or not type(part).__module__.startswith(("torch.", "torchft."))
+        for part in model.modules()
+    )
+
+
+def _run_plain(forward: BlockForward, block: StagedBlock, x: Tensor, context: Context) -> Tensor:
+    with seeded_dropout(block, context.seed, context.rows):
+        return forward(block, x, context)
