@@ -49,9 +49,11 @@ def test_a_part_imports_only_from_the_layers_below():
     assert {(a, b) for a, b in used if b not in (a, "__version__") and LEVEL[b] >= LEVEL[a]} == set()
 
 
-def test_the_checkpoint_package_knows_no_model_and_no_config():
+def test_the_checkpoint_package_knows_no_model_and_only_its_upgrade_knows_the_config():
     names = [name for part, name in imports() if part == "checkpoint"]
-    assert [name for name in names if name.startswith(("torchft.model", "torchft.config"))] == []
+    assert [name for name in names if name.startswith("torchft.model")] == []
+    files = (PACKAGE / "checkpoint").glob("*.py")
+    assert [file.name for file in files if "torchft.config" in file.read_text()] == ["upgrade.py"]
 
 
 def test_the_reference_libraries_are_never_imported():

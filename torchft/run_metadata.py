@@ -8,26 +8,27 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from torchft.checkpoint.manifest import decode
 from torchft.checkpoint.store import Checkpoint
+from torchft.checkpoint.upgrade import upgrade
 from torchft.config import Config
-from torchft.config.stored import after_move, moved_path, without_unread_keys
+from torchft.config.stored import after_move, moved_path
 from torchft.errors import CheckpointError
 from torchft.model.args import ModelArgs
 
 # The config key that names each part which a program can replace with its own.
 REPLACEABLE = {"objective": "train.objective", "optimizer": "optimizer.name"}
-# What the first release stored for the built-in ones.
-_OLD_CLASS_NAMES = {"SupervisedObjective", "PreferenceObjective", "AdamW", "StochasticAdamW"}
-
-# Raise it when a correction makes the same records give other tokens, and say how in train/resume.py.
-DATA_VERSION = 3
 
 
 class _Stored(BaseModel):
+    """A base for stored records, which refuse the fields of a later version."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 class BaseWeights(_Stored):
+    """What identifies the weights that a run started from."""
+
     asked_revision: str | None  # model.revision, before it was pinned to a commit
     fingerprint: str
     dtype: str  # of most of the source's tensors, so that an export need not read them
@@ -35,18 +36,22 @@ class BaseWeights(_Stored):
 
 
 class SavedLayout(_Stored):
+    """What the planner was asked and what it chose, so that a resume on the same devices chooses alike."""
+
     asked: dict[str, Any]  # the devices, and the settings as they were configured
     chosen: dict[str, Any]  # what the planner made of them, by config key
 
 
 class RunMetadata(_Stored):
+    """The record of a run that each of its checkpoints holds."""
+
     config: Config  # with every automatic choice made
     model: ModelArgs | None  # None for a program's own module
     base: BaseWeights
     tokenizer: str  # these three are fingerprints
     data: str
     eval_data: str | None
-    data_version: int = 1  # of the rules by which records were read: see DATA_VERSION
+    data_version: int  # of the rules by which records were read: see checkpoint/upgrade.py
     # Ranges of data.train's examples that copy held-out ones. None for a run that began without looking.
     left_out: list[tuple[int, int]] | None = None
     layout: SavedLayout
@@ -61,36 +66,33 @@ class RunMetadata(_Stored):
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
-        values = checkpoint.metadata
-        if "config" not in values:
+        """Read the record in a checkpoint's manifest, whichever release wrote it."""
+        if "config" not in checkpoint.metadata:
             raise CheckpointError(
                 f"{checkpoint.path} was not written by torchft's Trainer: it holds no config"
             )
+        values = decode(upgrade(checkpoint.manifest).metadata)
         try:
-            metadata = cls.model_validate(values | _as_of_today(values, checkpoint))
+            return cls.model_validate(values | _moved_paths(values, checkpoint))
         except ValidationError as error:
             key = ".".join(map(str, error.errors()[0]["loc"])).removeprefix("config.")
             raise CheckpointError(
                 f"the checkpoint's setting of {key} is unknown to this version of torchft. Upgrade torchft"
             ) from None
-        for role, key in REPLACEABLE.items():
-            if key not in metadata.replaced_keys and metadata.classes[role] in _OLD_CLASS_NAMES:
-                metadata.classes[role] = metadata.config.get(key)
-        return metadata
 
     def describes(self, args: ModelArgs | None) -> bool:
-        """The first release did not store which layers slide. It refused sequences past the window."""
+        """Whether the run trained a model of this shape. A record may leave open which layers slide."""
         return self.model in (args, args and replace(args, sliding_layers=None))
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump() | {"config": self.config.to_dict()}
 
 
-def _as_of_today(values: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
-    """The stored config as this version reads it, with paths that follow a project that has moved."""
-    config = without_unread_keys(values["config"])
-    config["model"].setdefault("tokenizer_version", 1)  # version 0.1.0 had no such key
-    old_run, new_run = config["run"]["dir"], str(checkpoint.path.absolute().parent.parent)
+def _moved_paths(values: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the stored fields that hold paths, with those paths following a project that has moved."""
+    config = values["config"]
+    old_run = config["run"]["dir"]
+    new_run = str(checkpoint.path.absolute().parent.parent)
     return {
         "config": after_move(config, old_run, new_run),
         "started_from": moved_path(values.get("started_from"), old_run, new_run),

@@ -15,7 +15,15 @@ import torch.distributed as dist
 
 import torchft
 from tests.support.ranks import run_ranks
-from tests.support.runs import assert_same_run, logged, saved_tensors, status, tiny_config, train
+from tests.support.runs import (
+    assert_same_run,
+    edit_manifest,
+    logged,
+    saved_tensors,
+    status,
+    tiny_config,
+    train,
+)
 from torchft import ConfigError, EarlyStopping, StorageError, Trainer, TrainingError
 from torchft.checkpoint.store import committed
 from torchft.objectives.sft import SupervisedObjective
@@ -83,6 +91,18 @@ def test_early_stopping_keeps_its_count_across_a_resume(tmp_path):
     for stop_at, expected in [(2, [1, 2]), (None, [3]), (None, [])]:
         taken = train(config, stop_at=stop_at, callbacks=[EarlyStopping(patience=3)], eval_data=ROWS)
         assert [metrics.step for metrics in taken] == expected
+    assert status(tmp_path)["state"] == "finished"
+
+
+def test_early_stopping_counts_small_gains_as_none_and_goes_on_from_an_earlier_releases_count(tmp_path):
+    config = tiny_config(tmp_path, None, {"train.steps": 9, "eval.every_steps": 1})
+    train(config, stop_at=1, eval_data=ROWS)
+    before, after = logged(tmp_path, "eval_loss")
+    assert after < before
+    counted = {"callback.EarlyStopping": {"best": before, "misses": 1}}
+    edit_manifest(tmp_path, lambda manifest: manifest.parts.update(counted))
+    taken = train(config, callbacks=[EarlyStopping(patience=3, min_delta=100.0)], eval_data=ROWS)
+    assert [metrics.step for metrics in taken] == [2, 3]
 
 
 @pytest.mark.slow

@@ -118,7 +118,7 @@ def test_the_best_is_chosen_afresh_on_new_held_out_data(tmp_path, caplog):
     losses = logged(run, "eval_loss")
     assert max(losses[1:4]) < min(losses[4:]) and len(taken) == 3 and status(run)["state"] == "finished"
     assert find_checkpoint(run, best=True).step == best_step(run, after=3)
-    assert find_checkpoint(run).manifest.parts["callback.EarlyStopping"]["best"] == min(losses[4:])
+    assert find_checkpoint(run).manifest.parts["progress"]["score_to_beat"] == min(losses[4:])
     export(run, tmp_path / "out", best=True)
     assert "was better" not in caplog.text
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from tests.support import post_training as data
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_same_run, logged, status, tiny_config, train
-from torchft import EarlyStopping, TrainingError, UserError
+from torchft import TrainingError, UserError
 from torchft.checkpoint.store import committed
 from torchft.objectives.sft import SupervisedObjective
 from torchft.train import stopping
@@ -132,7 +132,12 @@ class FailsHalfway(torch.optim.SGD):
             raise KeyError
 
 
-class Counts(EarlyStopping):
+class Counts:
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state): ...
+
     def on_step(self, trainer, metrics):
         raise KeyError
 

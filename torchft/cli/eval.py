@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _SCORER_KEYS = ("eval.metrics", "grpo.rewards", "grpo.reward_weights")
-_OLD_MAX_TOKENS = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,10 +97,11 @@ def _open_with_named_code(args: argparse.Namespace) -> "SavedModel":
 
 
 def _without_old_limit(saved: "SavedModel", args: argparse.Namespace) -> "SavedModel":
-    """Runs that began with torchft 0.1 store its default of eval.max_tokens as if it had been chosen."""
+    """Return the model without an eval.max_tokens that its run only had by an earlier version's default."""
+    from torchft.checkpoint.upgrade import has_stale_reply_limit
+
     config = saved.spec.config
-    is_old_default = config.model.tokenizer_version == 1 and config.eval.max_tokens == _OLD_MAX_TOKENS
-    if not is_old_default or "eval.max_tokens" in args.overrides:
+    if not has_stale_reply_limit(config) or "eval.max_tokens" in args.overrides:
         return saved
     return replace(saved, spec=replace(saved.spec, config=config.replace({"eval.max_tokens": None})))
 

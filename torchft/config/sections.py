@@ -360,6 +360,8 @@ class EvalConfig(Section):
     """What decides the best step, for checkpoints and eval.patience: loss (GRPO: reward), or a metric."""
     patience: PositiveInt | None = None
     """Finish the run after this many evaluations in a row that do not improve on the best."""
+    min_delta: NonNegativeFloat = 0.0
+    """For eval.patience, an evaluation improves only if it does so by more than this."""
     cache_tokens: PositiveInt | None = None
     """Tokens in a rank's KV cache for generation; changes speed and memory only. Default: what fits."""
 

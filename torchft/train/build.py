@@ -13,6 +13,7 @@ from typing import Any, cast
 import torch
 
 from torchft.checkpoint.store import Checkpoint, find_checkpoint
+from torchft.checkpoint.upgrade import DATA_VERSION
 from torchft.config import Config
 from torchft.config.keys import flatten, path_keys
 from torchft.config.section import scorer_name
@@ -50,7 +51,7 @@ from torchft.pretrained.loading import load_weights, main_dtype, open_base
 from torchft.pretrained.spec import ModelSpec, open_spec
 from torchft.pretrained.untrained_tokens import report_token_rows, trains_whole_embeddings, untrained_tokens
 from torchft.run_dir import RunDirectory
-from torchft.run_metadata import DATA_VERSION, REPLACEABLE, BaseWeights, RunMetadata, SavedLayout
+from torchft.run_metadata import REPLACEABLE, BaseWeights, RunMetadata, SavedLayout
 from torchft.tokenizer.tokenizer import Tokenizer
 from torchft.train import resume
 from torchft.train.checkpointing import Checkpointer

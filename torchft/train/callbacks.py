@@ -1,14 +1,13 @@
 """Hooks into the loop."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch.distributed.checkpoint.stateful import Stateful
 
-from torchft.errors import ConfigError, UserError
+from torchft.errors import UserError
 from torchft.metrics.logger import EvalMetrics, StepMetrics
 
 if TYPE_CHECKING:
@@ -38,38 +37,13 @@ class Callback:
 
 
 class EarlyStopping(Callback):
-    """Stops the run after `patience` evaluations in a row that fail to improve eval.best by `min_delta`."""
+    """Finishes the run after `patience` evaluations in a row that fail to improve eval.best by `min_delta`.
+
+    It only sets the keys eval.patience and eval.min_delta.
+    """
 
     def __init__(self, patience: int = 3, min_delta: float = 0.0) -> None:
-        self._patience = patience
-        self._min_delta = min_delta
-        self._best = math.inf
-        self._misses = 0
-
-    def on_start(self, trainer: "Trainer") -> None:
-        if self._misses >= self._patience:
-            trainer.request_stop()
-
-    def on_step(self, trainer: "Trainer", metrics: StepMetrics) -> None:
-        # Held-out data is always evaluated before the first step.
-        if metrics.step == 1 and (self._best, self._misses) == (math.inf, 0):
-            raise ConfigError("EarlyStopping needs held-out data: set data.eval, or give eval_data")
-
-    def on_eval(self, trainer: "Trainer", metrics: EvalMetrics) -> None:
-        if (score := metrics.score(trainer.config.eval.best)) is None:
-            return
-        if score < self._best - self._min_delta:
-            self._best, self._misses = score, 0
-        else:
-            self._misses += 1
-        if self._misses >= self._patience:
-            trainer.request_stop()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "misses": self._misses}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._best, self._misses = state["best"], state["misses"]
+        self.config_overrides = {"eval.patience": patience, "eval.min_delta": min_delta}
 
 
 def check_callbacks(callbacks: Iterable[object]) -> None:

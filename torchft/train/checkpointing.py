@@ -12,10 +12,12 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from torchft.checkpoint import store
 from torchft.checkpoint.manager import CheckpointManager
+from torchft.checkpoint.manifest import decode
 from torchft.checkpoint.mirror import Mirror
 from torchft.checkpoint.snapshot import take_snapshot
-from torchft.checkpoint.states import AdaptiveState, ModelState, OptimizerState
+from torchft.checkpoint.states import AdaptiveState, ModelState
 from torchft.checkpoint.store import Checkpoint
+from torchft.checkpoint.upgrade import RunOptimizerState, upgrade
 from torchft.checkpoint.writer import writing
 from torchft.config import Config
 from torchft.data.dataset import Dataset
@@ -23,7 +25,7 @@ from torchft.distributed.process_groups import World
 from torchft.errors import CheckpointError, ConfigError
 from torchft.run_dir import RunDirectory
 from torchft.run_metadata import RunMetadata
-from torchft.train.callbacks import EarlyStopping, callback_states
+from torchft.train.callbacks import callback_states
 from torchft.train.engine import Engine
 from torchft.train.progress import Progress
 from torchft.urls import without_credentials
@@ -121,7 +123,7 @@ class Checkpointer:
         objective = {"objective": engine.objective} if isinstance(engine.objective, Stateful) else {}
         # A program's state that cannot be saved must fail now, and not after the training.
         take_snapshot({part: state.state_dict() for part, state in {**states, **objective}.items()})
-        self._optimizer = _RunOptimizerState(
+        self._optimizer = RunOptimizerState(
             _as_module(engine.model_parameters | engine.objective_parameters), engine.optimizer
         )
         self._states |= {**states, **method_states}
@@ -144,9 +146,10 @@ class Checkpointer:
 
     def resume(self, checkpoint: Checkpoint, *, keep_prepared: bool, new_eval: bool) -> None:
         """Restore every part, and account for each that only one side has."""
-        saved = set(checkpoint.parts)
-        optimizer = checkpoint.manifest.parts.get("optimizer", {})
-        if optimizer and self._optimizer.inner and "inner" not in optimizer:  # as the first release saved it
+        stored = upgrade(checkpoint.manifest).parts
+        saved = set(stored)
+        optimizer = stored.get("optimizer", {})
+        if optimizer and self._optimizer.lacks_inner_optimizers(optimizer):
             if any(optimizer["state"].values()):
                 logger.warning(
                     "%s has no state for the inner optimizers, which start afresh", checkpoint.path
@@ -165,9 +168,12 @@ class Checkpointer:
             logger.warning("%s has no state for %s, which starts afresh", checkpoint.path, part)
         for part in sorted(saved - self._states.keys()):
             logger.warning("%s has state for %s, which this run no longer has", checkpoint.path, part)
-        outdated = (_Extras,) * keep_prepared + (EarlyStopping,) * new_eval
+        outdated = (_Extras,) * keep_prepared
         fresh |= {part for part, state in self._states.items() if isinstance(state, outdated)}
-        self.manager.load(checkpoint, parts=[part for part in self._states if part not in fresh])
+        self.manager.load(
+            checkpoint, parts=[part for part in self._states if part not in {*fresh, "progress"}]
+        )
+        self.progress.load_state_dict(decode(stored["progress"]))
         self.saved_step, self.awaits_evaluation = checkpoint.step, self.progress.eval_pending
         if new_eval:
             self.progress.forget_evaluations()
@@ -269,14 +275,6 @@ class Checkpointer:
         if kind is KeyboardInterrupt:
             self._mirror.abandon()
         self._mirror.close()
-
-
-class _RunOptimizerState(OptimizerState):
-    def template(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """The first release did not train an objective's parameters, and saved no inner optimizers."""
-        names = [name for name, _ in self.module.named_parameters() if name.startswith("objective.")]
-        live = super().template(saved | {"state": {name: {} for name in names} | saved["state"]})
-        return {key: value for key, value in live.items() if key != "inner" or key in saved}
 
 
 class _ObjectiveState:

@@ -4,14 +4,24 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from torchft.checkpoint.states import AdaptiveState
 from torchft.config import TrainConfig
 from torchft.data.loader import Position
+from torchft.errors import CheckpointError
 from torchft.train.engine import StepResult
+
+_EVALUATION_FIELDS = (
+    "eval_step",
+    "eval_loss",
+    "eval_score",
+    "best_eval_loss",
+    "start_score",
+    "score_to_beat",
+    "evals_without_gain",
+)
 
 
 @dataclass
-class Progress(AdaptiveState):
+class Progress:
     """Checkpoints store these fields. One that a checkpoint lacks keeps its default."""
 
     step: int = 0
@@ -25,6 +35,7 @@ class Progress(AdaptiveState):
     eval_score: float | None = None  # the figure that eval.best names, such that lower is better
     best_eval_loss: float = math.inf  # the lowest score after the start
     start_score: float = math.inf
+    score_to_beat: float = math.inf  # that of the last evaluation that counted as a gain
     evals_without_gain: int = 0  # in a row
     eval_pending: bool = False  # this step's evaluation is due, and has not ended
 
@@ -51,18 +62,29 @@ class Progress(AdaptiveState):
         else:
             self.loss = result.loss
 
-    def evaluated(self, loss: float | None, score: float | None) -> None:
-        self.eval_step, self.eval_loss, self.eval_score, self.eval_pending = self.step, loss, score, False
-        if score is not None and self.step == 0:
+    def evaluated(self, loss: float | None, score: float | None, min_delta: float) -> None:
+        """Record this step's evaluation. It is a gain if it lowers the score by more than `min_delta`."""
+        self.eval_step = self.step
+        self.eval_loss = loss
+        self.eval_score = score
+        self.eval_pending = False
+        if score is None:
+            return
+        if score < self.score_to_beat - min_delta:
+            self.score_to_beat = score
+            self.evals_without_gain = 0
+        elif self.step > 0:
+            self.evals_without_gain += 1
+        if self.step == 0:
             self.start_score = score
-        elif score is not None:
-            gains = score < min(self.best_eval_loss, self.start_score)
-            self.evals_without_gain = 0 if gains else self.evals_without_gain + 1
+        else:
             self.best_eval_loss = min(self.best_eval_loss, score)
 
     def forget_evaluations(self) -> None:
-        self.eval_step = self.eval_loss = self.eval_score = None
-        self.best_eval_loss, self.start_score, self.evals_without_gain = math.inf, math.inf, 0
+        """Start the search for the best step afresh, since earlier scores are no longer comparable."""
+        untried = Progress()
+        for name in _EVALUATION_FIELDS:
+            setattr(self, name, getattr(untried, name))
 
     def total_steps(self, config: TrainConfig, epoch_size: int) -> int:
         """Counted on from here, because the batch size may have changed on the way."""
@@ -80,10 +102,9 @@ class Progress(AdaptiveState):
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
 
-    def template(self, saved: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name in saved}
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            {"eval_score": state.get("eval_loss")} | state, position=Position(**state["position"])
-        )
+        if unknown := state.keys() - vars(self).keys():
+            raise CheckpointError(
+                f"the stored progress.{min(unknown)} is unknown to this version of torchft. Upgrade torchft"
+            )
+        vars(self).update(state, position=Position(**state["position"]))

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torchft.config import Config, DataConfig, ParallelConfig
+from torchft.checkpoint.upgrade import DATA_VERSION, corrections_since
+from torchft.config import Config, DataConfig
 from torchft.config.keys import all_keys, keys_with, unread_keys
 from torchft.data.dataset import Datasets
 from torchft.errors import BadRecordError, ConfigError, UnreadColumnError
 from torchft.model.args import ModelArgs
 from torchft.optim.schedule import lr_factor
-from torchft.run_metadata import DATA_VERSION, RunMetadata, SavedLayout
+from torchft.run_metadata import RunMetadata, SavedLayout
 from torchft.train.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -23,16 +24,6 @@ _OR_NEW_RUN = (
     "Restore it, or start a new run under another run.dir. "
     "checkpoint.init_from starts one from this run's weights."
 )
-# By DATA_VERSION: how it reads records, where the version before it read them otherwise.
-_NEW_READINGS = {
-    2: "Replies now follow the generation prompt, with the system text and reasoning that a template would "
-    "lose; labels, masks and chat_template_kwargs are honoured; `input` joins every prompt; turns in a "
-    "table's cells are turns; and a JSON table is read by rows.",
-    3: "Records with a blank prompt or reply, a weight of 0 or a label of bad are dropped; a column "
-    "that carries the task must be read or ignored; an assistant's turn alone is plain text; a glob is read "
-    "as a folder is, with compressed files, spreadsheets and README chapters; and text that is rendered "
-    "already, or starts the reply, is used as it is.",
-}
 
 Changes = dict[str, tuple[Any, Any]]
 
@@ -209,9 +200,8 @@ def _describe(changes: Changes) -> str:
 
 
 def same_request(saved: SavedLayout, asked: dict[str, Any]) -> bool:
-    """Whether the same layout is asked for. A [parallel] key newer than the run was at its default."""
-    before = ParallelConfig().model_dump() | saved.asked
-    return all(before.get(key) == value for key, value in asked.items())
+    """Whether the same layout is asked for."""
+    return all(saved.asked.get(key) == value for key, value in asked.items())
 
 
 def read_again(read: Callable[[DataConfig], Datasets], saved: RunMetadata, config: Config) -> Datasets:
@@ -234,7 +224,7 @@ def read_again(read: Callable[[DataConfig], Datasets], saved: RunMetadata, confi
 
 def check_new_reading(found: str, saved: RunMetadata, config: Config) -> None:
     """The run began under older rules for reading records, and its data now gives other tokens or fails."""
-    corrections = " ".join(text for version, text in _NEW_READINGS.items() if version > saved.data_version)
+    corrections = corrections_since(saved.data_version)
     difference = (
         f"the run in {config.run.dir} began with an earlier torchft, and its data now reads "
         f"differently: {found}\n"

@@ -35,7 +35,7 @@ from torchft.pretrained.transforms import WatchedWeights
 from torchft.run_dir import State
 from torchft.tokenizer.chat_masks import Chat
 from torchft.train.build import Records, Run
-from torchft.train.callbacks import check_callbacks
+from torchft.train.callbacks import EarlyStopping, check_callbacks
 from torchft.train.custom_run import CustomRun
 from torchft.train.evaluation import CheckStop, evaluate, generating, prepare_pass
 from torchft.train.method import Step
@@ -72,6 +72,9 @@ class Trainer:
             raise UserError("Trainer takes a Config: make one with Config.from_toml or Config.from_dict")
         self._callbacks = list(callbacks)
         check_callbacks(self._callbacks)
+        for callback in self._callbacks:
+            if isinstance(callback, EarlyStopping):
+                config = config.replace(callback.config_overrides)
         self._handle_signals = handle_signals
         self._stop = StopCondition(config.run.max_minutes)
         self._begun = self._closed = False
@@ -393,7 +396,9 @@ class Trainer:
         with self._untimed(), self._stoppable("the evaluation") as check_stop:
             metrics = evaluate(run, check_stop)
             self._eval_seconds = time.perf_counter() - began
-            run.progress.evaluated(metrics.eval_loss, metrics.score(self.config.eval.best))
+            run.progress.evaluated(
+                metrics.eval_loss, metrics.score(self.config.eval.best), self.config.eval.min_delta
+            )
             run.reporter.write(metrics)
             self._notify("on_eval", metrics)
         run.reporter.line = step_line
