@@ -1,11 +1,13 @@
-"""Signals and kills real runs of `torchft train`, restarts them, and compares each with an undisturbed run.
+"""Disturbs real runs that have a mirror, and checks that each comes through.
 
     python -m benchmarks.fault_campaign grpo --faults 50
     python -m benchmarks.fault_campaign sft --faults 50 --weed WEED
+    python -m benchmarks.fault_campaign outage --weed WEED
 
-A phase may last only milliseconds. So rank 0 counts the function calls of the phase that is aimed at, and
-is held at a random one until the fault has come. Each run has a mirror: a folder, or with --weed, the path
-of seaweedfs's `weed`, an S3 server on loopback. After a third of the kills the run's disk is lost too.
+`grpo` and `sft` signal and kill runs at random instants, and compare each with an undisturbed run.
+`outage` times the steps of a run whose mirror's server is up, frozen and killed.
+The mirror is a folder, or with --weed an S3 server on loopback. WEED is the path of seaweedfs's `weed`, which
+conda-forge has.
 """
 
 import argparse
@@ -15,248 +17,101 @@ import random
 import shutil
 import signal
 import statistics
-import sys
 import tempfile
+import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import fsspec
-
-from tests.support.processes import wait_for
-from tests.support.ranks import PROCESSES, start_ranks
-from tests.support.runs import assert_same_run, logged, status
-from tests.support.servers import S3Server
-from torchft import Config
-from torchft.checkpoint import manager, mirror, store
+from harness.faults import AIMS, VARIANTS, make_config, torment
+from harness.ranks import PRELOADED, PROCESSES
+from harness.runs import status
+from harness.servers import S3Server
+from torchft import Trainer
 from torchft.checkpoint.store import find_checkpoint
-from torchft.cli.main import main as command_line
-from torchft.config.config import shipped_configs
-from torchft.run_dir import RunDirectory
-from torchft.train import build, engine, grpo, trainer
 
-# The function that each phase is.
-PHASES = {
-    "start-up": (build.Run, "__init__"),
-    "sampling": (grpo.GRPO, "_sample"),
-    "scoring": (grpo, "score_replies"),
-    "update": (engine.Engine, "step"),
-    "evaluation": (trainer, "evaluate"),
-    "saving": (manager, "save_snapshot"),
-    "pruning": (store, "remove"),
-    "upload": (mirror.Mirror, "_sync"),
-    "export": (trainer.Trainer, "_export"),
-}
-AIMS = {
-    "grpo": ["sampling", "scoring", "evaluation", "upload", "export"],
-    "sft": ["start-up", "update", "evaluation", "saving", "pruning", "upload", "export"],
-}
-LORA = {"adapter.rank": 4, "adapter.dropout": 0.1}
-GRPO = {"train.objective": "grpo", "grpo.generations": 4, "grpo.max_tokens": 4, "grpo.beta": 0.1}
-GRPO |= {"eval.best": "reward", "eval.max_tokens": 4, "train.global_batch_size": 2}
-VARIANTS = {
-    "grpo, full, 2 updates a step, 1 rank": (1, GRPO | {"grpo.iterations": 2}),
-    "grpo, LoRA, 2 ranks": (2, GRPO | LORA),
-    "grpo, LoRA, 1 rank": (1, GRPO | LORA),
-    "grpo, full, 2 ranks": (2, GRPO),
-    "sft, full, 2 ranks": (2, {}),
-    "sft, LoRA, 3 ranks": (3, LORA),
-    "sft, QLoRA, 1 rank": (1, LORA | {"model.quantize": "nf4"}),
-    "sft, pure bf16, foreground saves, 1 rank": (
-        1,
-        {"precision.policy": "bf16-pure", "checkpoint.background": False},
-    ),
-}
-# It runs a program, which a signal to the process group ends too. That makes the reward false.
-SCORER = """import subprocess, zlib
-def checksum(reply, record):
-    return zlib.crc32(subprocess.run(["cat"], input=reply.encode(), capture_output=True).stdout) % 5
-"""
-STOP_SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+BUCKET = "s3://bucket"
+MIRROR = f"{BUCKET}/run"
 
 
-@dataclass(frozen=True)
-class Fault:
-    phase: str
-    step: int  # it comes once this step is taken
-    call: int  # of the phase's function calls
-    number: signal.Signals
-    victims: tuple[int, ...]
-
-
-def watched(phase: str, function: Callable[..., Any], run: Path, faults: list[Fault]) -> Callable[..., Any]:
-    """`function`, held at the instant of the fault in `faults`. It notes how many calls it makes."""
-
-    def watching(*args: Any, **options: Any) -> Any:
-        calls, outer = itertools.count(), sys.getprofile()
-        step = RunDirectory(str(run)).status().get("step", 0)
-        instant = faults[0].call if faults and (step >= faults[0].step or phase == "start-up") else None
-
-        def count(*_: object) -> None:
-            if next(calls) == instant:
-                faults.clear()
-                (due := run.with_name("due")).touch()
-                wait_for(lambda: not due.exists())
-
-        sys.setprofile(count)
-        try:
-            return function(*args, **options)
-        finally:
-            sys.setprofile(outer)
-            with run.with_name(f"{run.name}-{phase}.calls").open("a") as file:
-                print(next(calls), file=file)
-
-    return watching
-
-
-def rank_main(run: Path, phases: list[str], fault: Fault | None) -> None:
-    os.setpgid(0, 0)
-    log = os.open(run.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    for stream in (1, 2):
-        os.dup2(log, stream)
-    for phase in phases if os.environ["RANK"] == "0" else []:
-        owner, name = PHASES[phase]
-        setattr(owner, name, watched(phase, getattr(owner, name), run, [fault] if fault else []))
-    os._exit(command_line(["train", "--config", str(run.with_suffix(".toml")), "--run.dir", str(run)]))
-
-
-def start(run: Path, ranks: int, phases: list[str], fault: Fault | None = None) -> tuple[list[int], bool]:
-    """Give the command once. Returns the ranks' exit codes, and whether the fault came before the end."""
-    processes = [process for process, _ in start_ranks(ranks, rank_main, run, phases, fault, join=False)]
-    due = run.with_name("due")
-    try:
-        wait_for(lambda: due.exists() or not processes[0].is_alive())
-        if came := due.exists():
-            for victim in (processes[rank] for rank in fault.victims):
-                # A stop signal goes to the rank's whole process group, as from a terminal.
-                victim.kill() if fault.number == signal.SIGKILL else os.killpg(victim.pid, fault.number)
-            due.unlink()
-        wait_for(lambda: not any(process.is_alive() for process in processes))
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
-    return [process.exitcode for process in processes], came
-
-
-def check_outcome(run: Path, url: str, codes: list[int], fault: Fault | None) -> None:
-    """The exit codes and status.json must be true of the disk and of the mirror."""
-    said = RunDirectory(str(run)).status()
-    if fault and fault.number == signal.SIGKILL:
-        assert codes == [-signal.SIGKILL if rank in fault.victims else 1 for rank in range(len(codes))], codes
-        assert 0 in fault.victims or said["state"] == "failed", said
-        if said.get("state") != "finished":
-            return
+@contextmanager
+def scratch_and_server(weed: str | None) -> Iterator[tuple[Path, S3Server | None]]:
+    """Make a folder for one run, and with `weed` start an S3 server. The folder stays if a check fails."""
+    scratch = Path(tempfile.mkdtemp(prefix="fault-campaign-"))
+    if weed:
+        with S3Server(weed, scratch / "server") as server:
+            os.environ.update(server.environment)
+            yield scratch, server
     else:
-        assert set(codes) == {{"finished": 0, "stopped": 75}[said["state"]]}, (codes, said)
-        assert fault or said["state"] == "finished"
-    for copy in (run, download(url, run.with_name("downloaded"))):
-        if said["step"] > 0:
-            (newest := find_checkpoint(copy)).verify()
-            assert newest.step == said["step"] == said["checkpoint"], said
-        assert said["state"] != "finished" or (copy / "export/README.md").exists()
-        assert -signal.SIGKILL in codes or status(copy) == said
+        yield scratch, None
+    shutil.rmtree(scratch)
 
 
-def download(url: str, folder: Path) -> Path:
-    shutil.rmtree(folder, ignore_errors=True)
-    files, root = fsspec.url_to_fs(url, skip_instance_cache=True)
-    files.get(root, str(folder), recursive=True)
-    return folder
-
-
-def make_config(run: Path, steps: int, overrides: dict[str, object]) -> Config:
-    """The debug model on 22 records, so that an epoch's last step is short."""
-    lines = (shipped_configs() / "data" / "harbour_train.jsonl").read_text().splitlines(keepends=True)
-    run.with_name("train.jsonl").write_text("".join(lines[:22]))
-    run.with_name("eval.jsonl").write_text("".join(lines[-3:]))
-    settings = {"run.dir": run, "data.cache_dir": run / "cache", "train.steps": steps}
-    settings |= {"data.train": run.with_name("train.jsonl"), "data.eval": run.with_name("eval.jsonl")}
-    settings |= {"train.global_batch_size": 4, "eval.every_steps": 2}
-    settings |= {"checkpoint.every_steps": 3, "checkpoint.keep": 1}
-    if overrides.get("train.objective") == "grpo":
-        run.with_name("scorer.py").write_text(SCORER)
-        settings["grpo.rewards"] = [f"{run.with_name('scorer.py')}:checksum"]
-    return Config.from_toml("debug.toml", settings | overrides)
-
-
-def torment(
-    scratch: Path, variant: str, aims: list[str], rng: random.Random, steps: int = 16, mirrors: str = ""
-) -> list[Fault]:
-    """A run with a fault in each of the phases `aims`, checked against a calm one. Returns those that hit."""
-    ranks, overrides = VARIANTS[variant]
-    calm, run, mirrors = scratch / "calm", scratch / "run", mirrors or str(scratch / "mirrors")
-    for each in (calm, run):
-        config = make_config(each, steps, overrides | {"checkpoint.mirror": f"{mirrors}/{each.name}"})
-        each.with_suffix(".toml").write_text(config.to_toml())
-    check_outcome(calm, f"{mirrors}/calm", start(calm, ranks, sorted(set(aims)))[0], None)
-
+def kill_runs(objective: str, count: int, seed: int, weed: str | None) -> None:
+    """Disturb the objective's variants in turn, until `count` faults have hit a live run."""
+    PROCESSES.set_forkserver_preload([*PRELOADED, "harness.faults"])
+    rng = random.Random(seed)
+    variants = itertools.cycle(name for name in VARIANTS if name.startswith(objective))
     faults = []
-    for phase in aims:
-        calls = statistics.median_low(map(int, (scratch / f"calm-{phase}.calls").read_text().split()))
-        # Ranks that have yet to meet cannot tell each other of a fault. That is the launcher's job.
-        early = phase == "start-up"
-        number = signal.SIGKILL if early or rng.random() < 0.5 else rng.choice(STOP_SIGNALS)
-        victims = tuple(range(ranks)) if early or rng.random() < 0.4 else (rng.randrange(ranks),)
-        last = phase == "export" or (phase == "upload" and rng.random() < 0.5)
-        step = steps if last else rng.randrange(steps - 3)
-        faults.append(Fault(phase, step, rng.randrange(calls), number, victims))
-
-    came = []
-    for fault in sorted(faults, key=lambda fault: (fault.step, fault.phase)):
-        codes, has_come = start(run, ranks, [fault.phase], fault)
-        check_outcome(run, f"{mirrors}/run", codes, fault if has_come else None)
-        came += [fault] if has_come else []
-        if 0 in codes:
-            break
-        if fault.number == signal.SIGKILL and rng.random() < 1 / 3:
-            shutil.rmtree(run, ignore_errors=True)
-    check_outcome(run, f"{mirrors}/run", start(run, ranks, [])[0], None)
-    for copy in (run, download(f"{mirrors}/run", scratch / "downloaded")):
-        compare(calm, copy)
-    assert "damaged" not in run.with_suffix(".log").read_text()
-    return came
-
-
-def compare(calm: Path, other: Path) -> None:
-    assert_same_run(calm, other)
-    for field in ("step", "epoch", "grad_norm", "lr", "reward", "eval_loss", "eval_reward"):
-        assert logged(calm, field) == logged(other, field), field
-    for file in [*calm.glob("export/*.safetensors"), *calm.glob("evals/*"), *calm.glob("rollouts.jsonl")]:
-        assert file.read_bytes() == (other / file.relative_to(calm)).read_bytes(), file
-    assert find_checkpoint(calm, best=True).step == find_checkpoint(other, best=True).step
-    # Whatever else is in checkpoints/ is a leftover, and fails here.
-    for folder in (other / "checkpoints").iterdir():
-        assert folder.name.removeprefix("weights-") == f"step-{find_checkpoint(folder).step:06d}"
-        find_checkpoint(folder).verify()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("objective", choices=AIMS)
-    parser.add_argument("--faults", type=int, default=50, help="how many must hit a live run")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--weed")
-    args = parser.parse_args()
-    PROCESSES.set_forkserver_preload(["torch._dynamo", "torchft.train.trainer", "__main__"])
-    rng, faults = random.Random(args.seed), []
-    variants = itertools.cycle(name for name in VARIANTS if name.startswith(args.objective))
-    while len(faults) < args.faults:
-        variant, scratch = next(variants), Path(tempfile.mkdtemp(prefix="fault-campaign-"))
-        print(f"{variant}, in {scratch}: ", end="", flush=True)  # the folder stays if a check fails
-        aims = (2 * AIMS[args.objective])[: args.faults - len(faults)]
-        with ExitStack() as stack:
-            if args.weed:
-                os.environ.update(stack.enter_context(S3Server(args.weed, scratch / "server")).environment)
-            came = torment(scratch, variant, aims, rng, mirrors="s3://bucket" if args.weed else "")
-        shutil.rmtree(scratch)
+    while len(faults) < count:
+        variant = next(variants)
+        each_phase_twice = [*AIMS[objective], *AIMS[objective]]
+        aims = each_phase_twice[: count - len(faults)]
+        with scratch_and_server(weed) as (scratch, server):
+            print(f"{variant}, in {scratch}: ", end="", flush=True)
+            came = torment(scratch, variant, aims, rng, mirrors=BUCKET if server else "")
         print(f"bit-identical after {len(came)} faults", flush=True)
         faults += came
     print("phases:", dict(Counter(fault.phase for fault in faults)))
     print("signals:", dict(Counter(fault.number.name for fault in faults)))
+
+
+def time_steps(steps: Iterator[object], seconds: float, state: str) -> None:
+    """Take steps for `seconds`, and print their times. A step's time includes its save."""
+    times, end = [], time.monotonic() + seconds
+    while (began := time.monotonic()) < end:
+        next(steps)
+        times.append(1000 * (time.monotonic() - began))
+    print(
+        f"server {state}: {len(times)} steps, median {statistics.median(times):.0f} ms, "
+        f"mean {statistics.mean(times):.0f} ms, slowest {max(times):.0f} ms"
+    )
+
+
+def outage(scratch: Path, server: S3Server, seconds: float) -> None:
+    """Train while the server is up, frozen and killed. Once it is back, the mirror must get the last step."""
+    config = make_config(scratch / "run", 10**6, {"checkpoint.mirror": MIRROR, "data.eval": None})
+    with Trainer(config) as trainer:
+        steps = trainer.steps()
+        time_steps(steps, 5, "up, while warming up")
+        time_steps(steps, seconds, "up")
+        server.signal(signal.SIGSTOP)
+        time_steps(steps, seconds, "frozen")
+        server.stop()
+        time_steps(steps, seconds, "killed")
+        server.start()
+    server.client().get(MIRROR, str(scratch / "mirror"), recursive=True)
+    (newest := find_checkpoint(scratch / "mirror")).verify()
+    assert newest.step == trainer.step == status(scratch / "mirror")["step"]
+    print(f"once the server was back, the mirror got the last step, {newest.step}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("campaign", choices=[*AIMS, "outage"])
+    parser.add_argument("--faults", type=int, default=50, help="how many must hit a live run")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seconds", type=float, default=60, help="how long each outage lasts")
+    parser.add_argument("--weed")
+    args = parser.parse_args()
+    if args.campaign != "outage":
+        kill_runs(args.campaign, args.faults, args.seed, args.weed)
+    elif args.weed:
+        with scratch_and_server(args.weed) as (scratch, server):
+            outage(scratch, server, args.seconds)
+    else:
+        parser.error("an outage needs a server to stop: give --weed")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import torch
 
 import torchft
 from benchmarks.speed import read_records, system_prompt
+from harness.ranks import run_ranks
 from torchft.distributed.device import peak_memory
 from torchft.generation.prompts import read_prompts
 from torchft.generation.sampling import Sampling
@@ -56,8 +57,6 @@ def theirs(questions, system, batch):
 
 
 def on_ranks(questions, system, ranks):
-    from tests.support.ranks import run_ranks
-
     def work(folder):
         config = torchft.Config.from_dict({"run": {"dir": folder}, "model": {"source": MODEL}, "adapter": {}})
         with torchft.Trainer(config, train_data=[{"prompt": "a", "completion": "b"}]) as trainer:

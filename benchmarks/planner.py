@@ -1,102 +1,30 @@
 """The planner's estimate beside the measured peak of tensor memory, over a grid of small real runs.
 
-python -m benchmarks.planner [VARIANT...]
+    python -m benchmarks.planner                  the whole grid
+    python -m benchmarks.planner mixed distill    these variants
+    python -m benchmarks.planner --long 8192      what context parallelism and tiles save at this length
+
+A variant is run for every method, on 1 and 2 ranks, and a supervised one with recomputation off and on.
+The exit code is 1 if an estimate is more than 10% off.
 """
 
 import argparse
-import json
-import random
 import tempfile
 from itertools import product
 from pathlib import Path
 
-from benchmarks.tensor_memory import tensor_memory
-from tests.support.ranks import run_ranks
-from torchft import Config, Trainer
-from torchft.config.config import shipped_configs
-from torchft.formats.source import open_source
-from torchft.memory.job import Job
-from torchft.memory.planner import Plan
-from torchft.precision import resolve_policy
+from harness import planned_runs
+from harness.planned_runs import OBJECTIVES, VARIANTS
 
 TOLERANCE = 0.1
-SHAPE = {"vocab_size": 2048, "hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 4}
-METHODS = {"full": {}, "LoRA": {"adapter.rank": 8}, "QLoRA": {"adapter.rank": 8, "model.quantize": "nf4"}}
-_RESHARD = {"parallel.reshard_after_forward": True}
-_SHORT = {"data.max_seq_len": 32, "train.micro_batch_tokens": 32}  # weights outweigh activations
-_EXPERTS = {
-    "model_type": "qwen3_moe",
-    "num_experts": 8,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 96,
-}
-_GEMMA = {"model_type": "gemma3_text", "head_dim": 32, "sliding_window": 64, "sliding_window_pattern": 2}
-# Each is run for every method, with recomputation off and on, on 1 and 2 ranks.
-VARIANTS = {
-    "fp32": ({}, {}),
-    "mixed": ({}, {"precision.policy": "bf16-mixed", **_RESHARD}),
-    "fp32-short": ({"tie_word_embeddings": True}, _SHORT | _RESHARD),
-    "mixed-short": ({}, {"precision.policy": "bf16-mixed", **_SHORT}),
-    "pure-one-batch": ({}, {"precision.policy": "bf16-pure", "train.global_batch_size": 2, **_RESHARD}),
-    "wide-vocabulary": (
-        {"vocab_size": 16384, "tie_word_embeddings": True},
-        {"precision.policy": "bf16-mixed"},
-    ),
-    "experts": (_EXPERTS, {"precision.policy": "bf16-mixed"}),
-    "gemma": (_GEMMA, {"precision.policy": "bf16-mixed"}),
-}
+NAMES = [*VARIANTS, *OBJECTIVES]
 
 
-def small_config(folder, shape, overrides):
-    debug_model = shipped_configs() / "debug_model"
-    folder.mkdir(parents=True, exist_ok=True)
-    settings = json.loads((debug_model / "config.json").read_text()) | SHAPE | shape
-    del settings["architectures"]
-    (folder / "config.json").write_text(json.dumps(settings))
-    values = {
-        "run": {"dir": str(folder / "run")},
-        "model": {"source": str(folder), "tokenizer": str(debug_model), "init": "random"},
-        "data": {"max_seq_len": 256, "train_on": "all", "cache_dir": str(folder / "cache")},
-        "train": {"steps": 2, "global_batch_size": 8, "micro_batch_tokens": 512, "share_prefixes": False},
-        "export": {"final": False},
-    }
-    return Config.from_dict(values, overrides)
-
-
-def full_length_records(config):
-    """The planner's worst case: every sequence at the limit, and every token supervised."""
-    draw = random.Random(0).choices
-    return [{"input_ids": draw(range(256), k=config.data.max_seq_len)} for _ in range(16)]
-
-
-def estimate(config, ranks):
-    args, policy = open_source(config.model.source).args, resolve_policy(config.precision, "cpu")
-    return Plan.of(Job(config, args, policy, ranks, "cpu", config.data.max_seq_len, 2**40)).peak_bytes
-
-
-def measure(config):
-    """This rank's peak from the start of the run to the end of its last step."""
-    with tensor_memory() as memory, Trainer(config, train_data=full_length_records(config)) as trainer:
-        memory.peak = 0  # not the kernels' start-up checks, which outweigh a model this small
-        return max(memory.peak for _ in trainer.steps())
-
-
-def compare(folder, variant, ranks, recomputes=("none", "full")):
-    """A row for each method and recomputation: its name, the estimate and the measured peak."""
-    shape, overrides = VARIANTS[variant]
-    configs = {
-        f"{variant}, {method}, recompute {recompute}, {ranks} ranks": small_config(
-            folder / f"{method}-{recompute}",
-            shape,
-            overrides | METHODS[method] | {"parallel.recompute": recompute},
-        )
-        for method, recompute in product(METHODS, recomputes)
-    }
-    peaks = run_ranks(ranks, lambda: [measure(config) for config in configs.values()])
-    return [
-        (name, estimate(config, ranks), max(measured))
-        for (name, config), *measured in zip(configs.items(), *peaks, strict=True)
-    ]
+def grid(scratch, names):
+    """Yield a row for each run of the named variants: its name, the estimate and the measured peak."""
+    for number, (name, ranks) in enumerate(product(names, (1, 2))):
+        compare = planned_runs.compare_objective if name in OBJECTIVES else planned_runs.compare_variant
+        yield from compare(scratch / str(number), name, ranks)
 
 
 def report(rows):
@@ -110,12 +38,29 @@ def report(rows):
     return int(max(map(abs, errors)) > TOLERANCE)
 
 
+def report_long_sequence(scratch, length):
+    """Print the narrow model's peak on one sequence, without and with each way of splitting it."""
+    comparisons = {
+        "at context 1 and 4": planned_runs.at_context_1_and_4,
+        "without and with tiles": planned_runs.without_and_with_tiles,
+    }
+    for name, compare in comparisons.items():
+        before, after = compare(scratch / compare.__name__, length)
+        print(f"{name}: {before / 2**20:.1f} and {after / 2**20:.1f} MiB, {before / after:.2f} times")
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("variants", nargs="*", default=list(VARIANTS), help=", ".join(VARIANTS))
-    cases = product(parser.parse_args().variants, (1, 2))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("variants", nargs="*", default=NAMES, help=", ".join(NAMES))
+    parser.add_argument("--long", type=int, metavar="TOKENS", help="in place of the grid")
+    args = parser.parse_args()
+    if unknown := [name for name in args.variants if name not in NAMES]:
+        parser.error(f"there is no variant {unknown[0]}. Choose from {', '.join(NAMES)}")
     with tempfile.TemporaryDirectory() as scratch:
-        return report(row for n, case in enumerate(cases) for row in compare(Path(scratch) / str(n), *case))
+        if args.long:
+            report_long_sequence(Path(scratch), args.long)
+            return 0
+        return report(grid(Path(scratch), args.variants))
 
 
 if __name__ == "__main__":

@@ -17,15 +17,12 @@ from statistics import median
 import numpy as np
 import torch
 
-from benchmarks.speed_torchft import configure
-from benchmarks.speed_turns import Job, Side, take_turns
+from benchmarks.speed_sides import OURS, THEIRS, Job, Side, configure, take_turns
 from torchft.config import ModelConfig
 from torchft.data.dataset import open_datasets
 from torchft.formats.source import open_source
 from torchft.kernels.matmul import matmul
 from torchft.tokenizer.tokenizer import load_tokenizer
-
-OURS, THEIRS = "speed_torchft", "speed_trl"
 
 
 def read_records(path):

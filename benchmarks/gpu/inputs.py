@@ -2,61 +2,23 @@
 
 import json
 import random
-import shutil
 
 import torch
 from safetensors.torch import save_file
 
 from benchmarks.gpu.job import ROOT, read_lines
+from harness.shapes import SHAPES, write_config
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SEQUENCES = 4  # in a step of fixed length
 MAX_TOKENS = 4096
 SHIPPED_CHATS = ROOT / "train_configs/data/harbour_train.jsonl"
 
-LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "rope_theta": 5e5, "max_position_embeddings": 8192}
-LLAMA_8B = LLAMA_3 | {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-}
-LLAMA_3B = LLAMA_3 | {
-    "hidden_size": 3072,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 24,
-    "tie_word_embeddings": True,
-}
-QWEN3_30B_A3B = {
-    "model_type": "qwen3_moe",
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-    "max_position_embeddings": 8192,
-}
-GEMMA_3_4B = {
-    "model_type": "gemma3_text",
-    "architectures": ["Gemma3ForCausalLM"],
-    "vocab_size": 262208,
-    "hidden_size": 2560,
-    "intermediate_size": 10240,
-    "num_hidden_layers": 34,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "sliding_window": 1024,
-    "tie_word_embeddings": True,
-    "max_position_embeddings": 8192,
-}
+_POSITIONS = {"max_position_embeddings": 8192}
+LLAMA_8B = SHAPES["meta-llama/Llama-3.1-8B-Instruct"] | _POSITIONS
+LLAMA_3B = SHAPES["meta-llama/Llama-3.2-3B-Instruct"] | _POSITIONS
+QWEN3_30B_A3B = SHAPES["Qwen/Qwen3-30B-A3B"] | _POSITIONS
+GEMMA_3_4B = SHAPES["google/gemma-3-4b-it"] | _POSITIONS
 # What a tiny job adds to the debug model, so that it still has experts or a window that slides.
 TINY = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
@@ -74,14 +36,10 @@ SMALL = {
 
 def write_model(job, shape):
     """The debug model's folder, with another shape. A tiny job takes only the shape's family."""
-    folder = job.path("model")
-    shutil.copytree(ROOT / "train_configs/debug_model", folder)
     if job.tiny:
         family = {key: shape[key] for key in ("model_type", "architectures") if key in shape}
         shape = family | TINY.get(shape.get("model_type"), {})
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | shape))
-    return folder
+    return write_config(job.path("model"), shape)
 
 
 def write_weights(folder):

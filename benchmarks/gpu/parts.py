@@ -7,7 +7,7 @@ import sys
 import traceback
 from functools import partial
 
-from benchmarks.gpu import commands, generation, grpo, peers, speed
+from benchmarks.gpu import commands, peers, speed
 from benchmarks.gpu.inputs import GEMMA_3_4B, LLAMA_3B, QWEN3_30B_A3B
 from benchmarks.gpu.job import Failed, Job, Skipped
 from torchft import UserError
@@ -34,8 +34,8 @@ PARTS = {
     "long": (speed.long_sequence, "8B QLoRA on one sequence of 81,920 tokens, within 24 GiB"),
     "chats": (speed.chats, "8B LoRA on chats of varied lengths"),
     "chats-shared": (partial(speed.chats, shared_prompt=True), "the chats, after one long system prompt"),
-    "generate": (generation.generate, "8B with an adapter, generating for 256 sequences at once"),
-    "grpo": (grpo.grpo, "8B LoRA with GRPO: 32 prompts of 256 tokens, each with 8 replies of 256"),
+    "generate": (speed.generate, "8B with an adapter, generating for 256 sequences at once"),
+    "grpo": (speed.grpo, "8B LoRA with GRPO: 32 prompts of 256 tokens, each with 8 replies of 256"),
     "peft": (peers.peft, "8B LoRA with transformers + PEFT"),
     "transformers": (peers.transformers, "3B, all weights, with transformers"),
     "liger": (peers.liger, "8B LoRA with transformers + PEFT + Liger"),

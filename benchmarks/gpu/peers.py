@@ -67,7 +67,10 @@ def measure(job, build, lr=2e-4):
     if not losses[-1].isfinite():
         raise Failed("the loss is not finite")
     rate, peak = rate_of(seconds, [step.numel() for step in tokens]), peak_memory(DEVICE)
-    line = f"{rate:,.0f} tokens/s, peak {peak / 2**30:.2f} GiB, {'with' if recompute else 'no'} recomputation"
+    line = (
+        f"{rate:,.0f} tokens/s, peak {peak / 2**30:.2f} GiB, last loss {losses[-1]:.4f}, "
+        f"{'with' if recompute else 'no'} recomputation"
+    )
     job.report(line, rate=rate, peak=peak)
 
 

@@ -1,7 +1,9 @@
-"""torchft's speed and memory, with random weights."""
+"""The parts that measure torchft's speed and memory in training and generation, with random weights."""
 
+import random
 import time
 from contextlib import contextmanager, suppress
+from statistics import median
 
 import torch
 
@@ -15,6 +17,7 @@ from torchft.memory.job import Job
 from torchft.memory.planner import Plan
 
 LONG_TOKENS, SMALL_CARD_BYTES = 81_920, 24 * 2**30
+GRPO_STEPS = 4  # of which the first warms up
 
 
 class Measured(Exception):
@@ -52,6 +55,7 @@ def measuring(job, shape, overrides, count=STEPS):
 
 
 def fixed_length(job, shape=LLAMA_8B, overrides=None):
+    """Measure steps of 4 sequences of the longest length, and hold their peak against the plan."""
     data = {
         "data.train": inputs.write_tokens(job, STEPS + 1),
         "data.shuffle": False,
@@ -63,7 +67,7 @@ def fixed_length(job, shape=LLAMA_8B, overrides=None):
 
 
 def long_sequence(job):
-    """The allocator is capped, and the planner chooses the layout for that much memory."""
+    """Measure QLoRA on one long sequence. The planner chooses a layout for a capped allocator."""
     length, count = 96 if job.tiny else LONG_TOKENS, WARM_UP + 2
     if DEVICE.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(min(SMALL_CARD_BYTES / total_memory(DEVICE, 1), 1.0))
@@ -84,6 +88,7 @@ def long_sequence(job):
 
 
 def report_plan(job, trainer, longest):
+    """Report the planner's peak for the layout that the run took, and its error against the real peak."""
     config = trainer.config
     policy = DtypePolicy.named(config.precision.policy, DEVICE)
     asked = Job(config, trainer.model.args, policy, 1, DEVICE.type, longest, total_memory(DEVICE, 1))
@@ -93,6 +98,7 @@ def report_plan(job, trainer, longest):
 
 
 def chats(job, shared_prompt=False):
+    """Measure steps on chats of varied lengths, and report the share of their tokens that was computed."""
     batch = 4 if job.tiny else 32
     overrides = {
         "model.tokenizer": job.tokenizer,
@@ -106,3 +112,74 @@ def chats(job, shared_prompt=False):
         length = tokens / sum(each.examples for each in metrics)
         job.report(f"{computed:.1%} of the tokens computed, {length:,.0f} tokens a chat", computed=computed)
         print_top_kernels(steps)
+
+
+def unequal_prompts(count, mean_length):
+    """Draw prompts of random ids, within half of `mean_length`. Equal lengths would hide a cost per shape."""
+    draw = random.Random(0)
+    lengths = [draw.randint(mean_length // 2, 3 * mean_length // 2) for _ in range(count)]
+    return [[draw.randrange(256) for _ in range(length)] for length in lengths]
+
+
+def generate(job):
+    """Measure generation with an adapter, for many sequences at once."""
+    from torchft import Trainer
+    from torchft.generation.sampling import Sampling
+    from torchft.train.evaluation import generating
+
+    sequences, length, new = (4, 8, 4) if job.tiny else (256, 64, 256)
+    sections = {
+        "run": {"dir": str(job.path("run"))},
+        "model": {"source": str(inputs.write_model(job, LLAMA_8B)), "init": "random"},
+        "adapter": {},
+        "data": {"train": str(inputs.SHIPPED_CHATS)},
+        "eval": {"prompts": ["Hello"]},
+    }
+    prompts = unequal_prompts(sequences, length)
+    with suppress(Measured), Trainer(Config.from_dict(sections)) as trainer:
+        with generating(trainer._run) as generator:
+            generator.replies(prompts[:2], Sampling(4))  # warms up
+            before, began = generator.tokens, time.perf_counter()
+            generator.replies(prompts, Sampling(new))
+            tokens = generator.tokens - before
+            rate = tokens / (time.perf_counter() - began)
+        peak = peak_memory(DEVICE)
+        line = (
+            f"{tokens:,} tokens at {rate:,.0f} tokens/s with the prompts' time, peak {peak / 2**30:.2f} GiB"
+        )
+        job.report(line, rate=rate, peak=peak)
+        raise Measured
+
+
+def grpo(job):
+    """Measure the steps of GRPO. The replies of random weights run to their limit."""
+    from torchft import Trainer
+
+    prompts, length, new = (2, 8, 4) if job.tiny else (32, 256, 256)
+    sections = {
+        "run": {"dir": str(job.path("run"))},
+        "model": {"source": str(inputs.write_model(job, LLAMA_8B)), "init": "random"},
+        "adapter": {},
+        "train": {"objective": "grpo", "global_batch_size": prompts, "steps": GRPO_STEPS},
+        "grpo": {"generations": 8, "max_tokens": new},
+    }
+    draw = random.Random(0)
+    records = [{"input_ids": ids} for ids in unequal_prompts(prompts * GRPO_STEPS, length)]
+    # The rewards are random, so that they differ within each group and every reply is trained on.
+    options = {"train_data": records, "rewards": [lambda *_: draw.random()]}
+    with suppress(Measured), Trainer(Config.from_dict(sections), **options) as trainer:
+        steps = trainer.steps()
+        seconds, metrics = zip(*[timed(steps) for _ in range(GRPO_STEPS)][1:], strict=True)
+        if any(each.skipped for each in metrics):
+            raise Failed("the loss or gradient was not finite")
+        step, peak = median(seconds), peak_memory(DEVICE)
+        sampling, gap = (
+            median(x.extra[name] for x in metrics) for name in ("sampling_seconds", "log_prob_difference")
+        )
+        job.report(
+            f"{step:.1f} s a step, {sampling:.1f} of them sampling, peak {peak / 2**30:.2f} GiB, "
+            f"log-probabilities {gap:.1e} from the sampler's",
+            rate=median(each.supervised_tokens for each in metrics) / step,
+            peak=peak,
+        )
+        raise Measured

@@ -14,7 +14,17 @@ class StepResult:
 
 
 def summarize(outcomes, *, judge):
-    """The lines to print. Without `judge`, no target is said to be met or missed."""
+    """Yield the lines of the closing tables. Without `judge`, no target is said to be met or missed.
+
+    >>> lora = StepResult("ok", 60, [], {"rate": 15_000, "planner_error": 0.02})
+    >>> qlora = StepResult("ok", 60, [], {"rate": 14_500, "planner_error": -0.07})
+    >>> print(*list(summarize({"lora": lora, "qlora": qlora}, judge=True))[-5:], sep="\\n")
+    LoRA, bf16: tokens/s              15,000   14,000   17,000  must met
+    LoRA, float8: tokens/s                 -   18,000   26,000
+    QLoRA, as a share of LoRA          96.7%    90.0%    95.0%  aim met
+    generation: tokens/s                   -        -    8,000
+    the planner's largest error         7.0%    10.0%     5.0%  must met
+    """
     yield "== summary"
     for name, outcome in outcomes.items():
         yield f"{name:14}{outcome.state:8}{outcome.seconds:4.0f} s  {'; '.join(outcome.lines)}"
@@ -42,6 +52,15 @@ def summarize(outcomes, *, judge):
 
 
 def verdict(value, must, aim):
+    """Say how a measured value stands to its two targets. Where the aim is the smaller, less is better.
+
+    >>> [verdict(rate, must=14_000, aim=17_000) for rate in (13_000, 15_000, 17_000)]
+    ['MISSED', 'must met', 'aim met']
+    >>> [verdict(error, must=0.1, aim=0.05) for error in (0.2, 0.07, 0.02)]
+    ['MISSED', 'must met', 'aim met']
+    >>> verdict(7_000, must=None, aim=8_000)
+    'below the aim'
+    """
     if must is None:
         return "aim met" if value >= aim else "below the aim"
     sign = 1 if aim > must else -1  # less is better for an error

@@ -13,12 +13,13 @@ Only that one downloads anything. It needs a CUDA build of torch. See docs/simul
 
 import argparse
 import sys
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.simulated import describe, judge, quickstart
-from benchmarks.simulated.parts import PARTS, Part, config_part
-from benchmarks.simulated.run import PartFailed, run_part
+from benchmarks.simulated import quickstart
+from harness.full_size import judge, paper
+from harness.full_size.parts import PARTS, Part, PartFailed, config_part, run_part
 from simulated_gpu.build import CannotSimulate
 from simulated_gpu.cards import CARDS
 from torchft.cli.options import split_overrides
@@ -46,6 +47,7 @@ def make_parser():
 
 
 def find_part(name, options, overrides):
+    """Return the part of that name, or one for that config file, with the command line's changes."""
     if name not in PARTS and not Path(name).is_file():
         raise UserError(f"{name} is neither a config file nor one of {', '.join(NAMES)}")
     part = PARTS.get(name) or config_part(name) or Part(name)
@@ -58,19 +60,86 @@ def find_part(name, options, overrides):
     )
 
 
+def gib(count):
+    return f"{count / 2**30:.2f}"
+
+
+def describe_summary(part, result):
+    """Yield the lines that every part prints: its layout, kernels and memory, and each round's counts."""
+    totals = result["totals"]
+    yield from (line.removeprefix("INFO ") for line in result["log"] if line.startswith("INFO layout"))
+    yield judge.chosen_kernels(result)
+    yield (
+        f"GiB: {gib(result['planned_bytes'])} planned, {gib(judge.held_bytes(result))} held "
+        f"({judge.plan_error(result):+.1%}), of {gib(result['card_bytes'])}. That is "
+        f"{gib(totals['peak_reserved_bytes'])} reserved and {gib(totals['nccl_bytes'])} of NCCL's; "
+        f"{gib(totals['peak_allocated_bytes'])} allocated. {totals['allocator_retries']} retries"
+    )
+    yield f"communicators: {len(totals['communicators'])}, {result['communicators_at_start']} before step 1"
+    for number, each in enumerate(result["rounds"], 1):
+        if part.measure == "steps":
+            yield (
+                f"step {number}: {each['tokens']:,} tokens, {each['micro_batches']} micro-batches here, "
+                f"{each['launches']:,} launches ({each['triton_launches']:,} Triton), "
+                f"{each['matmuls'] // each['micro_batches']:,} matmul calls a micro-batch, "
+                f"{each['operations_before_matmul']} operations before the first, {each['syncs']} syncs, "
+                f"{each['new_graphs']} new graphs"
+            )
+        else:
+            yield (
+                f"round {number}: {each['captures']} captures, {each['replays']} replays, "
+                f"{each['decoding_launches']} launches beside them a token "
+                f"({each['sampling_launches']} for the head and sampling), "
+                f"{each['cudnn_calls']} cuDNN attention calls in {each['new_cudnn_shapes']} new shapes, "
+                f"{each['launches']:,} launches, {each['syncs']} syncs, {each['new_graphs']} new graphs"
+            )
+    if part.on_paper:
+        yield from describe_paper_time(result)
+
+
+def describe_paper_time(result):
+    """Yield the last step's work, and the time that it would take at the rates of paper.py."""
+    step, work = result["rounds"][-1], paper.work(result["kernel_list"])
+    yield (
+        f"a step: {work['large_flops'] / 1e12:.1f} TFLOP in large matmuls, {work['float8_flops'] / 1e12:.1f} "
+        f"in float8 ones, {work['thin_bytes'] / 1e9:.1f} GB through thin ones, "
+        f"{work['other_bytes'] / 1e9:.1f} GB through other kernels"
+    )
+    seconds = paper.seconds_without_attention(work, step["operations_before_matmul"])
+    yield "ms on paper, without attention: " + ", ".join(f"{k} {1000 * v:.0f}" for k, v in seconds.items())
+    rates = paper.tokens_per_second(work, step)
+    yield "tokens/s on paper: " + ", ".join(f"{rate:,.0f} with {name}" for name, rate in rates.items())
+
+
+def describe_streams(result):
+    """Yield the memory reserved for each stream. The default stream is first."""
+    yield "GiB reserved by stream: " + ", ".join(map(gib, result["totals"]["reserved_bytes_by_stream"]))
+
+
+def describe_kernels(result):
+    """Yield a line for each name of kernel, with its calls and bytes. Those that move the most come first."""
+    calls, moved = Counter(), Counter()
+    for kernel in result["kernel_list"]:
+        calls[kernel["kind"], kernel["name"]] += 1
+        moved[kernel["kind"], kernel["name"]] += kernel["bytes"]
+    for (kind, name), total in moved.most_common():
+        yield f"{total / 1e9:8.2f} GB {calls[kind, name]:5} x  {kind:14}{name}"
+
+
 def run_and_print(name, part, options):
-    """Returns whether all is as it should be."""
+    """Run a part and print its counts. Returns whether all is as it should be."""
     print(f"{name}, on {part.ranks} x simulated {part.card}", flush=True)
     try:
         result = run_part(part)
     except PartFailed as error:
         print(f"  FAULT: {error}")
         return False
-    faults, lines = judge.faults(part, result), [*describe.summary(part, result)]
+    faults = judge.faults(part, result)
+    lines = list(describe_summary(part, result))
     if options.streams:
-        lines += describe.streams(result)
+        lines += describe_streams(result)
     if options.kernels and "kernel_list" in result:
-        lines += describe.kernels(result)
+        lines += describe_kernels(result)
     if options.trace:
         options.trace.write_text("\n".join(result["rounds"][-1]["events"]) + "\n")
     for line in lines + [f"FAULT: {fault}" for fault in faults]:

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.simulated.run import PartFailed
+from harness.full_size.parts import PartFailed
 from simulated_gpu.environment import environment
 from torchft.metrics.logger import read_json_lines
 

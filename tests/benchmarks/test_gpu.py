@@ -1,23 +1,37 @@
 """`python -m benchmarks.gpu` at a tiny size, so that it keeps working."""
 
+import json
+import math
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu.job import ROOT, Job
-from benchmarks.gpu.parts import PARTS
-from benchmarks.gpu.summary import StepResult, summarize
+from tests.support.programs import run_module
+from tests.support.runs import logged
+from torchft import Config
 from torchft.formats.source import open_source
 
 pytestmark = pytest.mark.slow
 
+ROOT = Path(__file__).parents[2]
+VOCABULARY = 259  # of the debug model
 
-def figures_of(part, tmp_path):
-    (tmp_path / part).mkdir()
-    job = Job(part, str(tmp_path / part), tiny=True)
-    PARTS[part][0](job)
-    return job.reported()[1]
+
+def run_parts(tmp_path, *parts):
+    """Give each part's own command line, with the folder tmp_path/PART. Returns each part's output."""
+    jobs = [{"part": part, "folder": str(tmp_path / part), "tiny": True} for part in parts]
+    for part in parts:
+        (tmp_path / part).mkdir()
+    outputs = run_module("benchmarks.gpu.parts", *([json.dumps(job)] for job in jobs))
+    return dict(zip(parts, outputs, strict=True))
+
+
+def number(pattern, output):
+    """The number that stands in the output where `pattern` has an N."""
+    return float(re.search(pattern.replace("N", r"([\d,.]+)"), output)[1].replace(",", ""))
 
 
 def command(*words):
@@ -28,33 +42,48 @@ def command(*words):
     return done.returncode, dict(row.split(maxsplit=1) for row in rows)
 
 
-@pytest.mark.parametrize("part", ["lora", "qlora", "full"])
-def test_our_parts_report_speed_memory_and_kernels(part, tmp_path, capsys):
-    figures = figures_of(part, tmp_path)
-    assert figures["rate"] > 0 and figures["peak"] > 0 and figures["planner_error"] > -1
-    assert "top kernels" in capsys.readouterr().out
+def test_each_training_part_measures_the_run_that_it_names(tmp_path):
+    outputs = run_parts(tmp_path, "lora", "qlora", "full", "experts", "windows", "long")
+    configs = {part: Config.from_toml(tmp_path / part / "run" / "config.toml") for part in outputs}
+    assert [part for part in configs if configs[part].adapter is None] == ["full"]
+    assert [part for part in configs if configs[part].model.quantize == "nf4"] == ["qlora", "experts", "long"]
+    assert open_source(configs["experts"].model.source).args.n_experts == 4
+    assert open_source(configs["windows"].model.source).args.sliding_window < 32  # a sequence's length
+
+    for part, output in outputs.items():
+        tokens, measured_steps = (96, 4) if part == "long" else (4 * 32, 8)
+        assert set(logged(tmp_path / part / "run", "tokens")) == {tokens}, part
+        loss = logged(tmp_path / part / "run")[measured_steps - 1]
+        assert number("last loss N", output) == pytest.approx(loss, abs=1e-4), part
+        assert "planned" in output and (part == "long" or "top kernels" in output), part
 
 
-@pytest.mark.parametrize(("part", "field"), [("experts", "n_experts"), ("windows", "sliding_window")])
-def test_experts_and_windows_are_measured_on_models_that_have_them(part, field, tmp_path):
-    assert figures_of(part, tmp_path)["rate"] > 0
-    assert 0 < getattr(open_source(str(tmp_path / part / "model")).args, field) < 32  # a sequence's length
+def test_the_peers_have_the_loss_of_a_random_model(tmp_path):
+    for output in run_parts(tmp_path, "peft", "transformers").values():
+        assert number("last loss N, no recomputation", output) == pytest.approx(
+            math.log(VOCABULARY), rel=0.02
+        )
 
 
-@pytest.mark.parametrize("part", ["peft", "transformers", "generate", "long", "grpo"])
-def test_peers_and_other_parts_report_speed_and_memory(part, tmp_path):
-    figures = figures_of(part, tmp_path)
-    assert figures["rate"] > 0 and figures["peak"] > 0
+def test_generation_and_grpo_run_every_reply_to_its_limit(tmp_path):
+    outputs = run_parts(tmp_path, "generate", "grpo")
+    assert number("N tokens at", outputs["generate"]) == 4 * 4  # sequences, and new tokens in each
+    assert logged(tmp_path / "grpo" / "run", "supervised_tokens") == pytest.approx([2 * 8 * 4] * 4, rel=0.1)
+    assert float(re.search(r"log-probabilities (\S+) from", outputs["grpo"])[1]) < 1e-4
 
 
 def test_a_shared_prompt_spares_tokens(tmp_path):
-    plain, shared = (figures_of(part, tmp_path)["computed"] for part in ("chats", "chats-shared"))
-    assert 0.25 < shared < 0.7 < plain <= 1
+    outputs = run_parts(tmp_path, "chats", "chats-shared")
+    plain, shared = (number("N% of the tokens computed", output) for output in outputs.values())
+    assert 25 < shared < 70 < plain <= 100
 
 
-def test_a_start_is_timed_from_weights_on_disk(tmp_path):
-    figures = figures_of("start", tmp_path)
-    assert figures["cold"] > 0 and figures["warm"] > 0
+def test_both_starts_take_a_step_on_the_weights_on_disk(tmp_path):
+    output = run_parts(tmp_path, "start")["start"]
+    assert re.findall(r"first step with a (\w+) compile cache", output) == ["cold", "warm"]
+    assert Config.from_toml(tmp_path / "start" / "cold" / "config.toml").model.init == "pretrained"
+    (cold,), (warm,) = (logged(tmp_path / "start" / run) for run in ("cold", "warm"))
+    assert cold == warm == pytest.approx(math.log(VOCABULARY), rel=0.02)
 
 
 def test_a_failing_part_hides_no_later_one(tmp_path):
@@ -72,13 +101,7 @@ def test_a_part_is_ended_at_its_time_limit():
     assert code == 1 and rows["lora"].startswith("FAILED") and "not done in" in rows["lora"]
 
 
-def test_targets_are_judged_in_their_own_direction():
-    figures = {
-        "lora": {"rate": 15_000, "planner_error": 0.02},
-        "fp8": {"rate": 17_000, "planner_error": -0.07},
-        "qlora": {"rate": 14_500},
-        "generate": {"rate": 7_000},
-    }
-    outcomes = {name: StepResult("ok", 1, [], each) for name, each in figures.items()}
-    verdicts = [line.split("  ")[-1] for line in list(summarize(outcomes, judge=True))[-5:]]
-    assert verdicts == ["must met", "MISSED", "aim met", "below the aim", "must met"]
+def test_the_examples_of_the_summary_and_its_verdicts_hold():
+    line = [sys.executable, "-m", "doctest", "-v", "benchmarks/gpu/summary.py"]
+    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and "6 passed" in done.stdout, done.stdout

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from benchmarks.fault_campaign import torment
+from harness.faults import torment
 from tests.support.checkpoints import fill_disk_under, names_in
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_same_run, status, tiny_config, train

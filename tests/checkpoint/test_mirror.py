@@ -16,9 +16,9 @@ import fsspec
 import pytest
 import torch
 
-from tests.support.processes import wait_for
+from harness.processes import wait_for
+from harness.servers import KEY, SECRET, S3Server, free_ports, s3_environment
 from tests.support.runs import assert_same_run, logged, status, tiny_config, train
-from tests.support.servers import KEY, SECRET, S3Server, free_ports, s3_environment
 from tests.support.stores import FaultyStore
 from torchft import CheckpointManager, ModelState, Trainer
 from torchft.checkpoint import mirror as mirror_module

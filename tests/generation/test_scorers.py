@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.scorers import list_figures, math_figures
 from torchft import Config, ConfigError, TorchftError, UserError
 from torchft.generation import math_answers
 from torchft.generation.scorers import Scorer, open_scorers
@@ -103,19 +102,6 @@ def test_math_ends_an_endless_comparison_on_any_thread_and_never_scores_an_inter
     verifier._process.kill()
     with pytest.raises(TorchftError, match="the scorer math ended"):
         score("4/2")
-
-
-@pytest.mark.slow
-def test_public_answers_are_paid_and_changed_ones_are_not(public_data):
-    folder = public_data / "datasets"
-    every = 1 if os.environ.get("TORCHFT_TEST_ALL_RECORDS") else 12
-    for label, (paid, total) in (math_figures(folder, every) | list_figures(folder)).items():
-        if "changed" in label:
-            assert paid <= 5 / every < total, label
-        elif "another" in label:
-            assert paid == 0 < total, label
-        else:
-            assert paid == total > 0, label
 
 
 def test_a_function_of_ones_own_is_found_beside_the_config_and_its_faults_name_the_record(tmp_path):

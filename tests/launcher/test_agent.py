@@ -12,8 +12,8 @@ import cloudpickle
 import psutil
 import pytest
 
+from harness.processes import is_alive, wait_for
 from tests.support import stand_in_rank
-from tests.support.processes import is_alive, wait_for
 from tests.support.ranks import free_port, start_ranks
 from tests.support.runs import status
 from torchft.cli.main import main

@@ -10,8 +10,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from harness.processes import wait_for
 from tests.support.clone import ROOT, installs, outcome, require, start, toy_clone
-from tests.support.processes import wait_for
 
 
 @pytest.fixture

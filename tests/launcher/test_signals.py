@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.processes import is_alive, wait_for
+from harness.processes import is_alive, wait_for
 from tests.support.ranks import start_ranks
 from tests.support.runs import status
 from torchft.checkpoint.store import find_checkpoint

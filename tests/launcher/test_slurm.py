@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.processes import wait_for
+from harness.processes import wait_for
 from tests.support.ranks import free_port
 from tests.support.runs import logged, status, tiny_config, train
 

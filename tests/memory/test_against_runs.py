@@ -5,8 +5,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from benchmarks import long_sequences, planner
-from benchmarks.tensor_memory import tensor_memory
+from harness import planned_runs
+from harness.tensor_memory import tensor_memory
 from tests.support.ranks import run_ranks
 from tests.support.runs import saved_tensors, tiny_config, train
 from torchft.formats.source import open_source
@@ -29,7 +29,7 @@ def test_the_measure_follows_views_resizes_and_frees():
 @pytest.mark.slow
 @pytest.mark.parametrize(("variant", "ranks", "recompute"), [("fp32", 1, "full"), ("mixed", 2, "none")])
 def test_the_peak_is_within_a_tenth_of_real_runs(tmp_path, variant, ranks, recompute):
-    for name, estimated, measured in planner.compare(tmp_path, variant, ranks, [recompute]):
+    for name, estimated, measured in planned_runs.compare_variant(tmp_path, variant, ranks, [recompute]):
         assert estimated == pytest.approx(measured, rel=0.1), name
 
 
@@ -49,19 +49,20 @@ def test_the_checkpoints_size_is_that_of_its_tensors(tmp_path, overrides):
 @pytest.mark.parametrize("share", [0.7, 0.3, 0.2])
 def test_a_run_that_follows_the_advice_stays_within_the_device(tmp_path, share):
     overrides = {"parallel.recompute": "none", "data.max_seq_len": 512, "train.micro_batch_tokens": 1024}
-    config = planner.small_config(tmp_path, {}, overrides | {"train.global_batch_size": 4})
-    device_bytes = int(share * planner.estimate(config, 1))
+    config = planned_runs.small_config(tmp_path, {}, overrides | {"train.global_batch_size": 4})
+    device_bytes = int(share * planned_runs.estimate(config, 1))
     args, policy = open_source(config.model.source).args, resolve_policy(config.precision, "cpu")
     advised = config.replace(Plan.of(Job(config, args, policy, 1, "cpu", 512, device_bytes)).overrides)
 
     def measure():
         with patch("torchft.train.build.total_memory", return_value=device_bytes):
-            return planner.measure(advised)
+            _, measured = planned_runs.planned_and_measured(advised)
+        return measured
 
     assert run_ranks(1, measure)[0] <= device_bytes
 
 
 @pytest.mark.slow
 def test_tiles_halve_the_peak_within_a_recomputed_block(tmp_path):
-    whole, tiled = long_sequences.without_and_with_tiles(tmp_path, 1280)
+    whole, tiled = planned_runs.without_and_with_tiles(tmp_path, 1280)
     assert tiled < 0.55 * whole  # 0.5 is for sequences that are long beside the weights

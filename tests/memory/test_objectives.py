@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import planner_objectives
+from harness.planned_runs import compare_objective
 from tests.support.models import write_tiny_model
 from torchft.cli.main import main
 
@@ -37,8 +37,7 @@ def test_plan_counts_the_replies_that_a_step_samples(capsys):
 
 @pytest.mark.slow
 def test_a_distillation_is_planned_within_a_tenth(tmp_path):
-    cases = {"distill": planner_objectives.variants(tmp_path)["distill"]}
-    for name, estimated, measured in planner_objectives.compare(tmp_path, cases, 1, ["LoRA"]):
+    for name, estimated, measured in compare_objective(tmp_path, "distill", 1, ["LoRA"]):
         assert estimated == pytest.approx(measured, rel=0.1), name
 
 

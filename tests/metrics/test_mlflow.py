@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.servers import MLflowServer, free_ports
 from tests.support.runs import logged, tiny_config, train
-from tests.support.servers import MLflowServer, free_ports
 from torchft.errors import ConfigError
 from torchft.metrics.dashboards import MLflow
 

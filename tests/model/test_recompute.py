@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.tensor_memory import tensor_memory
+from harness.tensor_memory import tensor_memory
 from tests.support.flash import FlashOnTheCpu
 from tests.support.llamas import (
     EXPERTS,

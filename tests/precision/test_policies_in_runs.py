@@ -6,10 +6,9 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from benchmarks import precision_rounding
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_same_run, logged, tiny_config, train
-from torchft import Trainer
+from torchft import Config, Trainer
 from torchft.objectives.sft import SupervisedObjective
 
 pytestmark = pytest.mark.slow
@@ -95,10 +94,23 @@ def test_fp16_follows_fp32(tmp_path, tiny_model):
 
 
 def test_bf16_pure_reaches_fp32s_loss_where_rounding_to_nearest_stalls(tmp_path):
-    exact, stochastic, nearest = (
-        precision_rounding.held_out_losses(tmp_path / name, *run)[-1]
-        for name, run in precision_rounding.RUNS.items()
-    )
+    settings = {
+        "train.steps": 300,
+        "train.global_batch_size": 2,
+        "optimizer.lr": 3e-5,
+        "schedule.kind": "constant",
+        "eval.every_steps": 300,
+        "export.final": False,
+    }
+
+    def held_out_loss(name, policy, optimizer=None):
+        run = {"run.dir": tmp_path / name, "precision.policy": policy}
+        train(Config.from_toml("debug.toml", settings | run), optimizer=optimizer)
+        return logged(tmp_path / name, "eval_loss")[-1]
+
+    exact = held_out_loss("exact", "fp32")
+    stochastic = held_out_loss("stochastic", "bf16-pure")
+    nearest = held_out_loss("nearest", "bf16-pure", lambda groups: torch.optim.AdamW(groups, fused=True))
     assert stochastic == pytest.approx(exact, rel=0.01)
     assert nearest > 1.05 * exact
 

@@ -6,10 +6,9 @@ from functools import cache
 
 import pytest
 
-from benchmarks.simulated import describe, judge, paper
-from benchmarks.simulated.inputs import SHAPES
-from benchmarks.simulated.parts import CONFIGS, PARTS
-from benchmarks.simulated.run import PartFailed, run_part
+from harness.full_size import judge, paper
+from harness.full_size.parts import CONFIGS, PARTS, PartFailed, run_part
+from harness.shapes import SHAPES
 from torchft import Config
 
 # Llama 3.1 8B's weights in the blocks' projections, and in the head.
@@ -46,9 +45,8 @@ def result_of(name):
 @pytest.mark.parametrize("name", IN_CI)
 def test_a_part_has_no_fault(name):
     part, result = IN_CI[name], result_of(name)
-    summary = "\n".join(describe.summary(part, result))
-    assert judge.faults(part, result) == SHORT_OF_TARGET.get(name, []), summary
-    assert "blocks: compiled; loss: compiled" in summary
+    assert judge.faults(part, result) == SHORT_OF_TARGET.get(name, []), "\n".join(result["log"])
+    assert "blocks: compiled; loss: compiled" in judge.chosen_kernels(result)
 
 
 def test_the_lora_steps_arithmetic_is_that_of_the_formula():

@@ -1,12 +1,11 @@
 """Tiny runs through the real Trainer."""
 
-import json
-from pathlib import Path
-
+from harness.runs import assert_same_run, logged, saved_tensors, status
 from tests.support.ranks import run_ranks
 from torchft import Config, Trainer
-from torchft.checkpoint.reader import TensorReader
 from torchft.checkpoint.store import find_checkpoint
+
+__all__ = ["assert_same_run", "edit_manifest", "logged", "saved_tensors", "status", "tiny_config", "train"]
 
 
 def tiny_config(run_dir, source=None, overrides=None):
@@ -28,31 +27,6 @@ def train(config, ranks=1, stop_at=None, **options):
             if metrics.step == stop_at:
                 trainer.request_stop()
     return taken
-
-
-def logged(run_dir, field="loss"):
-    """A field's values in metrics.jsonl."""
-    lines = map(json.loads, (Path(run_dir) / "metrics.jsonl").read_text().splitlines())
-    return [line[field] for line in lines if field in line]
-
-
-def status(run_dir):
-    return json.loads((Path(run_dir) / "status.json").read_text())
-
-
-def saved_tensors(path):
-    """Every tensor of a run's newest checkpoint, by (part, name)."""
-    checkpoint = find_checkpoint(path)
-    readers = {part: TensorReader(checkpoint, part) for part in checkpoint.parts}
-    return {(part, name): reader.read(name) for part, reader in readers.items() for name in reader.shapes}
-
-
-def assert_same_run(one, other):
-    """The same losses, weights and optimizer state, bit for bit."""
-    assert logged(one) == logged(other) != []
-    first, second = saved_tensors(one), saved_tensors(other)
-    assert first.keys() == second.keys() and first
-    assert [key for key in first if not first[key].equal(second[key])] == []
 
 
 def edit_manifest(run_dir, change):

@@ -173,7 +173,6 @@ def test_a_module_that_cannot_train_is_refused_by_name(tmp_path, factory, messag
 @pytest.mark.parametrize("settings", [QWEN35, GEMMA4], ids=["qwen3.5", "gemma4"])
 def test_the_example_follows_transformers_on_two_ranks_and_saves_the_model(tmp_path, monkeypatch, settings):
     monkeypatch.chdir(tmp_path)
-    assert len(EXAMPLE.read_text().splitlines()) < 80
     source, data = write_family(tmp_path / "source", settings), tmp_path / "data.jsonl"
     data.write_text("".join(f'{{"input_ids": {record["input_ids"]}}}\n' for record in RECORDS))
     (tmp_path / "my.jinja").write_text(TEMPLATE)

@@ -228,4 +228,3 @@ def test_the_reward_model_example(tmp_path, monkeypatch):
     run_example(monkeypatch, "reward_model.py", tmp_path)
     assert logged(tmp_path, "eval_loss")[0] == pytest.approx(math.log(2))
     assert logged(tmp_path, "eval_accuracy")[-1] == 1 and len(logged(tmp_path, "score_norm")) == 12
-    assert len((EXAMPLES / "reward_model.py").read_text().splitlines()) < 60

@@ -1,16 +1,9 @@
-"""Context parallelism and offloading in whole runs. benchmarks/context_parallel.py has the grid."""
+"""Offloading in whole runs, and the layouts for long sequences that are refused."""
 
 import pytest
 
-from benchmarks import context_parallel
 from tests.support.runs import tiny_config, train
 from torchft import ConfigError, Trainer
-
-
-@pytest.mark.slow
-def test_runs_follow_one_rank_and_resume_under_another_context(tmp_path):
-    errors = context_parallel.compare(tmp_path, 4, context_parallel.ONE_OF_EACH)
-    assert len(errors) == 4 and max(errors.values()) < 1e-4, errors
 
 
 @pytest.mark.slow

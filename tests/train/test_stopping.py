@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support.processes import wait_for
+from harness.processes import wait_for
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_same_run, logged, status, tiny_config, train
 from torchft import EarlyStopping, Trainer

@@ -1,14 +1,12 @@
-"""Runs under context parallelism against one rank's, on a tiny model: the largest relative error of each.
-
-python -m benchmarks.context_parallel
-"""
+"""Runs under context parallelism against one rank's, on a tiny model."""
 
 import json
-import tempfile
+import os
 from itertools import product
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.support.ranks import run_ranks
 from tests.support.runs import logged, tiny_config, train
@@ -45,7 +43,10 @@ def run(folder, objective, method, overrides, stop_at=None):
 
 
 def compare(folder, ranks, cases, steps=4):
-    """Where the context changes, the run is stopped halfway and resumed."""
+    """Return each case's largest relative error against one rank.
+
+    Where a case's context changes, its run is stopped halfway and resumed.
+    """
 
     def on_each_rank():
         for number, (objective, method, layout, contexts) in enumerate(cases):
@@ -70,20 +71,20 @@ def compare(folder, ranks, cases, steps=4):
     return errors
 
 
-def main():
-    worst = 0.0
-    for ranks, contexts in [(2, (2, 2)), (4, (4, 4)), (4, (2, 2)), (8, (4, 4)), (4, (4, 2))]:
-        layouts = ["plain", "lean"] if contexts == (ranks, ranks) else ["HSDP"]
-        with tempfile.TemporaryDirectory() as scratch:
-            cases = list(product(("sft", "dpo"), METHODS, layouts, [contexts]))
-            for case, error in compare(Path(scratch), ranks, cases, steps=20).items():
-                print(
-                    f"{ranks} ranks, contexts {contexts}, {', '.join(case[:3])}: {error:.1e}",
-                    flush=True,
-                )
-                worst = max(worst, error)
-    return int(worst > 1e-4)
+@pytest.mark.slow
+def test_runs_follow_one_rank_and_resume_under_another_context(tmp_path):
+    errors = compare(tmp_path, 4, ONE_OF_EACH)
+    assert len(errors) == 4 and max(errors.values()) < 1e-4, errors
 
 
-if __name__ == "__main__":
-    raise SystemExit(main())
+@pytest.mark.slow
+@pytest.mark.skipif(not os.environ.get("TORCHFT_TEST_ALL_LAYOUTS"), reason="needs TORCHFT_TEST_ALL_LAYOUTS=1")
+@pytest.mark.parametrize(
+    ("ranks", "contexts"), [(2, (2, 2)), (4, (4, 4)), (4, (2, 2)), (8, (4, 4)), (4, (4, 2))]
+)
+def test_every_layout_follows_one_rank_for_20_steps(tmp_path, ranks, contexts):
+    layouts = ["plain", "lean"] if contexts == (ranks, ranks) else ["HSDP"]
+    cases = list(product(("sft", "dpo"), METHODS, layouts, [contexts]))
+    errors = compare(tmp_path, ranks, cases, steps=20)
+    print(f"the largest relative error is {max(errors.values()):.1e}")
+    assert max(errors.values()) < 1e-4, errors

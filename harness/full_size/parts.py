@@ -1,10 +1,17 @@
-"""What the benchmark can run: every shipped GPU config on the hardware that it names, and a few jobs more."""
+"""The full-size jobs, and how one is started: each shipped GPU config on its own hardware, and a few more."""
 
+import json
 import re
-from dataclasses import dataclass, field
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-CONFIGS = Path(__file__).parents[2] / "train_configs"
+from simulated_gpu.environment import environment
+
+ROOT = Path(__file__).parents[2]
+CONFIGS = ROOT / "train_configs"
 
 _HARDWARE = re.compile(r"Planned for (\d+) GPUs? of (\d+) GB")
 _CARD_BY_GB = {80: "H100", 40: "A100-40", 24: "4090", 16: "T4"}
@@ -12,6 +19,8 @@ _CARD_BY_GB = {80: "H100", 40: "A100-40", 24: "4090", 16: "T4"}
 
 @dataclass(frozen=True)
 class Part:
+    """One job: a config, the simulated hardware that runs it, and what to count."""
+
     config: str
     card: str = "H100"
     ranks: int = 1
@@ -58,3 +67,22 @@ PARTS = {file.name: part for file in sorted(CONFIGS.glob("*.toml")) if (part := 
     "generation": Part(_LORA, overrides={"eval.prompts": ["Hi"]}, measure="generation"),
     "grpo": Part(_LORA, overrides=_GRPO, measure="grpo"),
 }
+
+
+class PartFailed(Exception):
+    """The run ended in an error, such as out of memory. The message is the end of its output."""
+
+
+def run_part(part):
+    """Run the part in a simulated process of its own, and return what measure.py counted there."""
+    with tempfile.TemporaryDirectory(prefix="simulated-") as scratch:
+        result = Path(scratch, "result.json")
+        variables = environment(part.card, ranks=part.ranks) | {"TORCHFT_CACHE": f"{scratch}/cache"}
+        variables["PYTHONPATH"] += f":{ROOT}"
+        command = [sys.executable, "-m", "harness.full_size.measure", json.dumps(asdict(part)), result]
+        process = subprocess.run(
+            command, env=variables, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+        if process.returncode:
+            raise PartFailed(f"exit code {process.returncode}:\n{process.stdout[-6000:]}")
+        return json.loads(result.read_text())

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 
 import fsspec
 
-from tests.support.processes import wait_for
+from harness.processes import wait_for
 
 KEY, SECRET = "test-key", "s3cr3t/of+the@store"
 

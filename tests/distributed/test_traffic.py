@@ -1,6 +1,8 @@
+"""The bytes of each collective, against the formulas of docs/multi-node.md."""
+
 import pytest
 
-from benchmarks.fake_step import measure, read_args
+from tests.support.fake_step import measure, read_args
 from tests.support.models import DEBUG_MODEL
 from tests.support.ranks import run_ranks
 from torchft import Config

@@ -1,13 +1,12 @@
-"""How often the built-in scorers pay right and wrong answers, on public data.
+"""How often the built-in scorers pay right and wrong public answers. `pytest -s` prints the counts."""
 
-python -m benchmarks.scorers FOLDER     # it holds verl_math.parquet and nq.jsonl
-"""
-
+import os
 import re
-import sys
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
+
+import pytest
 
 from torchft import Config
 from torchft.data.files import FileSource, numbered_rows
@@ -81,6 +80,15 @@ def list_figures(folder: Path) -> dict[str, tuple[int, int]]:
     }
 
 
-if __name__ == "__main__":
-    for label, (count, total) in (math_figures(Path(sys.argv[1])) | list_figures(Path(sys.argv[1]))).items():
-        print(f"{label}: {count} of {total} paid")
+@pytest.mark.slow
+def test_public_answers_are_paid_and_changed_ones_are_not(public_data):
+    folder = public_data / "datasets"
+    every = 1 if os.environ.get("TORCHFT_TEST_ALL_RECORDS") else 12
+    for label, (paid, total) in (math_figures(folder, every) | list_figures(folder)).items():
+        print(f"{label}: {paid} of {total} paid")
+        if "changed" in label:
+            assert paid <= 5 / every < total, label
+        elif "another" in label:
+            assert paid == 0 < total, label
+        else:
+            assert paid == total > 0, label

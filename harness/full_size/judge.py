@@ -1,6 +1,6 @@
 """What a part's counts must be."""
 
-from benchmarks.simulated import paper
+from harness.full_size import paper
 
 PLAN_TOLERANCE = 0.05
 MOST_EXPERT_MATMULS = 3840  # in a micro-batch of the shipped mixture of experts

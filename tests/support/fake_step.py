@@ -1,13 +1,9 @@
-"""Builds the shipped 8B and 70B configs as one rank of many, and takes a step, without GPUs or weights.
-
-    python -m benchmarks.fake_step llama-3.1-8b/config.json llama-3.1-70b/config.json
+"""Builds a config as one rank of many, and takes a step, without GPUs or weights.
 
 The process group and the tensors are fakes: shapes, dtypes and collectives are real, values do not exist.
 """
 
-import argparse
 import json
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -125,27 +121,3 @@ def measure(config: Config, args: ModelArgs, ranks: int, length: int = EXAMPLE_T
             "reshard": plan.reshard_after_forward,
             **{f"{kind} bytes": traffic[kind] for kind in ("allgather", "reduce_scatter", "allreduce")},
         }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("config_8b", type=Path, help="Llama 3.1 8B's config.json")
-    parser.add_argument("config_70b", type=Path, help="Llama 3.1 70B's config.json")
-    parser.add_argument("--models", nargs="+", choices=["8b", "70b"], default=["8b", "70b"])
-    parser.add_argument("--ranks", nargs="+", type=int, default=[8, 64, 512])
-    parser.add_argument("--replicate", type=int, default=1)
-    options = parser.parse_args()
-    for model in options.models:
-        config = Config.from_toml(f"llama{model}.toml", {"parallel.replicate": options.replicate})
-        args = read_args(getattr(options, f"config_{model}"))
-        for ranks in options.ranks:
-            started = time.perf_counter()
-            facts = ", ".join(f"{name} {value}" for name, value in measure(config, args, ranks).items())
-            print(
-                f"llama{model}.toml on {ranks} ranks: {facts} ({time.perf_counter() - started:.0f} s)",
-                flush=True,
-            )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Runs one part inside the simulation, through the public Trainer, and writes what it counted as JSON.
 
-python -m benchmarks.simulated.measure PART_AS_JSON RESULT_FILE
+python -m harness.full_size.measure PART_AS_JSON RESULT_FILE
 """
 
 import hashlib
@@ -16,13 +16,14 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.simulated import inputs
-from benchmarks.simulated.parts import Part
+from harness.full_size.parts import Part
+from harness.shapes import SHAPES, write_model
 from simulated_gpu import cudnn, library, report
 from simulated_gpu.traffic import listing_kernels
 from torchft import Config, Trainer
 from torchft.formats import expert_layouts
 
+CHAT_HEADER = [1] * 30  # what a chat template puts at the start of every record
 _DEVICE_OPERATIONS = ("kernel", "copy", "memset")
 
 
@@ -62,18 +63,35 @@ def make_config(part, folder):
     """The part's config, with a model of its shape in `folder`. One step is left over, to spare the save."""
     settings = {"run.dir": str(folder / "run"), "train.steps": part.steps + 2} | part.overrides
     config = Config.from_toml(part.config, settings)
-    if config.model.source not in inputs.SHAPES:
+    if config.model.source not in SHAPES:
         return config
     # Before Ampere a run computes in fp16, and would read all of a bf16 file to see that it fits.
     dtype = "BF16" if torch.cuda.get_device_capability() >= (8, 0) else "F16"
-    model = inputs.write_model(folder / "model", inputs.SHAPES[config.model.source], dtype)
+    model = write_model(folder / "model", SHAPES[config.model.source], dtype)
     # The debug model's chat template reads no arguments.
     return config.replace({"model.source": str(model), "model.template_args": {}})
 
 
 def token_records(part, config):
-    count = config.train.global_batch_size * config.train.steps
-    return list(inputs.token_records(count, config.data.assumed_seq_len, part.varied, part.shared_prefix))
+    """Make the records of the whole run: each of the longest length, or chat-like and a third as long."""
+    draw = random.Random(0)
+    longest = config.data.assumed_seq_len
+    records = []
+    for number in range(config.train.global_batch_size * config.train.steps):
+        # Two tokens spell the record's number, so that records share no more than the part says.
+        start = [2] * part.shared_prefix + [number % 256, number // 256 % 256]
+        length = longest
+        if part.varied:
+            start = CHAT_HEADER + start
+            length = min(longest, len(start) + 2 + int(longest / 3 * draw.lognormvariate(-0.25, 0.7)))
+        records.append({"input_ids": start + [7] * (length - len(start))})
+    return records
+
+
+def prompts(count, seed):
+    """Texts of 40 to 260 letters, each of which is a token. The chat template adds about 20."""
+    draw = random.Random(seed)
+    return ["".join(draw.choices("abcdefgh", k=draw.randint(40, 260))) for _ in range(count)]
 
 
 @contextmanager
@@ -144,7 +162,7 @@ def grpo(part, config):
         """The replies are all alike here, and a group whose rewards are too would not be trained on."""
         return draw.random()
 
-    texts = inputs.prompts(config.train.global_batch_size * config.train.steps, seed=0)
+    texts = prompts(config.train.global_batch_size * config.train.steps, seed=0)
     records = [{"prompt": [{"role": "user", "content": text}]} for text in texts]
     trainer = Trainer(config, train_data=records, rewards=[varying_reward])
     return trainer, lambda: take_steps(trainer, part)
@@ -158,7 +176,7 @@ def generation(part, config):
         rounds = []
         for number in range(part.steps):
             with counting(rounds):
-                trainer.generate(inputs.prompts(256, number), max_tokens=64, temperature=min(number, 1.0))
+                trainer.generate(prompts(256, number), max_tokens=64, temperature=min(number, 1.0))
         return {"rounds": rounds, "totals": report.totals()}, None
 
     return trainer, generate
