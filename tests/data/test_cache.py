@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.checkpoints import flip_byte
@@ -115,7 +116,7 @@ def test_a_killed_build_is_replaced(folders):
 
 
 def test_small_data_starts_no_process(folders, monkeypatch):
-    monkeypatch.delattr(subprocess, "Popen")
+    monkeypatch.delattr("loky.ProcessPoolExecutor")
     assert len(tokenize(RECORDS)) == 300
 
 
@@ -129,16 +130,35 @@ def test_workers_give_the_same_result_and_the_first_fault(tmp_path, request):
 
 
 @pytest.mark.slow
-def test_a_worker_that_dies_is_an_error(folders, two_workers, monkeypatch):
-    encode = workers._Worker.encode
+def test_a_worker_that_dies_is_an_error():
+    with pytest.raises(TorchftError, match="out of memory"), workers.parallel_map(os._exit, 2) as run:
+        list(run([1]))
 
-    def kill_first(worker, chunk):
-        worker.process.kill()
-        return encode(worker, chunk)
 
-    monkeypatch.setattr(workers._Worker, "encode", kill_first)
-    with pytest.raises(TorchftError, match="ended with status -9"):
-        tokenize(RECORDS)
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_signal_to_the_group_is_for_the_parent_and_leaves_no_worker(stop):
+    script = """
+import os, signal
+from torchft.data.workers import parallel_map
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    with parallel_map(os.system, 2) as run:
+        list(run(["echo $PPID; exec sleep 1 >&- 2>&-"] * 99))
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], start_new_session=True, **pipes) as parent:
+        started = set()
+        while len(started) < 2:
+            started.add(int(parent.stdout.readline()))
+        assert parent.pid not in map(os.getpgid, started)
+        os.killpg(parent.pid, stop)
+        output, errors = parent.communicate(timeout=60)  # the pipes stay open while a worker lives
+    if stop == signal.SIGINT:
+        assert output.endswith("interrupted\n") and errors == ""
+        assert not any(map(psutil.pid_exists, started))
 
 
 @pytest.mark.slow

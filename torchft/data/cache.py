@@ -12,7 +12,7 @@ import weakref
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ from torchft.data.labels import ASK_ABOUT_LABEL, labels_may_be_classes
 from torchft.data.prefixes import TOKEN, sort_sequences
 from torchft.data.prompts import INPUT_JOINED
 from torchft.data.records import BLANK, FILLED
-from torchft.data.workers import Workers, worker_count
+from torchft.data.workers import parallel_map, worker_count
 from torchft.errors import ConfigError, DataError, StorageError
 from torchft.file_lock import file_lock
 from torchft.metrics.progress_bar import show_progress
@@ -289,12 +289,12 @@ def _write(writer: CacheWriter, entries: list[list[Source]], encoder: RecordEnco
             done += source.size
 
     with (
-        closing(Workers(encoder, worker_count(total))) as workers,
+        parallel_map(encoder.encode, worker_count(total)) as encode_all,
         show_progress("tokenizing", total) as report,
     ):
         for entry in entries:
             counts_before, faults_before = writer.counts.copy(), len(writer.faults)
-            if not writer.add_entry(workers.encode(chunks(entry, report))):
+            if not writer.add_entry(encode_all(chunks(entry, report))):
                 raise _nothing_to_learn(entry, writer.counts - counts_before, writer.faults[faults_before:])
             writer.refusals += _refusals(entry, writer.counts - counts_before)
         writer.finish([source.name for entry in entries for source in entry])
