@@ -13,7 +13,6 @@ from jinja2 import meta
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from torchft.errors import BadRecordError, ConfigError, DataError
@@ -21,8 +20,6 @@ from torchft.tokenizer.template_limits import LimitError, bound_operators, budge
 
 Message = dict[str, Any]
 _GIVEN = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_COUNTERS = frozenset(["first", "last", "index", "index0"])
 
 
 def reads_clock(source: str | None) -> bool:
@@ -82,7 +79,9 @@ def arguments_of(source: str) -> set[str]:
 
 
 def _make_sandbox() -> ImmutableSandboxedEnvironment:
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
     sandbox.filters["tojson"] = _to_json
     bound_operators(sandbox)
     return sandbox
@@ -100,27 +99,6 @@ def _compiling() -> Iterator[None]:
             f"the chat template is too deeply nested or too large to compile ({error}): "
             "set model.chat_template to a simpler one"
         ) from None
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's sandbox, with its two slowest steps made quick. That halves the time of Qwen3's template."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self._verdicts: dict[tuple[type, str], bool] = {}
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:  # as message.role
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        key = type(obj), attr  # all that Jinja's verdict depends on
-        if key not in self._verdicts:
-            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
-        return self._verdicts[key]
 
 
 class _GenerationTag(Extension):
