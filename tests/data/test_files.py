@@ -53,11 +53,13 @@ CONTENTS = {
 
 
 @pytest.mark.parametrize("name", CONTENTS)
-@pytest.mark.parametrize("saved", ["plain", "windows", "gzip"])
+@pytest.mark.parametrize("saved", ["plain", "windows", "old mac", "gzip"])
 def test_every_file_gives_the_same_examples(tmp_path, name, saved):
     content = CONTENTS[name].encode()
     if saved == "windows":
         content = b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n")
+    if saved == "old mac":
+        content = content.replace(b"\n", b"\r")
     file = tmp_path / (name + ".gz" * (saved == "gzip"))
     file.write_bytes(gzip.compress(content, mtime=0) if saved == "gzip" else content)
     assert texts(file) == texts(RECORDS)
@@ -107,14 +109,11 @@ JSON_VALUES = st.recursive(
 
 @given(
     st.lists(st.dictionaries(st.text(max_size=3), JSON_VALUES, max_size=3), max_size=6),
-    st.integers(1, 30),
     st.sampled_from([None, 1]),
 )
-def test_a_json_array_is_read_whatever_the_block_size(tmp_path_factory, records, block, indent):
+def test_a_json_array_gives_its_items(tmp_path_factory, records, indent):
     content = io.BytesIO(json.dumps(records, indent=indent).encode())
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(file_formats, "_BLOCK_SIZE", block)
-        rows = list(file_formats.read_rows(tmp_path_factory.getbasetemp() / "a.json", content))
+    rows = list(file_formats.read_rows(tmp_path_factory.getbasetemp() / "a.json", content))
     assert [file_formats.record_of(row) for row in rows] == records
 
 
@@ -166,7 +165,7 @@ def test_a_record_past_the_limit_is_refused(tmp_path, name, form):
 
 def test_reading_goes_on_after_a_skipped_line(tmp_path, monkeypatch):
     monkeypatch.setattr(file_formats, "RECORD_LIMIT", 20)
-    (tmp_path / "a.jsonl").write_bytes(b"x" * 70 + b'\n{"text": \n\xff\n{"text": "ab"}')
+    (tmp_path / "a.jsonl").write_bytes(b"x" * 200 + b'\n{"text": \n\xff\n{"text": "ab"}')
     assert tokenize(tmp_path / "a.jsonl", bad_records="skip").counts == {"skipped": 3}
 
 

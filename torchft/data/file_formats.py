@@ -22,9 +22,8 @@ RECORD_LIMIT = 16 * 2**20  # characters
 TOO_LARGE = f"a record may have at most {RECORD_LIMIT:,} characters: split it into several"
 _NOT_UTF8 = "is not UTF-8 text: save the file as UTF-8"
 _DOCUMENT_SIZE = 2 * 2**20
-_BLOCK_SIZE = 2**16
-_COLUMNS = re.compile(r'\s*{\s*"[^"]*"\s*:\s*[{\[]\s*"')
-_BETWEEN_VALUES = re.compile(r"[\s,]*")
+_LONGEST_HEADER = 2**16  # characters at the start of a .txt file, in which column names are looked for
+_NEXT_VALUE = re.compile(r"[^\s,]")
 # Not .zip, of which fsspec reads the first member and passes over the rest.
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4")
 _NOTES_SHEET = re.compile(r"(?i)read ?me|notes|about|info")
@@ -88,10 +87,7 @@ def record_of(row: Row) -> Any:
     if not isinstance(row.value, str):
         return row.value
     try:
-        row.value.encode()
         return json.loads(row.value)
-    except UnicodeEncodeError:
-        raise BadRecordError(f"it {_NOT_UTF8}") from None
     except ValueError as error:
         cause = f"{error.msg}, at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         spread = row.value.strip() in ("[", "{", "[{")
@@ -99,85 +95,96 @@ def record_of(row: Row) -> Any:
         raise BadRecordError(f"it is not valid JSON ({cause}){hint}") from None
 
 
-class _Text(io.TextIOWrapper):
-    """Every kind of line end reads as \\n, and the file stays open for its owner."""
-
-    def __init__(self, stream: IO[bytes], errors: str = "strict") -> None:
-        super().__init__(stream, encoding="utf-8-sig", errors=errors)
-
-    def close(self) -> None:
-        pass
-
-    def next_line(self) -> str:
-        return self.readline(RECORD_LIMIT + 1)
-
-
 def _json_lines(stream: IO[bytes]) -> Iterator[Row]:
-    text = _Text(stream, errors="surrogateescape")  # so that one line of other bytes is one bad record
-    for number, line in enumerate(iter(text.next_line, ""), 1):
-        if len(line) > RECORD_LIMIT:
-            yield Row(number, BadRecordError(TOO_LARGE), len(line))
-            while line and not line.endswith("\n"):
-                line = text.next_line()
-        elif not line.isspace():
-            yield Row(number, line.removeprefix("\ufeff"), len(line))  # joined files have a BOM each
+    """Read a file with a record on each line. Each line is decoded alone, so that a bad one can be skipped."""
+    most_bytes = 4 * RECORD_LIMIT  # UTF-8 has up to four for a character
+    numbers = itertools.count(1)
+    while content := stream.readline(most_bytes + 1):
+        if len(content) > most_bytes:
+            yield Row(next(numbers), BadRecordError(TOO_LARGE), len(content))
+            while content and not content.endswith(b"\n"):
+                content = stream.readline(most_bytes)
+            continue
+        for line, number in zip(content.splitlines(), numbers, strict=False):  # a lone CR ends a line too
+            try:
+                text = line.decode("utf-8-sig")
+            except UnicodeDecodeError:
+                yield Row(number, BadRecordError(f"it {_NOT_UTF8}"), len(line))
+                continue
+            if text.strip():
+                yield Row(number, text, len(text))
 
 
 def _json_values(stream: IO[bytes]) -> Iterator[Row]:
-    """The items of an array, or values one after another. Only one record is held at a time."""
-    text, decoder = _Text(stream), json.JSONDecoder()
-    buffer, start, line, in_array = text.read(_BLOCK_SIZE), 0, 1, False
-    may_be_table = bool(_COLUMNS.match(buffer))  # the first value, if it is the only one
-    while True:
-        gap = _BETWEEN_VALUES.match(buffer, start)
-        assert gap is not None
-        line, start = line + gap[0].count("\n"), gap.end()
-        if buffer[start : start + 1] == ("]" if in_array else "["):
-            in_array, start = not in_array, start + 1
+    """Read a .json file: the items of an array, values one after another, or one object of columns.
+
+    `json.load` would take only one value, and would not tell the line on which each record starts.
+    """
+    with io.TextIOWrapper(stream, encoding="utf-8-sig") as file:
+        text = file.read()
+    decoder = json.JSONDecoder()
+    line = 1
+    start = 0  # of the last record in `text`
+    end = 0
+    in_array = False
+    position = 0
+    while next_value := _NEXT_VALUE.search(text, position):
+        position = next_value.start()
+        if next_value[0] == ("]" if in_array else "["):
+            in_array = not in_array
+            position += 1
             continue
+        line += text.count("\n", start, position)
+        is_first = end == 0
+        start = position
         try:
-            value, end = decoder.raw_decode(buffer, start)
+            value, end = decoder.raw_decode(text, start)
         except RecursionError:
             raise _UnreadableError(line, "the JSON is nested too deeply") from None
         except json.JSONDecodeError as error:
-            held = len(buffer) - start
-            # No token spans lines, so that more text cannot fix a fault in a line that has ended.
-            more = "" if "\n" in buffer[error.pos :] else text.read(max(_BLOCK_SIZE, held))
-            if more and held > RECORD_LIMIT and not may_be_table:
-                raise _UnreadableError(line, TOO_LARGE) from None
-            if more:
-                buffer, start = buffer[start:] + more, 0
-                continue
-            if held:
-                place = line + buffer.count("\n", start, error.pos)
-                raise _UnreadableError(place, f"it is not valid JSON ({error.msg})") from None
-            if in_array:
-                raise _UnreadableError(
-                    line, "the JSON array has no closing ]: the file is cut short"
-                ) from None
-            return
-        if may_be_table:
-            buffer, may_be_table = buffer + text.read(_BLOCK_SIZE), False
-            if not buffer[end:].strip() and (rows := _rows_of_columns(value)):
-                yield from rows
-                return
-        yield Row(line, buffer[start:end], end - start)
-        line, start = line + buffer.count("\n", start, end), end
+            raise _UnreadableError(error.lineno, f"it is not valid JSON ({error.msg})") from None
+        if is_first and not in_array and not _NEXT_VALUE.search(text, end) and _is_table_of_columns(value):
+            yield from _rows_of_columns(value)
+        else:
+            yield Row(line, text[start:end], end - start)
+        position = end
+    if in_array:
+        raise _UnreadableError(text.count("\n") + 1, "the JSON array has no closing ]: the file is cut short")
 
 
-def _rows_of_columns(table: dict[str, Any]) -> Iterator[Row] | None:
-    """Each column is a list, or as pandas writes by default, an object from the row's index to its value."""
-    columns = {name: dict(enumerate(x)) if isinstance(x, list) else x for name, x in table.items()}
-    indexes = [list(cells) if isinstance(cells, dict) else [] for cells in columns.values()]
-    if any(index != indexes[0] for index in indexes) or {"role", "from"} & set(indexes[0]):
-        return None
-    lines = (json.dumps({name: cells[row] for name, cells in columns.items()}) for row in indexes[0])
-    return (Row(number, line, len(line)) for number, line in enumerate(lines, 1))
+def _is_table_of_columns(value: Any) -> bool:
+    """Return whether a file's only JSON value holds the columns of a table, and is not itself a record.
+
+    The columns must have the same rows, and the first must start with text: a list of turns or of token ids
+    is a part of one record. So are objects that have a turn's keys.
+    """
+    if not isinstance(value, dict) or not value:
+        return False
+    first, *others = value.values()
+    if not (first and isinstance(first, list | dict) and isinstance(next(iter(first)), str)):
+        return False
+    rows = list(_cells_by_row(first))
+    return all(list(_cells_by_row(other)) == rows for other in others) and not {"role", "from"} & set(rows)
+
+
+def _cells_by_row(column: Any) -> dict[Any, Any]:
+    """Return a column's cells by their row's index. pandas writes a column so, and others as a list."""
+    if isinstance(column, list):
+        return dict(enumerate(column))
+    return column if isinstance(column, dict) else {}
+
+
+def _rows_of_columns(table: dict[str, Any]) -> Iterator[Row]:
+    """Yield the rows of an object that `_is_table_of_columns`."""
+    columns = {name: _cells_by_row(column) for name, column in table.items()}
+    for number, row in enumerate(next(iter(columns.values())), 1):
+        line = json.dumps({name: cells[row] for name, cells in columns.items()})
+        yield Row(number, line, len(line))
 
 
 def _table(stream: IO[bytes], separators: str = ",\t;|") -> Iterator[Row]:
     """The separator is the commonest of `separators` in the row that names the columns."""
-    lines = _limited_lines(_Text(stream))
+    lines = _limited_lines(stream)
     above = []
     for line in lines:
         above.append("\n" if re.fullmatch(r"sep=.\n", line) else line)  # a hint for Excel
@@ -272,11 +279,13 @@ def _has_stray_quote(cells: list[str], columns: int) -> bool:
     return columns > 1 and all(len(row) == columns and row[0].strip() for row in rows)
 
 
-def _limited_lines(text: _Text) -> Iterator[str]:
-    for number, line in enumerate(iter(text.next_line, ""), 1):
-        if len(line) > RECORD_LIMIT:
-            raise _UnreadableError(number, TOO_LARGE)
-        yield line
+def _limited_lines(stream: IO[bytes]) -> Iterator[str]:
+    """Yield the lines of a text file, and refuse one that is longer than a record may be."""
+    with io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
+        for number, line in enumerate(iter(partial(text.readline, RECORD_LIMIT + 1), ""), 1):
+            if len(line) > RECORD_LIMIT:
+                raise _UnreadableError(number, TOO_LARGE)
+            yield line
 
 
 def _checked_header(cells: list[str], number: int) -> list[str]:
@@ -320,7 +329,7 @@ def _arrow(stream: IO[bytes]) -> Iterator[Row]:
                 number += 1
                 plain = {name: _from_arrow(record[name], kind) for name, kind in columns}
                 line = json.dumps(plain, ensure_ascii=False, default=str)
-                yield Row(number, line.encode(errors="backslashreplace").decode(), len(line))
+                yield Row(number, line, len(line))
 
 
 def _from_arrow(value: Any, kind: Any) -> Any:
@@ -342,16 +351,17 @@ def _from_arrow(value: Any, kind: Any) -> Any:
 
 
 def _plain_text(stream: IO[bytes]) -> Iterator[Row]:
-    """The file is one document; a very long one is several, each ending at a line's end."""
-    text, number = _Text(stream), 1
-    while document := text.read(_DOCUMENT_SIZE) + text.readline(_DOCUMENT_SIZE):
-        yield Row(number, {"text": document}, len(document))
-        number += document.count("\n")
+    """Read a file as one document, or a very long one as several that each end at a line's end."""
+    number = 1
+    with io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
+        while document := text.read(_DOCUMENT_SIZE) + text.readline(_DOCUMENT_SIZE):
+            yield Row(number, {"text": document}, len(document))
+            number += document.count("\n")
 
 
 def _text_file(stream: IO[bytes]) -> Iterator[Row]:
     for row in _plain_text(stream):
-        if row.number == 1 and _TABLE_IN_TEXT.match(row.value["text"][:_BLOCK_SIZE]):
+        if row.number == 1 and _TABLE_IN_TEXT.match(row.value["text"][:_LONGEST_HEADER]):
             raise _UnreadableError(
                 1,
                 "it names the columns of a table. To read the rows as records, end the file's name in .tsv. "

@@ -106,7 +106,7 @@ class FileSource:
         place = f"{self._file}, {row_noun(self._file)}"
         with self._file.open("rb") as raw:
             for rows in _grouped(read_rows(self._file, raw)):
-                yield Chunk(place, rows), raw.tell()
+                yield Chunk(place, rows), self.size if raw.closed else raw.tell()
         if self._read_stamp() != self._stamp:
             raise DataError(f"{self._file} changed while it was being read: run again when it is complete")
 
