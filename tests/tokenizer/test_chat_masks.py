@@ -326,9 +326,9 @@ def test_parsed_spellings_are_tokens_and_do_not_move_the_replies():
 
 
 def test_of_a_huge_row_only_the_start_is_tokenized(monkeypatch):
-    longest, encode = [], TextEncoder._encode_word
+    longest, encode = [], TextEncoder._tokenize
     monkeypatch.setattr(
-        TextEncoder, "_encode_word", lambda self, word: longest.append(len(word)) or encode(self, word)
+        TextEncoder, "_tokenize", lambda self, word: longest.append(len(word)) or encode(self, word)
     )
     huge = "ab" * 200_000
     dataset = tokenize([chat("q", huge), chat(huge, "r")], max_seq_len=100, overlong="truncate")

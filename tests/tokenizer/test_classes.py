@@ -12,7 +12,7 @@ from tests.support.runs import edit_manifest, logged, train
 from torchft import ConfigError, export, generate
 from torchft.formats.families import FAMILIES, MULTIMODAL
 from torchft.formats.hub import locate
-from torchft.tokenizer.text_encoder import TextEncoder, words_stand_alone
+from torchft.tokenizer.text_encoder import TextEncoder
 
 TEXT = "It's 20231 and 4096.\n\n  Be brief: cafe\u0301, HTTPServer.<|end|>Then  stop.\n"
 OLD_RUN = "olmo2-split-as-gpt2"
@@ -77,7 +77,6 @@ def test_real_tokenizers_give_auto_tokenizers_ids(name, tmp_path):
 
     folder = locate(name).folder  # with no weights
     ours, reference = open_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
-    assert words_stand_alone(ours.backend)
     texts = [TEXT, "def f(x):\n\n        return x\t# 你好 🦙\r\n", "I'LL pay $1,234,567.89!\n\n\n- one"]
     records = [chat(text, text.strip()) for text in texts]
     wanted = [reference.apply_chat_template(record["messages"])["input_ids"] for record in records]

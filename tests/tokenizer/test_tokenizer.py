@@ -5,13 +5,12 @@ import shutil
 
 import pytest
 import sentencepiece
-import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.support.data import BYTE_TOKENIZER, chat, open_tokenizer, sequences, tokenize
 from torchft.errors import DataError
-from torchft.tokenizer.text_encoder import TextEncoder, words_stand_alone
+from torchft.tokenizer.text_encoder import TextEncoder
 from torchft.tokenizer.vocabularies import LLAMA3_WORDS
 
 SAMPLES = [
@@ -80,10 +79,9 @@ def test_ranks_give_tiktokens_ids(public_data, llama3):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama2", "llama3", "smollm2"])
-def test_word_by_word_equals_the_whole_text(kind, request):
+def test_piece_by_piece_equals_the_whole_text(kind, request):
     tokenizer = request.getfixturevalue(kind)
     tokenizer = open_tokenizer(tokenizer) if kind == "smollm2" else tokenizer
-    assert words_stand_alone(tokenizer.backend)
     text_encoder, special = TextEncoder(tokenizer), tokenizer.decode([tokenizer.eos_id])
 
     @given(st.lists(AWKWARD_TEXT, min_size=1, max_size=8))
@@ -93,13 +91,6 @@ def test_word_by_word_equals_the_whole_text(kind, request):
         assert ids.tolist() == tokenizer.encode(special.join(parts))
 
     check()
-
-
-def test_a_tokenizer_whose_tokens_span_words_gets_whole_texts(tmp_path):
-    vocabulary = {"a": 0, "b": 1, " ": 2, "a ": 3, "a b": 4}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("a", " "), ("a ", "b")]))
-    backend.save(str(tmp_path / "tokenizer.json"))
-    assert TextEncoder(open_tokenizer(tmp_path)).encode("a b b")[0].tolist() == [4, 2, 1]
 
 
 @pytest.mark.slow

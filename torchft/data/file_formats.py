@@ -96,7 +96,7 @@ def record_of(row: Row) -> Any:
 
 
 def _json_lines(stream: IO[bytes]) -> Iterator[Row]:
-    """Read a file with a record on each line. Each line is decoded alone, so that a bad one can be skipped."""
+    """Read a file with a record on each line. Each is decoded alone, so that a bad one can be skipped."""
     most_bytes = 4 * RECORD_LIMIT  # UTF-8 has up to four for a character
     numbers = itertools.count(1)
     while content := stream.readline(most_bytes + 1):

@@ -9,14 +9,13 @@ import json
 import re
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
 import tokenizers
 
 from torchft.tokenizer.tokenizer import Tokenizer
-from torchft.tokenizer.vocabularies import LLAMA3_WORDS, QWEN_WORDS
 
 Span = tuple[int, int]
 
@@ -24,15 +23,8 @@ _MARK = "\N{WIGGLY VERTICAL LINE}"  # rare, and left alone by a template's trim 
 _BREAK = _MARK + "0"
 _UNIT = re.compile(r"<[^<>\s]+>| ?\w+|.", re.DOTALL)
 _LONG_TEXT = 2**16
-_ID_SIZE = array("I").itemsize
-
-# A word ends where a space follows anything but white space.
-_WORD = re.compile(r".[^ ]*(?:(?<=[\s▁]) [^ ]*)*", re.DOTALL)
-# Llama 3's and Qwen's. No match of these, or of ByteLevel's own pattern, reaches over a word's end.
-_KNOWN_PATTERNS = (LLAMA3_WORDS, QWEN_WORDS)
-_LONGEST_WORD = 2**20
-_CHARACTERS_KEPT = 2**21
-_LONGEST_RECENT = 2**16
+_LONGEST_WORD = 2**20  # characters. The tokenizer takes about 140 bytes for each, so a longer word is cut
+_LONG_WORD = re.compile(r"(?<![^ ])[^ ]{1024,}")
 
 
 def any_of(spellings: Iterable[str]) -> str:
@@ -62,7 +54,7 @@ class TextEncoder:
         # The text before such a token has no say in the ids from it on.
         fences = any_of(t.content for t in tokenizer.specials if not (t.lstrip or t.single_word))
         self._fence = re.compile(fences)
-        self._words = WordCache(tokenizer.backend, self._encode_word)
+        self._recent_ids = lru_cache(maxsize=64)(self._tokenize)  # turn headers and system prompts recur
 
     def keep(self, text: str) -> str:
         """`text` as `encode` takes it, with its spellings left to be tokens."""
@@ -105,35 +97,52 @@ class TextEncoder:
             spans = [(len(text[:a].replace(_BREAK, "")), len(text[:b].replace(_BREAK, ""))) for a, b in spans]
             text = text.replace(_BREAK, "")
         starts = [0] + [match.start() for match in self._fence.finditer(text, 1)]
-        pieces = [self._words.ids(text[a:b]) for a, b in itertools.pairwise([*starts, len(text)])]
+        ends = [*starts[1:], len(text)]
+        pieces = [self._ids_of(text[start:end]) for start, end in zip(starts, ends, strict=True)]
         sizes = [0, *itertools.accumulate(map(len, pieces))]
 
         def ids_before(position: int, round_up: bool) -> int:
             index = bisect_right(starts, position) - 1
-            head = self._words.ids(text[starts[index] : position])
-            if pieces[index].startswith(head):
-                return (sizes[index] + len(head)) // _ID_SIZE
-            return sizes[index] // _ID_SIZE + self._count_within(pieces[index], head, round_up)
+            if position == ends[index]:
+                return sizes[index + 1]
+            head = self._ids_of(text[starts[index] : position])
+            if pieces[index][: len(head)] == head:
+                return sizes[index] + len(head)
+            return sizes[index] + self._count_within(pieces[index], head, round_up)
 
-        ids = array("I", b"".join(pieces))
+        ids = array("I")
+        for piece in pieces:
+            ids += piece
         mask = bytearray(len(ids))
         for start, end in spans:
-            first, last = ids_before(start, False), ids_before(end, True)
+            first = ids_before(start, round_up=False)
+            last = ids_before(end, round_up=True)
             mask[first:last] = b"\1" * (last - first)
         return ids, mask
 
-    def _count_within(self, whole: bytes, head: bytes, round_up: bool) -> int:
+    def _count_within(self, ids: array, head_ids: array, round_up: bool) -> int:
         """How many ids of `whole` lie in the text of `head`. One across its end counts if `round_up`."""
-        ids, head_ids, decode = array("I", whole), array("I", head), self._tokenizer.decode
+        decode = self._tokenizer.decode
         count = next((i for i, (a, b) in enumerate(zip(ids, head_ids, strict=False)) if a != b), len(ids))
         size = len(decode(head_ids))
         while count < len(ids) and len(decode(ids[: count + 1])) <= size:
             count += 1
         return count + (round_up and count < len(ids) and len(decode(ids[:count])) < size)
 
-    def _encode_word(self, word: str) -> list[int]:
-        backend = self._unescaping_backend if _MARK in word and not self._parse else self._tokenizer.backend
-        return backend.encode_batch_fast([word], add_special_tokens=False)[0].ids
+    def _ids_of(self, text: str) -> array:
+        """Return the ids of a piece of text. The caller must not change them, since they may be cached."""
+        if len(text) < _LONG_TEXT:
+            return self._recent_ids(text)
+        words = (match.span() for match in _LONG_WORD.finditer(text))
+        cuts = [cut for start, end in words for cut in range(start + _LONGEST_WORD, end, _LONGEST_WORD)]
+        ids = array("I")
+        for start, end in itertools.pairwise([0, *cuts, len(text)]):
+            ids += self._tokenize(text[start:end])
+        return ids
+
+    def _tokenize(self, text: str) -> array:
+        backend = self._unescaping_backend if _MARK in text and not self._parse else self._tokenizer.backend
+        return array("I", backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     @cached_property
     def _longest_token(self) -> int:
@@ -150,65 +159,3 @@ class TextEncoder:
         for token in spec["added_tokens"]:
             token["normalized"] &= not self._reserved.fullmatch(token["content"])
         return tokenizers.Tokenizer.from_str(json.dumps(spec))
-
-
-class WordCache(dict[str, bytes]):
-    """Ids are kept as the bytes of an array("I"), which are small and quick to join."""
-
-    def __init__(self, backend: tokenizers.Tokenizer, encode: Callable[[str], list[int]]) -> None:
-        self._encode = encode
-        self._split = _WORD.findall if words_stand_alone(backend) else lambda text: [text]
-        self._characters = 0
-        self._recent = lru_cache(maxsize=64)(self._join)  # turn headers and system prompts recur whole
-
-    def ids(self, text: str) -> bytes:
-        if len(text) < _LONGEST_RECENT:
-            return self._recent(text)
-        # The tokenizer takes about 140 bytes for each character of a word, so a very long one is cut.
-        words = (match.span() for match in re.finditer(r"(?<![^ ])[^ ]{1024,}", text))
-        cuts = [cut for start, end in words for cut in range(start + _LONGEST_WORD, end, _LONGEST_WORD)]
-        return b"".join(self._join(text[a:b]) for a, b in itertools.pairwise([0, *cuts, len(text)]))
-
-    def _join(self, text: str) -> bytes:
-        return b"".join(map(self.__getitem__, self._split(text)))
-
-    def __missing__(self, word: str) -> bytes:
-        if self._characters > _CHARACTERS_KEPT:
-            self.clear()
-            self._characters = 0
-        self._characters += len(word)
-        ids = self[word] = array("I", self._encode(word)).tobytes()
-        return ids
-
-
-def words_stand_alone(backend: tokenizers.Tokenizer) -> bool:
-    """Whether a text's ids are those of its words, one after another. Unknown steps count against it."""
-    added = backend.get_added_tokens_decoder().values()
-    if any(token.rstrip or token.lstrip or " " in token.content for token in added):
-        return False
-    if _steps(backend.normalizer, "normalizers") not in ([], [{"type": "NFC"}]):
-        return False
-    match _steps(backend.pre_tokenizer, "pretokenizers"):
-        case [{"type": "ByteLevel", "use_regex": True}]:
-            return True
-        case [{"type": "Digits"}, {"type": "ByteLevel", "use_regex": True, "add_prefix_space": False}]:
-            return True
-        case [
-            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-            # OLMo's keeps only the matches. That is the same, since a known pattern matches every character.
-            | {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True},
-            {"type": "ByteLevel", "use_regex": False, "add_prefix_space": False},
-        ]:
-            return pattern in _KNOWN_PATTERNS
-        case [{"type": "Metaspace", "replacement": "▁"}]:
-            # Nothing splits the text here, so that it depends on no token having a space inside.
-            merges_only = isinstance(backend.model, tokenizers.models.BPE) and not backend.model.ignore_merges
-            return merges_only and not any("▁" in token.lstrip("▁") for token in backend.get_vocab())
-    return False
-
-
-def _steps(stage: Any, key: str) -> list[dict[str, Any]]:
-    if stage is None:
-        return []
-    spec = json.loads(stage.__getstate__())
-    return spec.get(key, [spec])
