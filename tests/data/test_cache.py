@@ -52,6 +52,15 @@ def test_the_key_is_content_tokenizer_template_and_options(tmp_path, folders):
     assert "B1" in texts(file)[1]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems keep caches elsewhere")
+def test_the_default_folder_is_the_users_cache(tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCHFT_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    assert cache.cache_root(None) == Path.home() / ".cache/torchft"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache.cache_root(None) == tmp_path / "torchft"
+
+
 def test_a_second_start_tokenizes_nothing(folders, monkeypatch):
     first = tokenize(RECORDS)
     monkeypatch.delattr(cache, "_write")

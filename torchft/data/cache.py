@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import platformdirs
 
 from torchft.data.examples import COUNTS, FAULTS_KEPT, RecordEncoder, TokenizedChunk, TokenSequence
 from torchft.data.files import Chunk, FileSource, Source
@@ -167,7 +168,7 @@ class TokenCache:
 
 
 def cache_root(cache_dir: str | None) -> Path:
-    root = cache_dir or os.environ.get("TORCHFT_CACHE") or "~/.cache/torchft"
+    root = cache_dir or os.environ.get("TORCHFT_CACHE") or platformdirs.user_cache_dir("torchft")
     if "://" in root:
         raise ConfigError(f"the cache {root} is a URL: give a local folder in data.cache_dir")
     return Path(root).expanduser()
