@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import sentencepiece
-from hypothesis import example, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from tests.support.data import BYTE_TOKENIZER, chat, open_tokenizer, sequences, tokenize
@@ -87,6 +87,8 @@ def test_piece_by_piece_equals_the_whole_text(kind, request):
     @given(st.lists(AWKWARD_TEXT, min_size=1, max_size=8))
     @example(["\N{WIGGLY VERTICAL LINE}0"])
     def check(parts):
+        # A spelling in a user's text stays text, so that its ids are meant to differ.
+        assume(not any(token.content in part for token in tokenizer.specials for part in parts))
         ids, _ = text_encoder.encode(special.join(map(text_encoder.escape, parts)))
         assert ids.tolist() == tokenizer.encode(special.join(parts))
 
