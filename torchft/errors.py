@@ -8,7 +8,7 @@ from torchft.urls import hide_credentials
 
 # What a terminal obeys, what ends a line unseen, and what is not text at all, such as the bytes of a file's
 # name that are not UTF-8. Tab and newline are not among them.
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 # Those of them that can begin a command to a terminal.
 _COMMAND_CHARACTERS = re.compile(r"[\x1b\x80-\x9f]")
 
@@ -18,8 +18,16 @@ def printable(text: str, *, escapes_only: bool = False) -> str:
 
     With `escapes_only`, only those that begin a command are spelled out, and a carriage return stays.
     """
-    characters = _COMMAND_CHARACTERS if escapes_only else CONTROL_CHARACTERS
+    characters = _COMMAND_CHARACTERS if escapes_only else _CONTROL_CHARACTERS
     return characters.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def with_unicode_escapes(document: str) -> str:
+    """Write the control characters in the strings of a JSON or TOML document as \\uXXXX, which both read.
+
+    Their writers leave some as they are, though a terminal obeys them or a reader ends the line there.
+    """
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match[0]):04x}", document)
 
 
 def safe_message(text: str) -> str:

@@ -102,6 +102,24 @@ def test_command_line_values(words, value):
     assert others == ["train", "--config", "x"]
 
 
+def test_an_inline_table_may_have_several_lines(load):
+    """This is TOML 1.1, which tomllib does not read."""
+    config = load('model.source = "a/b"\ndata.train = "c"\nmodel.template_args = {\n  think = false,\n}')
+    assert config.model.template_args == {"think": False}
+
+
+def test_a_written_config_keeps_tables_and_cannot_command_a_terminal(load):
+    values = {
+        "model.template_args": {"a.b": [{"c": "\x9b"}], "unset": None},
+        "adapter.rank_pattern": {"q": 2},
+    }
+    config = load(overrides=values | {"data.train": ["a.csv", "b.csv"]})
+    assert "\x9b" not in config.to_toml()
+    again = load(config.to_toml())
+    assert again.model.template_args == {"a.b": [{"c": "\x9b"}]}
+    assert (again.data, again.adapter) == (config.data, config.adapter)
+
+
 @given(st.text(st.characters(codec="utf-8"), min_size=1), st.floats(0, 1))
 def test_the_written_config_reads_back(tmp_path_factory, text, rate):
     folder = tmp_path_factory.mktemp("run")

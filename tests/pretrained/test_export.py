@@ -184,7 +184,7 @@ def test_the_card_has_base_settings_and_losses_and_no_folders(lora_run, tiny_mod
     card = (export(lora_run, tmp_path / "out") / "README.md").read_text()
     loss, eval_loss = logged(lora_run)[-1], logged(lora_run, "eval_loss")[-1]
     facts = [f'base = "{tiny_model.name}"', f"loss = {round(loss, 4)}", f"eval_loss = {round(eval_loss, 4)}"]
-    assert {*facts, "adapter.rank = 4", 'data.train = "(not shown)"'} <= set(card.splitlines())
+    assert {*facts, "rank = 4", 'train = "(not shown)"'} <= set(card.splitlines())
     assert str(tiny_model.parent) not in card
 
 

@@ -1,5 +1,7 @@
 """The model card: what it keeps to itself, and its command for vLLM."""
 
+import tomllib
+
 import pytest
 
 from tests.support.families import ON_EXPERTS
@@ -19,9 +21,9 @@ def test_the_card_has_none_of_the_users_texts(tiny_model, tmp_path):
     train(tiny_config(tmp_path / "run", tiny_model, texts | {"train.steps": 0, "adapter.rank": 4}))
     card = (export(tmp_path / "run", tmp_path / "out") / "README.md").read_text()
     assert "SECRET" not in card and "system prompt" in card
-    assert {'data.system = "(not shown)"', 'train.objective = "sft"', "adapter.rank = 4"} <= set(
-        card.splitlines()
-    )
+    settings = tomllib.loads(card.rpartition("```toml")[2].partition("```")[0])
+    assert settings["data"]["system"] == "(not shown)"
+    assert (settings["train"]["objective"], settings["adapter"]["rank"]) == ("sft", 4)
 
 
 @pytest.mark.parametrize("parameters", [None, ON_EXPERTS])

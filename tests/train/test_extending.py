@@ -98,7 +98,7 @@ def test_the_card_does_not_credit_settings_that_a_program_replaced(tmp_path):
     rows = [{"prompt": "Hi", "completion": "Ahoy"}]
     train(tiny_config(tmp_path / "run"), stop_at=1, train_data=rows, optimizer=torch.optim.SGD)
     card = (torchft.export(tmp_path / "run", tmp_path / "out") / "README.md").read_text()
-    assert "harbour" not in card and "adamw" not in card and 'train.objective = "sft"' in card
+    assert "harbour" not in card and "adamw" not in card and '\nobjective = "sft"' in card
 
 
 def test_an_interrupted_trainer_says_how_to_go_on(tmp_path):

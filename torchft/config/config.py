@@ -8,15 +8,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, get_args
 
-import tomli
+import tomli  # not tomllib, which refuses an inline table of several lines before Python 3.15
+import tomli_w
 from pydantic import ValidationError, model_validator
 
-from torchft.config.keys import all_keys, as_toml, explain, flatten, nest, refusing_deep_nesting, unread_keys
+from torchft.config.keys import all_keys, explain, flatten, nest, refusing_deep_nesting, unread_keys
 from torchft.config.objectives import NEEDS_BY_LOSS, Needs, ObjectiveName
 from torchft.config.section import split_scorers
 from torchft.config.sections import Sections
 from torchft.config.stored import after_move, without_unread_keys
-from torchft.errors import ConfigError
+from torchft.errors import ConfigError, with_unicode_escapes
 from torchft.urls import without_credentials
 
 _PACKAGE = Path(__file__).parents[1]
@@ -92,10 +93,8 @@ class Config(Sections):
     def to_toml(self) -> str:
         """The config as a file for its run directory. It omits run.dir, so that the folder can be moved."""
         tables = self.to_dict()
-        lines = [_WRITTEN_IN + json.dumps(tables["run"].pop("dir")), ""]
-        for section, table in tables.items():
-            lines += [f"[{section}]", *(f"{key} = {as_toml(value)}" for key, value in table.items()), ""]
-        return "\n".join(lines)
+        heading = _WRITTEN_IN + json.dumps(tables["run"].pop("dir"))
+        return f"{heading}\n\n{with_unicode_escapes(tomli_w.dumps(_without_none(tables)))}"
 
     @property
     def loss_name(self) -> str:
@@ -188,6 +187,15 @@ def _read_run_config(file: Path) -> dict[str, Any]:
     if written_in is None:  # by version 0.1.0
         return without_unread_keys(tables)
     return after_move(tables, json.loads(written_in[1]), str(file.parent))
+
+
+def _without_none(value: Any) -> Any:
+    """Leave out the keys that are None, at any depth. TOML has no null, but model.template_args may."""
+    if isinstance(value, dict):
+        return {key: _without_none(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_none(item) for item in value if item is not None]
+    return value
 
 
 def anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -19,7 +19,6 @@ from torchft.config.sections import Sections
 from torchft.errors import ConfigError
 from torchft.urls import without_credentials
 
-_ESCAPES = {code: f"\\u{code:04x}" for code in range(0x7F, 0xA0)}
 # What other trainers call some keys.
 _SYNONYMS = {
     "learning_rate": "optimizer.lr",
@@ -87,17 +86,6 @@ def refusing_deep_nesting(subject: str) -> Iterator[None]:
         yield
     except RecursionError:
         raise ConfigError(f"{subject} has lists or tables that are nested too deeply") from None
-
-
-def as_toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return (
-            "{" + ", ".join(f"{as_toml(k)} = {as_toml(v)}" for k, v in value.items() if v is not None) + "}"
-        )
-    if isinstance(value, list):
-        return f"[{', '.join(map(as_toml, value))}]"
-    # JSON's numbers and strings are TOML too, once DEL is escaped. A terminal obeys the codes after DEL.
-    return json.dumps(value, ensure_ascii=False).translate(_ESCAPES)
 
 
 def _unwrap(annotation: Any) -> list[Any]:

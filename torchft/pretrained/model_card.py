@@ -3,8 +3,11 @@
 import json
 from typing import Any
 
+import tomli_w
+
 from torchft import __version__
-from torchft.config.keys import all_keys, as_toml, flatten, unread_keys
+from torchft.config.keys import all_keys, flatten, nest, unread_keys
+from torchft.errors import with_unicode_escapes
 from torchft.model.targets import adapted_layers
 from torchft.pretrained.saved_model import SavedModel
 
@@ -37,7 +40,7 @@ def model_card(saved: SavedModel, *, as_adapter: bool) -> str:
             if key not in unused and all_keys()[key].traits.card != "omitted"
         }
         settings |= dict.fromkeys(saved.metadata.replaced_keys, "(given by a program)")
-        parts += ["## Settings", _block(settings)]
+        parts += ["## Settings", _block(nest(settings))]
     return "\n\n".join(parts) + "\n"
 
 
@@ -153,9 +156,8 @@ def _serving(saved: SavedModel) -> list[str]:
 
 
 def _block(values: dict[str, Any]) -> str:
-    """Each line starts with its key and holds its value as TOML, so no user's text can end the block."""
-    lines = (f"{key} = {as_toml(value)}" for key, value in values.items())
-    return "\n".join(["```toml", *lines, "```"])
+    """`values` as a code block of TOML. Line breaks in a text are escaped, so no text can end the block."""
+    return f"```toml\n{with_unicode_escapes(tomli_w.dumps(values))}```"
 
 
 def _shown(key: str, value: Any) -> Any:
