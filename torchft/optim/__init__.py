@@ -1,1 +1,1 @@
-"""Optimizers, the learning rate schedule and loss scaling."""
+"""This package holds the optimizers, the learning rate schedule and fp16's loss scaling."""

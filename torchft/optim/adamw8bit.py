@@ -1,10 +1,14 @@
-"""AdamW with a byte for each moment, and a scale for each block of a row.
+"""8-bit AdamW keeps a byte for each element of each moment, and a scale for each block of a row.
 
 Blocks never cross rows, so codes and scales are sharded like their weight, on any number of ranks.
 
-The second moment's root is scale * (code / 255)^2, with a code of at least 1: a wide range, and never zero.
-The first moment is kept as its ratio to that root, scale * code / 127, so that a small root cannot magnify
-its error. Codes are rounded stochastically, because a step's decay is far below their spacing.
+    root          = root_scale * (root_code / 255)^2        root_code is 1 to 255
+    second moment = root^2
+    first moment  = root * ratio_scale * ratio_code / 127   ratio_code is -127 to 127
+
+The square gives the root a wide range, and it is never zero. The first moment is kept as its ratio to the
+root, so that a small root cannot magnify its error. Codes are rounded stochastically, because a step's decay
+is far below their spacing.
 """
 
 from math import prod
@@ -18,18 +22,21 @@ from torchft.distributed.shards import flattened_shard_rows, local_shard
 from torchft.optim.adamw import PIECE_ELEMENTS, StochasticAdamW, adamw_update, store
 from torchft.seeds import derive_seed
 
-BLOCK = 64
+BLOCK = 64  # how many neighbours in a row share a scale
 _STATE = ("ratio_codes", "ratio_scales", "root_codes", "root_scales")
 _SMALLEST_SCALE = 1e-12  # the square of its smallest root is still an fp32 number
 
 
 class AdamW8bit(StochasticAdamW):
-    """Norms and biases keep plain moments. Their one dimension is sharded, so it cannot be cut in blocks."""
+    """AdamW whose moments for matrices are stored in 8 bits, as this module's docstring describes.
+
+    Norms and biases keep plain moments. Their one dimension is sharded, so it cannot be cut in blocks.
+    """
 
     def initial_state(self, weight: Tensor) -> dict[str, Any]:
         if weight.ndim < 2:
             return super().initial_state(weight)
-        blocks = weight.detach()[..., ::BLOCK]
+        blocks = weight.detach()[..., ::BLOCK]  # only for its shape: an element for each block
         return {
             "step": torch.tensor(0),
             "ratio_codes": torch.zeros_like(weight, dtype=torch.int8),
@@ -45,28 +52,40 @@ class AdamW8bit(StochasticAdamW):
                 self._update_matrix(name, weight, group)
 
     def _update_matrix(self, name: str, weight: Tensor, group: dict[str, Any]) -> None:
+        """Take an AdamW step on this rank's rows of one matrix: decode the moments, update, and encode."""
         assert weight.grad is not None
-        state, width = self.state[weight], weight.shape[-1]
-        step, rows = int(state["step"]), flattened_shard_rows(weight)
-        parts = [local_shard(x).flatten(0, -2) for x in (weight.grad, weight, *(state[k] for k in _STATE))]
-        # An element's noise is its row's plus its column's, modulo 1: uniform, and the same on any layout.
+        state = self.state[weight]
+        step = int(state["step"])
+        width = weight.shape[-1]
+
+        # The codes' noise for an element is its row's plus its column's, modulo 1. That is uniform, and the
+        # same however the matrix is sharded.
         generator = torch.Generator(weight.device).manual_seed(derive_seed(self._seed, step, name))
         noise = torch.rand(prod(weight.shape[:-1]) + width, device=weight.device, generator=generator)
-        parts.append(noise[rows.start : rows.stop, None])
-        generator.manual_seed(self._shard_seed(name, weight))
+        own_rows = flattened_shard_rows(weight)
+        own_row_noise = noise[own_rows.start : own_rows.stop, None]  # [rows, 1]
+        column_noise = noise[-width:]  # [width]
+        generator.manual_seed(self._shard_seed(name, weight))  # from here on, it rounds the weight to bf16
 
-        pieces = zip(*(part.split(max(PIECE_ELEMENTS // width, 1)) for part in parts), strict=True)
-        for grad, stored, *quantized, row_noise in pieces:
-            exact, (mean, square) = stored.float(), _dequantize(*quantized)
+        sharded = [weight.grad, weight, *(state[key] for key in _STATE)]
+        parts = [local_shard(tensor).flatten(0, -2) for tensor in sharded]  # each [rows, ...]
+        rows_per_piece = max(PIECE_ELEMENTS // width, 1)
+        pieces = zip(*(part.split(rows_per_piece) for part in [own_row_noise, *parts]), strict=True)
+        for row_noise, grad, stored, *quantized in pieces:
+            exact = stored.float()
+            mean, square = _dequantize(*quantized)
             adamw_update(exact, grad.float(), mean, square, step, group)
             store(stored, exact, generator)
-            _quantize(mean, square, (row_noise + noise[-width:]).frac_(), *quantized)
+            _quantize(mean, square, (row_noise + column_noise).frac_(), *quantized)
 
 
 def _dequantize(
     ratio_codes: Tensor, ratio_scales: Tensor, root_codes: Tensor, root_scales: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The first and the second moment."""
+    """Decode the first and the second moment from codes [rows, width] and scales [rows, blocks].
+
+    Both moments are returned as [rows, width] in fp32.
+    """
     root = _blocks(root_codes.float()).square_().mul_(root_scales.float()[..., None] / 255**2)
     mean = _blocks(ratio_codes.float()).mul_(ratio_scales.float()[..., None] / 127).mul_(root)
     return _rows(mean, root_codes), _rows(root.square_(), root_codes)
@@ -81,28 +100,40 @@ def _quantize(
     root_codes: Tensor,
     root_scales: Tensor,
 ) -> None:
-    """It overwrites the moments too."""
+    """Encode the first moment `mean` and the second moment `square` into the codes and scales, in place.
+
+    The moments, the codes and `noise` are [rows, width], and the scales [rows, blocks]. `noise` is uniform in
+    [0, 1), for stochastic rounding. The moments are used as scratch space.
+    """
     root = _blocks(square).sqrt_()
     scales = _set_scales(root_scales, root)
-    # Raised before the ratio is taken, or the smallest code would raise the first moment too.
+    # A root is raised to what code 1 stands for before the ratio is taken. Raised afterwards, it would
+    # magnify the first moment too.
     ratio = _blocks(mean).div_(root.clamp_(min=scales / 255**2))
     ratio.mul_(127 / _set_scales(ratio_scales, ratio.abs()))
     ratio_codes.copy_(_rows(ratio, noise).add_(noise).floor_())
     root.mul_(255**2 / scales).sqrt_()
-    root_codes.copy_(_rows(root, noise).add_(noise).clamp_(min=1))
+    root_codes.copy_(_rows(root, noise).add_(noise).clamp_(min=1))  # the cast to uint8 rounds down
 
 
 def _set_scales(scales: Tensor, sizes: Tensor) -> Tensor:
-    """To each block's largest size, with a margin that keeps it above that in bf16."""
-    return scales.copy_(sizes.amax(-1).clamp_(min=_SMALLEST_SCALE).mul_(1 + 2**-7)).float()[..., None]
+    """Set each of the bf16 `scales` [rows, blocks] to just above its block's largest magnitude.
+
+    `sizes` are the magnitudes, [rows, blocks, block size]. Returns the scales as they were stored, as [rows,
+    blocks, 1] in fp32.
+    """
+    # The margin is bf16's spacing, so that rounding the scale cannot bring it below the block's largest.
+    scales.copy_(sizes.amax(-1).clamp_(min=_SMALLEST_SCALE).mul_(1 + 2**-7))
+    return scales.float()[..., None]
 
 
 def _blocks(rows: Tensor) -> Tensor:
-    """[rows, width] to [rows, blocks, size]. A row's last block is padded with zeros."""
+    """Cut [rows, width] into [rows, blocks, block size]. A row's last block is padded with zeros."""
     size = min(BLOCK, rows.shape[1])
     padding = -rows.shape[1] % size
     return (F.pad(rows, (0, padding)) if padding else rows).unflatten(1, (-1, size))
 
 
 def _rows(blocks: Tensor, like: Tensor) -> Tensor:
+    """Join [rows, blocks, block size] into the shape of `like`, [rows, width], dropping the padding."""
     return blocks.flatten(1)[:, : like.shape[1]]

@@ -1,4 +1,4 @@
-"""The optimizers that `optimizer.name` can name. A new one is a file beside this one, and a case here."""
+"""This module builds the optimizer that `optimizer.name` names. A new one is a file, and a case here."""
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -30,9 +30,12 @@ def make_optimizer(
     seed: int = 0,
     fused: bool = False,
 ) -> AllocatingOptimizer:
-    """`fused` says that AdamW's compiled kernel for stochastic rounding has passed its check."""
-    settings: dict[str, Any] = config.model_dump(include={"lr", "eps"})
-    settings["betas"] = tuple(config.betas)
+    """Build the optimizer that `config` names, for the parameter `groups` of `model`.
+
+    `seed` is for stochastic rounding. `fused` says that AdamW's compiled kernel for that has passed its
+    start-up check.
+    """
+    settings: dict[str, Any] = {"lr": config.lr, "eps": config.eps, "betas": tuple(config.betas)}
     rounding: dict[str, Any] = {"state_dtype": policy.optimizer, "seed": seed, "fused": fused}
     match config.name:
         case "adamw" if rounds_stochastically(policy):
@@ -42,7 +45,8 @@ def make_optimizer(
         case "adamw8bit":
             return AdamW8bit(groups, **settings, **rounding)
         case "muon":
-            # bf16 would magnify the rounding that differs between fp32 layouts, and fp16 GPUs may lack it.
+            # Only a bf16 run iterates in bf16. That would magnify the small differences between an fp32
+            # run's layouts, and the GPU of an fp16 run may lack it.
             dtype = torch.bfloat16 if policy.compute == torch.bfloat16 else torch.float32
             return Muon(groups, matrices=find_matrices(model), dtype=dtype, **settings, **rounding)
         case unknown:
@@ -51,18 +55,29 @@ def make_optimizer(
 
 @lru_cache(maxsize=4)  # the planner tries many layouts
 def state_tensors(model: Llama, name: str, policy: DtypePolicy) -> list[Tensor]:
-    """The state of a model on the meta device, without the counters. Each is sharded like its weight."""
+    """Return the state that the optimizer `name` would keep for `model`, for the planner to count.
+
+    The model is on the meta device, so nothing is allocated. Step counters are left out. In a run, each of
+    these tensors is sharded like its weight.
+    """
     config = OptimizerConfig.model_validate({"name": name})
     weights = {key: weight for key, weight in model.named_parameters() if weight.requires_grad}
     optimizer = make_optimizer(parameter_groups(weights, config), model, config, policy)
-    return [x for weight in weights.values() for x in optimizer.initial_state(weight).values() if x.ndim]
+    states = [optimizer.initial_state(weight) for weight in weights.values()]
+    return [tensor for state in states for tensor in state.values() if tensor.ndim > 0]
 
 
 def parameter_groups(trainable: Mapping[str, nn.Parameter], config: OptimizerConfig) -> ParamGroups:
+    """Group the `trainable` weights for an optimizer: matrices get weight decay, and vectors get none."""
     matrices = {name: weight for name, weight in trainable.items() if weight.ndim > 1}
     norms_and_biases = {name: weight for name, weight in trainable.items() if weight.ndim <= 1}
     return [
-        {"params": [*weights.values()], "param_names": [*weights], "lr": config.lr, "weight_decay": decay}
+        {
+            "params": list(weights.values()),
+            "param_names": list(weights),
+            "lr": config.lr,
+            "weight_decay": decay,
+        }
         for weights, decay in [(matrices, config.weight_decay), (norms_and_biases, 0.0)]
         if weights
     ]
