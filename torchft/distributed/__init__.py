@@ -1,1 +1,1 @@
-"""Processes: their groups, their mesh, and sharding a model over it."""
+"""This package sets up a job's processes, their devices and their groups, and shards a model over them."""

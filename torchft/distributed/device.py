@@ -1,4 +1,4 @@
-"""The device that a process computes on: which it is, what it can do, and what it has used."""
+"""These functions choose the device that a process computes on, and say what it can do and has used."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _PROBE_BYTES = 2**24
 
 
 class Gpu(NamedTuple):
-    """A kind of NVIDIA card."""
+    """The speed, memory and compute capability of one kind of NVIDIA card."""
 
     tflops: int  # dense, in 16 bits with fp32 sums
     mib: int  # what CUDA reports as its total memory, which is less than its name says
@@ -74,7 +74,10 @@ def claim_device() -> torch.device:
 
 
 def compute_capability(device: torch.device) -> tuple[int, int]:
-    """A GPU's, in NVIDIA's numbering. Any other device counts as Ampere: it has bf16, and nothing later."""
+    """Return an NVIDIA GPU's compute capability, such as (9, 0) for an H100.
+
+    Any other device counts as Ampere, (8, 0): it has bf16, and nothing later.
+    """
     is_nvidia = device.type == "cuda" and not torch.version.hip
     return torch.cuda.get_device_capability(device) if is_nvidia else (8, 0)
 
@@ -95,6 +98,10 @@ def use_expandable_segments(device: torch.device) -> None:
 
 
 def peak_flops(device: torch.device, compute: torch.dtype) -> float | None:
+    """Return the device's peak FLOPs a second in 16 bits, which MFU is a share of.
+
+    The result is None on a CPU, on a card that is not in `GPUS`, and where `compute` is fp32.
+    """
     if device.type != "cuda" or compute == torch.float32:
         return None
     gpu = find_gpu(torch.cuda.get_device_name(device))
@@ -102,35 +109,47 @@ def peak_flops(device: torch.device, compute: torch.dtype) -> float | None:
 
 
 def find_gpu(name: str) -> Gpu | None:
-    """The card of this name, as CUDA spells it ("NVIDIA A100-SXM4-40GB") or as a user might ("rtx4090")."""
-    name = re.sub(r"[-_]|(?<=rtx)(?=\d)", " ", name.lower())
-    words = set(re.findall(r"\w+", re.sub(r"(?<=\d) ?gi?b\b", "gb", name)))
+    """Look a card up in `GPUS`, by CUDA's name for it ("NVIDIA A100-SXM4-40GB") or a user's ("rtx4090")."""
+    name = re.sub(r"[-_]|(?<=rtx)(?=\d)", " ", name.lower())  # "rtx4090" becomes "rtx 4090"
+    name = re.sub(r"(?<=\d) ?gi?b\b", "gb", name)  # "40 gib" becomes "40gb"
+    words = set(re.findall(r"\w+", name))
     return next((gpu for card, gpu in GPUS.items() if words.issuperset(card.lower().split())), None)
 
 
 def total_memory(device: torch.device, local_ranks: int) -> int:
-    """A rank's share of the total memory. Planning from free memory would not be reproducible."""
+    """Return the bytes that this rank may use: its GPU's, or an equal share of the host's.
+
+    The total is used, and not what is free, because a plan from free memory would not be reproducible.
+    """
     if device.type == "cuda":
-        allowed = min(torch.cuda.get_per_process_memory_fraction(device), 1.0)  # more, under cudaMallocAsync
+        # Under cudaMallocAsync, torch reports a fraction above 1.
+        allowed = min(torch.cuda.get_per_process_memory_fraction(device), 1.0)
         return int(allowed * torch.cuda.get_device_properties(device).total_memory)
     return host_bytes() // local_ranks
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most bytes held so far: by tensors on a GPU, by the whole process on a CPU."""
+    """Return the most bytes held so far: by tensors on a GPU, or by the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux KiB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def host_bytes(root: Path = Path("/")) -> int:
-    """This machine's total memory, or the tightest limit of a container or Slurm job around this process."""
+    """Return the machine's memory in bytes, or the tightest limit of a container or Slurm job on it.
+
+    Such limits are those of this process's cgroups and of their ancestors. `root` is the file system's.
+    """
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    listing, mount = root / "proc/self/cgroup", root / "sys/fs/cgroup"
-    for line in listing.read_text().splitlines() if listing.exists() else []:
+    listing = root / "proc/self/cgroup"
+    mount = root / "sys/fs/cgroup"
+    memberships = listing.read_text().splitlines() if listing.exists() else []
+    for line in memberships:
         _, controllers, group = line.split(":", 2)
-        # cgroup v2 names no controller, and v1 has a tree for each.
-        tree, name = (mount / controllers, "memory.limit_in_bytes") if controllers else (mount, "memory.max")
+        # cgroup v2 names no controller and has one tree, and v1 has a tree for each controller.
+        tree = mount / controllers
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
         for folder in [Path(group), *Path(group).parents]:
             with suppress(OSError, ValueError):  # it has no such file, or says "max"
                 limits.append(int((tree / folder.relative_to("/") / name).read_text()))

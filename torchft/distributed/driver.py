@@ -1,4 +1,7 @@
-"""The errors for a node whose GPUs this build of torch cannot use, which would otherwise run on its CPUs."""
+"""This module refuses a node whose GPUs this build of torch cannot use, and says what to install.
+
+Without that, a run would quietly train on the node's CPUs.
+"""
 
 import torch
 
@@ -28,7 +31,7 @@ def refuse_unusable_gpus() -> None:
 
 
 def check_kernels_exist(index: int) -> None:
-    """Raise a UserError if this build of torch has no kernels for the GPU."""
+    """Raise a UserError if this build of torch has no kernels for the GPU of that `index`."""
     if torch.version.hip or not (targets := torch.cuda.get_arch_list()):
         return
     gpu = torch.cuda.get_device_capability(index)
@@ -46,6 +49,10 @@ def check_kernels_exist(index: int) -> None:
 
 
 def _why_unusable(driver: Driver | None) -> str:
+    """Explain why torch cannot start the GPUs, and the way on, as the end of "this node has GPUs, but".
+
+    `driver` is None if nvidia-smi gave no answer.
+    """
     cuda = torch.version.cuda
     if driver and driver.version is None:
         return "nvidia-smi cannot reach their driver. If it was just upgraded, reboot the node"
@@ -53,20 +60,25 @@ def _why_unusable(driver: Driver | None) -> str:
         return (
             f"{_this_torch()} cannot use them. Their driver is {driver.version}. {_what_to_install(driver)}"
         )
-    if driver and cuda and driver.branch < (needed := oldest_driver(cuda) or 0):
+    needed = oldest_driver(cuda) if cuda else None
+    if driver and needed and driver.branch < needed:
         return (
             f"their driver, {driver.version}, is too old for {_this_torch()}, which needs driver {needed} or "
             f"newer. {_what_to_install(driver)}"
         )
-    failure = f"{_this_torch()} cannot start them{f' on driver {driver.version}' if driver else ''}"
-    failure += f" ({_cuda_error()})"
     if driver:
-        return f"{failure}. Check CUDA_VISIBLE_DEVICES, and that the job or the container is given the GPUs"
-    return f"{failure}. {_what_to_install(Driver(None))}"
+        return (
+            f"{_this_torch()} cannot start them on driver {driver.version} ({_cuda_error()}). "
+            "Check CUDA_VISIBLE_DEVICES, and that the job or the container is given the GPUs"
+        )
+    return f"{_this_torch()} cannot start them ({_cuda_error()}). {_what_to_install(Driver(None))}"
 
 
 def _cuda_error() -> str:
-    """The first sentence of torch's reason, which has the version of a driver that is too old."""
+    """Try to start CUDA, and return the first sentence of torch's error.
+
+    That sentence has the version of a driver that is too old.
+    """
     try:
         torch.cuda.init()
     except (RuntimeError, AssertionError) as error:
@@ -75,11 +87,18 @@ def _cuda_error() -> str:
 
 
 def _this_torch() -> str:
-    platform = f"CUDA {torch.version.cuda}" if torch.version.cuda else "ROCm" if torch.version.hip else "CPUs"
+    """Describe the installed torch for a message, such as "torch 2.13.0 (built for CUDA 13.0)"."""
+    if torch.version.cuda:
+        platform = f"CUDA {torch.version.cuda}"
+    elif torch.version.hip:
+        platform = "ROCm"
+    else:
+        platform = "CPUs"
     return f"torch {torch.__version__} (built for {platform})"
 
 
 def _what_to_install(driver: Driver) -> str:
+    """Return a sentence of advice: the command that installs a torch for `driver`, or why there is none."""
     oldest = min(build.oldest_driver for build in BUILDS)
     # Where the driver is unknown, name a build that any supported one runs.
     build = best_build(driver if driver.version else Driver(str(oldest), driver.capabilities))

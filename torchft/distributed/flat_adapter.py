@@ -1,4 +1,4 @@
-"""An adapter that no rank shards, kept in one flat buffer in place of an FSDP group.
+"""An adapter that no rank shards is kept in one flat buffer, in place of an FSDP group.
 
 With a single shard FSDP has nothing to gather, but it still casts and copies an adapter's hundreds of small
 tensors one by one while the GPU waits. Here a step casts them with one kernel, and their gradients are summed
@@ -25,7 +25,10 @@ class FlatAdapter:
     """
 
     def __init__(self, model: nn.Module, policy: DtypePolicy, world: World) -> None:
-        self._model, self._policy, self._world = model, policy, world
+        self._model = model
+        self._policy = policy
+        self._world = world
+        # Where each trainable weight is registered. The lists below are in this order.
         self._slots = [
             (module, name)
             for module in model.modules()
@@ -35,8 +38,9 @@ class FlatAdapter:
         # The model is still on the meta device, so the buffers are made at the first forward pass.
         self._weights: list[nn.Parameter] = []  # the optimizer's: views of `_flat_weights`
         self._copies: list[nn.Parameter] = []  # what a pass computes with: views of `_flat_copies`
-        self._flat_weights = self._flat_copies = torch.empty(0)
-        self._addresses: list[int] = []
+        self._flat_weights = torch.empty(0)
+        self._flat_copies = torch.empty(0)
+        self._addresses: list[int] = []  # of the weights' data, to notice when a program replaces it
         self._is_gathered = False
         self._gradient: Tensor | None = None  # flat, summed over the step's micro-batches so far
         self._has_gradient = [False] * len(self._slots)
@@ -47,6 +51,7 @@ class FlatAdapter:
 
     @contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:
+        """Surround a forward and backward pass, and accumulate its gradients. The `last` reduces them."""
         yield
         self._collect_gradients()
         if last:
@@ -54,12 +59,14 @@ class FlatAdapter:
             self.reshard()
 
     def reshard(self) -> None:
+        """Put the optimizer's weights back in the modules, in place of the compute dtype's copies."""
         if self._is_gathered:
             self._place(self._weights)
         self._is_gathered = False
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
+        """Keep the compute dtype's copies in the modules for many forward passes, with no hook set."""
         self._gather()
         self._hook.remove()  # a model with a hook counts as customized, and is not recorded in a graph
         try:
@@ -69,11 +76,13 @@ class FlatAdapter:
             self.reshard()
 
     def _add_hook(self) -> None:
+        """Make each forward pass of the model begin with `_gather`."""
         self._hook = self._model.register_forward_pre_hook(lambda *_: self._gather(), prepend=True)
 
     @torch.inference_mode(False)  # or training could not use what a first pass in that mode has made
     @torch.no_grad()
     def _gather(self) -> None:
+        """Cast the optimizer's weights to the compute dtype, and put those copies in the modules."""
         if self._is_gathered:
             return
         if not self._weights:
@@ -87,6 +96,7 @@ class FlatAdapter:
         self._is_gathered = True
 
     def _allocate(self) -> None:
+        """Create the two flat buffers: for the optimizer's weights, and for their compute dtype's copies."""
         self._weights = [module.get_parameter(name) for module, name in self._slots]
         self._flat_weights = self._weights[0].new_empty(sum(weight.numel() for weight in self._weights))
         self._flat_copies = torch.empty_like(self._flat_weights, dtype=self._policy.compute)
@@ -99,10 +109,12 @@ class FlatAdapter:
         self._addresses = [weight.data_ptr() for weight in self._weights]
 
     def _views(self, flat: Tensor) -> list[Tensor]:
+        """Cut a flat buffer into one view for each trainable weight, in that weight's shape."""
         parts = flat.split([weight.numel() for weight in self._weights])
         return [part.view_as(weight) for part, weight in zip(parts, self._weights, strict=True)]
 
     def _place(self, weights: Sequence[nn.Parameter]) -> None:
+        """Register `weights` in the modules as their trainable parameters, one for each of `_slots`."""
         for (module, name), weight in zip(self._slots, weights, strict=True):
             module.register_parameter(name, weight)
 
@@ -132,4 +144,5 @@ class FlatAdapter:
         used = self._world.ranks.any(*self._has_gradient)
         for weight, view in compress(zip(self._weights, views, strict=True), used):
             weight.grad = view
-        self._gradient, self._has_gradient = None, [False] * len(self._slots)
+        self._gradient = None
+        self._has_gradient = [False] * len(self._slots)

@@ -1,4 +1,4 @@
-"""This process's place in the job: its device and its process groups."""
+"""This module gives a process its place in the job: its device and its process groups."""
 
 import os
 import socket
@@ -28,10 +28,11 @@ _default_timeout: timedelta | None = None  # that group's
 
 
 class World:
-    """Joins the caller's process group, or makes one. Making a World is a collective, as are its checks.
+    """This rank's view of a training job: its device, its `ranks`, the mesh and the mesh's process groups.
 
-    All its NCCL communicators are made at once, while the GPU is empty: NCCL allocates outside torch's cache,
-    and cannot make torch release it. `Mesh.communicators` counts them.
+    A World joins the caller's default process group, or starts one. Making a World is a collective, as are
+    its checks. All its NCCL communicators are made at once, while the GPU is empty: NCCL allocates outside
+    torch's cache, and cannot make torch release it. `Mesh.communicators` counts them.
     """
 
     def __init__(self, config: ParallelConfig) -> None:
@@ -48,13 +49,18 @@ class World:
                 backend = "fake"
             elif self.device.type == "cuda" and not config.cpu_offload:
                 backend = "nccl"  # the mesh has no CPU tensors, so it needs no gloo sockets
-            self.rank, self.size = dist.get_rank(), dist.get_world_size()
+            self.rank = dist.get_rank()
+            self.size = dist.get_world_size()
             self.ranks = Ranks(self.timeout, alone=backend == "fake")
             self._stack.callback(self.ranks.close)
             # Ranks that disagreed on these would wait for each other in different groups.
             self.check_same(
-                {"parallel.replicate": config.replicate, "parallel.cpu_offload": config.cpu_offload}
-                | {"parallel.context": config.context, "device type": self.device.type}
+                {
+                    "parallel.replicate": config.replicate,
+                    "parallel.cpu_offload": config.cpu_offload,
+                    "parallel.context": config.context,
+                    "device type": self.device.type,
+                }
             )
             self.mesh = Mesh.of(config, self.size)
             # A caller's default group may have another backend or timeout than the mesh needs.
@@ -67,7 +73,7 @@ class World:
                 self.connect_pairs(self.context_group)
             # Otherwise DTensor's cache would hand the destroyed groups to a later, equal mesh.
             self._stack.callback(clear_sharding_cache)
-            self._stack = self._stack.pop_all()
+            self._stack = self._stack.pop_all()  # nothing failed, so the clean-up is left to `close`
 
     def close(self) -> None:
         """Destroy the groups that were made here, and leave the caller's."""
@@ -79,8 +85,9 @@ class World:
         lines = []
         for key in dict.fromkeys(key for theirs in everyone for key in theirs):
             values = [theirs.get(key) for theirs in everyone]
-            if others := [rank for rank, value in enumerate(values) if value != values[0]]:
-                lines.append(f"  {key}: {values[0]!r} on rank 0, {values[others[0]]!r} on rank {others[0]}")
+            other = next((rank for rank, value in enumerate(values) if value != values[0]), None)
+            if other is not None:
+                lines.append(f"  {key}: {values[0]!r} on rank 0, {values[other]!r} on rank {other}")
         if lines:
             heading = "the ranks differ. Give every node the same config, data and model:"
             raise ConfigError("\n".join([heading, *lines]))
@@ -104,7 +111,8 @@ class World:
         finally:
             if self.rank == 0:
                 probe.unlink()
-        if apart := [rank for rank, host in enumerate(hosts) if host]:
+        apart = [rank for rank, host in enumerate(hosts) if host]
+        if apart:
             raise ConfigError(
                 f"rank {apart[0]} (on {hosts[apart[0]]}) does not see what rank 0 writes in {folder}. "
                 "Put run.dir on a file system that all nodes share"
@@ -122,7 +130,7 @@ class World:
             dist.all_reduce(torch.zeros(1, device=self.device), group=group)
 
     def _new_group(self, members: list[list[int]], backend: str) -> dist.ProcessGroup:
-        """This rank's group among `members`, connected.
+        """Create a process group for each list of ranks in `members`, and return this rank's, connected.
 
         The default group is idle during forward and backward, so it can serve as one group of all ranks. It
         never serves as two: context parallelism's exchanges would queue behind FSDP's prefetches.
@@ -137,7 +145,10 @@ class World:
         return group
 
     def _build_device_mesh(self, backend: str) -> DeviceMesh:
-        """Built by hand, because init_device_mesh's groups would ignore the timeout."""
+        """Build the DeviceMesh that FSDP shards over: ("shard",), or ("replicate", "shard").
+
+        It is built from groups made here, because those of `init_device_mesh` would ignore the timeout.
+        """
         by_dimension = self.mesh.groups()
         groups = [self._new_group(members, backend) for members in by_dimension.values()]
         if len(groups) == 1:
@@ -148,7 +159,7 @@ class World:
 
 @contextmanager
 def launched_ranks(config: ParallelConfig) -> Iterator[Ranks]:
-    """For commands that do not train: all ranks under torchrun, and otherwise this process alone.
+    """Yield the ranks of a command that does not train: all under torchrun, or else this process alone.
 
     Each rank has the whole model, and they exchange only results, so they use gloo and make no communicator.
     """
@@ -162,6 +173,7 @@ def launched_ranks(config: ParallelConfig) -> Iterator[Ranks]:
 
 
 def _appears(file: Path) -> bool:
+    """Wait a few seconds for `file` to exist, and return whether it does."""
     deadline = time.monotonic() + _SHARED_FILE_SECONDS
     while not file.exists() and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -170,7 +182,11 @@ def _appears(file: Path) -> bool:
 
 @contextmanager
 def default_group(backend: str, timeout: timedelta) -> Iterator[None]:
-    """The caller's group, or one that lasts until the last of the open Trainers is closed."""
+    """Make sure that torch.distributed has a default process group while the block runs.
+
+    A group that the caller has made is used and left alone. Otherwise one is started, shared by all blocks
+    that are open at once (one for each Trainer), and destroyed when the last of them ends.
+    """
     global _users, _default_timeout
     if dist.is_initialized() and not _users:
         yield
@@ -188,6 +204,7 @@ def default_group(backend: str, timeout: timedelta) -> Iterator[None]:
 
 
 def _start(backend: str, timeout: timedelta) -> None:
+    """Initialize the default process group: of this process alone, or from the launcher's variables."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
         return
@@ -205,10 +222,12 @@ def _start(backend: str, timeout: timedelta) -> None:
 
 
 def _agree_on_attempt(store: dist.Store, rank: int, size: int, join_timeout: timedelta) -> str:
-    """A key prefix that all ranks share and that no earlier group has used.
+    """Return a prefix for the store's keys that all ranks share and that no earlier group has used.
 
-    torchrun's store outlives a restart, with the addresses of dead ranks in it. Its restart count cannot
-    be the prefix, because a node that joined late has a different count.
+    torchrun's store outlives a restart, with the addresses of dead ranks in it. Its restart count cannot be
+    the prefix, because a node that joined late has a different count. So rank 0 counts a new attempt in the
+    store. Each other rank posts a random token under the latest attempt that it sees, until rank 0 answers
+    with the attempt's number under that token, which no stale key can do.
     """
     if rank == 0:
         attempt = str(store.add("attempts", 1))
@@ -216,10 +235,12 @@ def _agree_on_attempt(store: dist.Store, rank: int, size: int, join_timeout: tim
         for theirs in tokens:
             store.set(theirs.decode(), attempt)
         return attempt
-    token, deadline = uuid.uuid4().hex, time.monotonic() + join_timeout.total_seconds()
+    token = uuid.uuid4().hex
+    deadline = time.monotonic() + join_timeout.total_seconds()
     while not store.check([token]):
         if time.monotonic() > deadline:
             raise TrainingError(f"not all {size} ranks started within {join_timeout.total_seconds():g} s")
-        store.set(f"{store.add('attempts', 0)}/token/{rank}", token)
+        attempt = str(store.add("attempts", 0))  # read anew, since rank 0 may not have counted this one yet
+        store.set(f"{attempt}/token/{rank}", token)
         time.sleep(0.05)
     return store.get(token).decode()

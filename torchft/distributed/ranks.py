@@ -1,4 +1,7 @@
-"""Small CPU collectives, separate from the training traffic: flags, shared errors and a heartbeat."""
+"""This module lets ranks agree on small things over the CPU: flags, shared errors and a heartbeat.
+
+Its collectives have a process group of their own, apart from the training traffic.
+"""
 
 import resource
 import signal
@@ -25,9 +28,10 @@ WAKE = signal.SIGURG  # interrupts the main thread. It is ignored by default, so
 
 
 class Ranks:
-    """All ranks of the job, on a gloo group of their own; or this process alone.
+    """A handle for small collectives among all ranks of the job, on a gloo group of its own.
 
-    Making one is a collective, as is every method. Use each instance from one thread at a time.
+    With `alone`, or without torch.distributed, the job is this process alone. Making a Ranks is a collective,
+    as is every method. Use each instance from one thread at a time.
     """
 
     def __init__(self, timeout: timedelta | None = None, *, alone: bool = False) -> None:
@@ -41,7 +45,7 @@ class Ranks:
             self.group = dist.new_group(backend="gloo", timeout=timeout)
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order."""
+        """Return every rank's `value`, in rank order. The values must be picklable."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -49,23 +53,23 @@ class Ranks:
         return values
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's value."""
+        """Return rank 0's `value` on every rank."""
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self.group)
         return box[0]
 
     def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether some rank has set it."""
+        """Return, for each of the `flags`, whether some rank has set it."""
         votes = torch.tensor(flags, dtype=torch.int32)
         if self.size > 1:
             dist.all_reduce(votes, group=self.group)
         return (votes > 0).tolist()
 
     def all_equal(self, *facts: int | str) -> bool:
-        """Whether every rank gives the same values. It costs one all-reduce."""
+        """Return whether every rank gives the same `facts`. It costs one all-reduce of their hash."""
         digest = derive_seed(*facts)
-        bounds = torch.tensor([digest, -digest])
+        bounds = torch.tensor([digest, -digest])  # one MAX then gives both the largest and the smallest
         if self.size > 1:
             dist.all_reduce(bounds, dist.ReduceOp.MAX, group=self.group)
         return int(bounds[0]) == -int(bounds[1])
@@ -79,10 +83,12 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            kind = type(error) if isinstance(error, TorchftError) else TrainingError
-            message = str(error) if isinstance(error, TorchftError) else f"{type(error).__name__}: {error}"
+            # The ranks that did not fail make the same two collectives below.
             self.any(True)
-            self.all_gather((kind, message))
+            if isinstance(error, TorchftError):
+                self.all_gather((type(error), str(error)))
+            else:
+                self.all_gather((TrainingError, f"{type(error).__name__}: {error}"))
             self.shared_error = error
             raise
         if not self.any(False)[0]:
@@ -94,19 +100,22 @@ class Ranks:
                 raise self.shared_error
 
     def close(self) -> None:
+        """Destroy the gloo group, if there is one."""
         if self.group is not None and dist.is_initialized():
             dist.destroy_process_group(self.group)
         self.group = None
 
     @contextmanager
     def slow_phase(self, on_beat: Callable[[], None] | None = None) -> Iterator[None]:
-        """`sync_errors()` for slow work: the timeout applies only to a rank whose heartbeat stops.
+        """Run a block that may outlast the collectives' timeout, and share its errors as `sync_errors` does.
 
-        The block must not use these ranks, or contain another `slow_phase()`. `on_beat` may use them: while
-        any rank is in the block, all call it together, several times a second and from another thread.
+        The timeout then applies only to a rank whose heartbeat stops. The block must not use these ranks, or
+        contain another `slow_phase()`. `on_beat` may use them: while any rank is in the block, all call it
+        together, several times a second and from another thread.
         """
         failure = None
-        with _heartbeat(self, on_beat) if self.size > 1 or on_beat else nullcontext():
+        heartbeat = _heartbeat(self, on_beat) if self.size > 1 or on_beat else nullcontext()
+        with heartbeat:
             try:
                 yield
             except Exception as error:
@@ -127,6 +136,7 @@ def _heartbeat(ranks: Ranks, on_beat: Callable[[], None] | None) -> Iterator[Non
     can_wake = threading.current_thread() is threading.main_thread()
 
     def beat() -> None:
+        """Vote with the other ranks until all are done. If a vote fails, interrupt the main thread."""
         try:
             while ranks.any(not done.wait(_BEAT_SECONDS))[0]:
                 if on_beat:
@@ -138,10 +148,12 @@ def _heartbeat(ranks: Ranks, on_beat: Callable[[], None] | None) -> Iterator[Non
                 signal.pthread_kill(threading.main_thread().ident or 0, WAKE)
 
     def raise_if_lost() -> None:
+        """Raise if one of the heartbeat's collectives has failed, which means that a rank is lost."""
         if failures:
             raise TrainingError("another rank has died or stopped responding") from failures[0]
 
     def wake(*_: object) -> None:
+        """Handle the WAKE signal in the main thread: if a rank is lost, end the block with an error."""
         if failures and not done.is_set():
             done.set()
             raise_if_lost()
@@ -161,8 +173,11 @@ def _heartbeat(ranks: Ranks, on_beat: Callable[[], None] | None) -> Iterator[Non
 
 
 def raise_open_file_limit(ranks: int) -> None:
-    """The usual soft limit of 1,024 open files is reached at about 200 ranks."""
-    sockets = _SOCKETS_PER_RANK * ranks
+    """Raise this process's limit on open files, so that it can hold its sockets to `ranks` ranks.
+
+    The usual soft limit of 1,024 is reached at about 200 ranks. A hard limit that is too low is an error.
+    """
+    sockets = _SOCKETS_PER_RANK * ranks  # the margins below are for a process's other files
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard < sockets + 64:
         raise UserError(

@@ -1,4 +1,4 @@
-"""Totals that are added up on the device, and read by the host once."""
+"""This module adds up a step's totals on the device, so that the host has to read them only once."""
 
 from collections.abc import Callable, Mapping
 
@@ -17,6 +17,7 @@ class Sums:
         self._totals: dict[str, Tensor] = {}
 
     def add(self, values: Mapping[str, Tensor | float]) -> None:
+        """Add each of the scalar `values` to the total of its name, which starts at zero."""
         for name, value in values.items():
             if name not in self._totals:
                 self._totals[name] = torch.zeros((), dtype=torch.float64, device=self._device)
