@@ -1,1 +1,1 @@
-"""Reading and writing external formats: Hugging Face and Meta weights, and PEFT adapters."""
+"""This package reads and writes other programs' files: Hugging Face, Meta, PEFT, GGUF and Ollama."""

@@ -1,6 +1,13 @@
-"""Experts on disk: a matrix for each expert, or a tensor of three dimensions for all of them.
+"""This module converts experts' weights between the model's layout and the layouts on disk.
 
-The model has each projection of all experts as one matrix, with the experts' rows end to end.
+The model has each projection of all experts as one matrix, with the experts' rows end to end. An expert's
+gate and up projections are together, the gate first. Files have one of two layouts:
+
+    the model   mlp.experts.gate_up_proj.weight   [experts * 2 * ffn_dim, dim]
+    stacked     mlp.experts.gate_up_proj          [experts, 2 * ffn_dim, dim]
+    separate    mlp.experts.E.gate_proj.weight    [ffn_dim, dim], and so for up_proj and each expert E
+
+down_proj is likewise. Every conversion is a view, which moves rows only as they are read.
 """
 
 import math
@@ -19,17 +26,29 @@ _OURS = re.compile(r"(.*)\.mlp\.experts\.(gate_up_proj|down_proj)\.weight")
 
 
 def is_stacked(names: Iterable[str]) -> bool:
+    """Return whether a model's tensor `names` show the stacked layout: one tensor for all experts."""
     return any(name.endswith(".experts.down_proj") for name in names)
 
 
 def experts_from_disk(weights: Weights, source: ModelSource) -> Weights:
-    """Tensors that do not make up a whole projection keep their names, to be reported as unexpected."""
-    args, module = source.args, FAMILIES[source.family].expert_names.module
-    layers = [f"model.layers.{layer}" for layer in range(args.n_layers) if args.has_experts(layer)]
-    joined: dict[str, list[str]] = {}
-    for name in (f"{layer}.mlp.experts.{kind}" for layer in layers for kind in ("gate_up_proj", "down_proj")):
+    """Return `weights` with their experts, in either layout on disk, as the model's matrices.
+
+    Routers get the model's name too. Tensors that do not make up a whole projection keep their names, so that
+    they are later reported as unexpected.
+    """
+    args = source.args
+    module = FAMILIES[source.family].expert_names.module
+    projections = [
+        f"model.layers.{layer}.mlp.experts.{kind}"
+        for layer in range(args.n_layers)
+        if args.has_experts(layer)
+        for kind in ("gate_up_proj", "down_proj")
+    ]
+    joined: dict[str, list[str]] = {}  # for each of our matrices, the tensors on disk that make it up
+    for name in projections:
+        stacked_shape = weights.shapes.get(name, ())
         parts = _separate_names(f"{name}.weight", source)
-        if len(shape := weights.shapes.get(name, ())) == 3 and shape[0] == args.n_experts:
+        if len(stacked_shape) == 3 and stacked_shape[0] == args.n_experts:
             joined[f"{name}.weight"] = [name]
         elif all(part in weights.shapes for part in parts) and _alike(weights, parts):
             joined[f"{name}.weight"] = parts
@@ -41,41 +60,55 @@ def experts_from_disk(weights: Weights, source: ModelSource) -> Weights:
 
 
 def experts_to_disk(weights: Weights, source: ModelSource, *, stacked: bool) -> Weights:
+    """Return the model's `weights` with their experts in the stacked or the separate layout on disk."""
     module = "mlp" if stacked else FAMILIES[source.family].expert_names.module
-    others, pieces = {}, dict[str, _Piece]()
+    experts = source.args.n_experts
+    others: dict[str, str] = {}
+    pieces: dict[str, _Piece] = {}
     for name, shape in weights.shapes.items():
         if not _OURS.fullmatch(name):
             others[name.replace(".mlp.gate.", f".{module}.gate.")] = name
         elif stacked:
-            rows = shape[0] // (experts := source.args.n_experts)
-            pieces[name.removesuffix(".weight")] = _Piece(name, 0, (experts, rows, shape[1]), rows)
+            rows = shape[0] // experts
+            pieces[name.removesuffix(".weight")] = _Piece(name, 0, (experts, rows, shape[1]), stride=rows)
         else:
-            rows = shape[0] // len(parts := _separate_names(name, source))
-            pieces |= {part: _Piece(name, i * rows, (rows, shape[1])) for i, part in enumerate(parts)}
+            parts = _separate_names(name, source)
+            rows = shape[0] // len(parts)
+            for index, part in enumerate(parts):
+                pieces[part] = _Piece(name, index * rows, (rows, shape[1]))
     return overlay(rename(weights, others), _Pieces(weights, pieces))
 
 
 def experts_for_gguf(weights: Weights, experts: int) -> Weights:
-    """Three dimensions, with the gate and up projections apart."""
-    others, pieces = {}, dict[str, _Piece]()
-    for name, (rows, *columns) in weights.shapes.items():
-        if not (match := _OURS.fullmatch(name)):
+    """Return the model's `weights` with their experts as llama.cpp has them.
+
+    Each projection is one tensor [experts, outputs, inputs], and the gate and up projections are apart.
+    """
+    others: dict[str, str] = {}
+    pieces: dict[str, _Piece] = {}
+    for name, shape in weights.shapes.items():
+        match = _OURS.fullmatch(name)
+        if not match:
             others[name] = name
             continue
-        kinds, stride = PARTS.get(match[2], [match[2]]), rows // experts
-        for i, kind in enumerate(kinds):
-            size = stride // len(kinds)
-            pieces[name.replace(match[2], kind)] = _Piece(name, i * size, (experts, size, *columns), stride)
+        projection = match[2]
+        parts = PARTS.get(projection, [projection])  # gate_up_proj has two
+        rows_per_expert = shape[0] // experts
+        rows = rows_per_expert // len(parts)
+        for index, part in enumerate(parts):
+            piece = _Piece(name, index * rows, (experts, rows, shape[1]), stride=rows_per_expert)
+            pieces[name.replace(projection, part)] = piece
     return overlay(rename(weights, others), _Pieces(weights, pieces))
 
 
 def _alike(weights: Weights, names: list[str]) -> bool:
+    """Return whether the tensors `names` are matrices of one shape and dtype, which can be joined."""
     kinds = {(*weights.shapes[name], weights.dtypes[name]) for name in names}
     return len(kinds) == 1 and len(weights.shapes[names[0]]) == 2
 
 
 def _separate_names(name: str, source: ModelSource) -> list[str]:
-    """In the order of our matrix's rows."""
+    """Return the names, in the separate layout, of the parts of our matrix `name`, in its rows' order."""
     module, gate, up, down = FAMILIES[source.family].expert_names
     layer, kind = _OURS.findall(name)[0]
     return [
@@ -86,10 +119,14 @@ def _separate_names(name: str, source: ModelSource) -> list[str]:
 
 
 class _Joined:
-    """Each is the rows of several matrices of one shape, or of one tensor of three dimensions."""
+    """`Weights` whose every matrix has the rows of its `parts` in other `weights`, end to end.
+
+    A matrix's parts are several matrices of one shape, or one tensor [experts, rows, columns].
+    """
 
     def __init__(self, weights: Weights, parts: dict[str, list[str]]) -> None:
-        self._weights, self._parts = weights, parts
+        self._weights = weights
+        self._parts = parts
         self.dtypes = {name: weights.dtypes[keys[0]] for name, keys in parts.items()}
         self.shapes = {}
         for name, keys in parts.items():
@@ -97,30 +134,39 @@ class _Joined:
             self.shapes[name] = len(keys) * math.prod(leading), columns
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
-        keys, (start, stop, _) = self._parts[name], rows.indices(self.shapes[name][0])
-        shape, pieces = self._weights.shapes[keys[0]], []
-        for index, own in overlaps(start, stop, shape[-2]):
-            if len(shape) == 2:
-                pieces.append(self._weights.read(keys[index], own))
+        """Return `rows` of a joined matrix, reading only the parts that those rows lie in."""
+        keys = self._parts[name]
+        start, stop, _ = rows.indices(self.shapes[name][0])
+        part_shape = self._weights.shapes[keys[0]]  # [rows, columns], or [experts, rows, columns]
+        pieces = []
+        for index, own_rows in overlaps(start, stop, part_shape[-2]):
+            if len(part_shape) == 2:
+                pieces.append(self._weights.read(keys[index], own_rows))
             else:
-                pieces.append(self._weights.read(keys[0], slice(index, index + 1))[0, own])
+                pieces.append(self._weights.read(keys[0], slice(index, index + 1))[0, own_rows])
         return torch.cat(pieces)
 
 
 class _Piece(NamedTuple):
-    matrix: str  # that it is cut from
+    """The place of a tensor on disk within the one of our matrices that it is cut from."""
+
+    matrix: str  # the name of our matrix
     first_row: int
     shape: tuple[int, ...]
     stride: int = 0  # with three dimensions: the matrix's rows from one expert to the next
 
 
 class _Pieces:
+    """`Weights` whose every tensor is cut from a matrix of other `weights`, as its `_Piece` says."""
+
     def __init__(self, weights: Weights, pieces: dict[str, _Piece]) -> None:
-        self._weights, self._pieces = weights, pieces
+        self._weights = weights
+        self._pieces = pieces
         self.shapes = {name: piece.shape for name, piece in pieces.items()}
         self.dtypes = {name: weights.dtypes[piece.matrix] for name, piece in pieces.items()}
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        """Return `rows` of a piece. For a piece [experts, rows, columns], `rows` picks whole experts."""
         matrix, first, shape, stride = self._pieces[name]
         start, stop, _ = rows.indices(shape[0])
         if len(shape) == 2:

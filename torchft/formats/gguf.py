@@ -1,4 +1,4 @@
-"""Writes a model as one GGUF file for llama.cpp, a few rows at a time."""
+"""This module writes a model as one GGUF file for llama.cpp, a few rows at a time."""
 
 import logging
 import math
@@ -19,7 +19,11 @@ from torchft.model.args import ModelArgs, RopeScaling
 
 logger = logging.getLogger(__name__)
 
-_F32, _F16, _BF16, _Q8_0 = (GGMLQuantizationType[name] for name in ("F32", "F16", "BF16", "Q8_0"))
+_F32 = GGMLQuantizationType.F32
+_F16 = GGMLQuantizationType.F16
+_BF16 = GGMLQuantizationType.BF16
+_Q8_0 = GGMLQuantizationType.Q8_0
+# For each dtype of an export: the type of its matrices, and the label of the whole file.
 _DTYPES = {
     "fp32": (_F32, LlamaFileType.ALL_F32),
     "fp16": (_F16, LlamaFileType.MOSTLY_F16),
@@ -27,13 +31,17 @@ _DTYPES = {
     "q8_0": (_Q8_0, LlamaFileType.MOSTLY_Q8_0),
 }
 _TORCH_DTYPES = {_F32: torch.float32, _F16: torch.float16, _BF16: torch.bfloat16}
-_Q8_BLOCK = gguf.GGML_QUANT_SIZES[_Q8_0][0]
-# A q8_0 block is bytes times an fp16 scale.
+_Q8_BLOCK = gguf.GGML_QUANT_SIZES[_Q8_0][0]  # how many values share a scale
+# The largest magnitude that a type holds. A q8_0 block is signed bytes times an fp16 scale.
 _LARGEST = {_F16: torch.finfo(torch.float16).max, _Q8_0: 127 * torch.finfo(torch.float16).max}
 
 
 class GgufModel:
-    """Refuses a model that llama.cpp would compute differently, before any weight is read."""
+    """A GGUF file in the making, for a model of the family `model_type`.
+
+    Making one refuses a model that llama.cpp would compute differently, before any weight is read. The caller
+    then adds the tokenizer to `writer`, and calls `write`.
+    """
 
     def __init__(self, model_type: str, args: ModelArgs) -> None:
         family = FAMILIES[model_type].gguf
@@ -43,13 +51,20 @@ class GgufModel:
                 f"model_type {model_type!r} cannot be written as GGUF; these can: {', '.join(writable)}. "
                 "Export with --merge, and use llama.cpp's converter"
             )
-        self._family, self._args = family, args
+        self._family = family
+        self._args = args
         self._architecture = MODEL_ARCH[family.architecture]
         if option := _missing_option(self._family, args):
             raise ModelError(
                 f"a {model_type} model with {option} cannot be written as GGUF: llama.cpp would ignore that"
             )
-        writer = self.writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[self._architecture])
+        self.writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[self._architecture])
+        self._add_hyperparameters()
+
+    def _add_hyperparameters(self) -> None:
+        """Give the writer the model's sizes and settings, as the keys that llama.cpp reads."""
+        args = self._args
+        writer = self.writer
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_vocab_size(args.vocab_size)
         # No window is written, so the context ends where one would start to slide.
@@ -64,7 +79,8 @@ class GgufModel:
         writer.add_layer_norm_rms_eps(args.norm_eps)
         writer.add_rope_dimension_count(args.head_dim)
         writer.add_rope_freq_base(args.rope_theta)
-        if (scaling := args.rope_scaling) and scaling.kind != "llama3":
+        scaling = args.rope_scaling
+        if scaling and scaling.kind != "llama3":  # Llama 3's is written as a tensor
             writer.add_rope_scaling_type(gguf.RopeScalingType(scaling.kind))
             writer.add_rope_scaling_factor(scaling.factor)
             writer.add_rope_scaling_orig_ctx_len(scaling.original_max_positions)
@@ -79,16 +95,21 @@ class GgufModel:
             writer.add_logit_scale(1 / args.logit_scale)
 
     def write(self, file: Path, weights: Weights, dtype: str) -> None:
-        """A tied head is absent from `weights`, and llama.cpp then uses the embedding."""
-        args, writer = self._args, self.writer
+        """Write `file`, with the keys added so far and the matrices of `weights` in `dtype`.
+
+        A tied head is absent from `weights`, and llama.cpp then uses the embedding.
+        """
+        args = self._args
+        writer = self.writer
         matrix_type, file_type = _DTYPES[dtype]
         writer.add_file_type(file_type)
         weights = experts_for_gguf(weights, args.n_experts)
         names = gguf.get_tensor_name_map(self._architecture, args.n_layers)
         types = {name: _type_of(shape, matrix_type) for name, shape in weights.shapes.items()}
         types |= {name: _F32 for name in types if name.endswith(".gate.weight")}  # routers
-        if matrix_type == _Q8_0 and (count := list(types.values()).count(_F16)):
-            logger.info(f"{count} tensors are fp16: q8_0 needs rows whose length divides by {_Q8_BLOCK}")
+        in_fp16 = list(types.values()).count(_F16)
+        if matrix_type == _Q8_0 and in_fp16:
+            logger.info(f"{in_fp16} tensors are fp16: q8_0 needs rows whose length divides by {_Q8_BLOCK}")
 
         tensors: list[Iterator[memoryview]] = []
         for name, shape in weights.shapes.items():
@@ -113,29 +134,39 @@ class GgufModel:
             writer.write_padding(stream, stream.tell())
 
     def _declare(self, name: str | None, shape: Sequence[int], kind: GGMLQuantizationType) -> None:
+        """List a tensor in the file's header, under llama.cpp's `name` for it. Its data comes later."""
         assert name is not None
         size = gguf.quant_shape_to_byte_shape(shape, kind)
         self.writer.add_tensor_info(name, size, np.dtype(np.uint8), math.prod(size), kind)
 
     def _pieces(self, weights: Weights, name: str, kind: GGMLQuantizationType) -> Iterator[memoryview]:
+        """Yield the bytes of the tensor `name` in the type `kind`, a few rows at a time.
+
+        Where llama.cpp's RoPE pairs adjacent rows, each head of the queries and keys is reordered to suit.
+        """
         shape = weights.shapes[name]
         permuted = self._family.interleaved_rope and name.split(".")[-2] in ("q_proj", "k_proj")
         step = self._args.head_dim if permuted else 1  # a piece holds whole heads
         for part in row_slices((shape[0] // step, step, *shape[1:])):
             values = weights.read(name, slice(part.start * step, part.stop * step))
             if permuted:
+                # [heads, 2, head_dim / 2, ...] becomes [heads, head_dim / 2, 2, ...]
                 values = values.unflatten(0, (-1, 2, step // 2)).transpose(1, 2).flatten(0, 2)
             yield _encode(name, values, kind)
 
 
 def _type_of(shape: Sequence[int], matrix_type: GGMLQuantizationType) -> GGMLQuantizationType:
+    """Return the type in which a tensor of `shape` is stored, in a file whose matrices are `matrix_type`.
+
+    Vectors are always fp32. A matrix whose rows are not whole q8_0 blocks falls back to fp16.
+    """
     if len(shape) == 1:
         return _F32  # llama.cpp computes norms and biases in no other
     return _F16 if matrix_type == _Q8_0 and shape[-1] % _Q8_BLOCK else matrix_type
 
 
 def _missing_option(family: Gguf, args: ModelArgs) -> str | None:
-    """An option of the model's config that llama.cpp lacks for its family."""
+    """Name an option in `args` that llama.cpp would ignore for this family, or return None."""
     if (args.output_bias or args.mlp_bias) and not family.biases:
         return "attention_bias or mlp_bias"
     interval = family.nope_interval
@@ -148,12 +179,20 @@ def _missing_option(family: Gguf, args: ModelArgs) -> str | None:
         return None
     if scaling.kind != "yarn":
         return f"{scaling.kind} RoPE scaling"
-    usual = (scaling.low_freq_factor, scaling.high_freq_factor, scaling.truncate) == (1, 32, True)
-    usual &= math.isclose(scaling.attention_factor, 1 + 0.1 * math.log(scaling.factor))
-    return None if usual else "YaRN's optional settings"
+    has_defaults = (
+        scaling.low_freq_factor == 1
+        and scaling.high_freq_factor == 32
+        and scaling.truncate
+        and math.isclose(scaling.attention_factor, 1 + 0.1 * math.log(scaling.factor))
+    )
+    return None if has_defaults else "YaRN's optional settings"
 
 
 def _encode(name: str, values: torch.Tensor, kind: GGMLQuantizationType) -> memoryview:
+    """Return the bytes of `values`, rows of the tensor `name`, in the type `kind`.
+
+    A value that is not finite, or too large for that type, is an error.
+    """
     largest = values.abs().max().item()
     if not math.isfinite(largest):
         raise ModelError(f"{name} holds {largest}, so this model cannot be served: export another checkpoint")

@@ -1,4 +1,8 @@
-"""A tokenizer as GGUF's keys. llama.cpp has tokenizers of its own, so ours must be one of them."""
+"""This module writes a tokenizer as the keys of a GGUF file.
+
+llama.cpp does not run a tokenizer.json. It has a few tokenizers built in, and a file only picks one and gives
+its vocabulary. So ours must be recognized as one of them, or is refused.
+"""
 
 import json
 import logging
@@ -26,6 +30,7 @@ _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True
 
 
 def _split_by(pattern: str) -> list[Step]:
+    """Return the pre-tokenizer steps of a byte-level BPE that cuts text into the matches of `pattern`."""
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     return [split, _BYTE_LEVEL | {"use_regex": False}]
 
@@ -61,13 +66,17 @@ def add_tokenizer(
     chat_prompt: str | None,
     system: str,
 ) -> None:
-    """Add the vocabulary, the special tokens and the chat templates. `rows` is the embedding's size.
+    """Give `writer` the tokenizer's vocabulary, its special tokens and its chat templates.
 
-    `chat_prompt` is any that the template renders, if there is one. `system` is the default system prompt.
-    llama.cpp adds BOS and spaces by one setting each, for plain text and chats alike. A chat's ids decide.
+    `rows` is the embedding's size, to which the vocabulary is padded. `chat_prompt` is any prompt that the
+    chat template renders, if there is a template. `system` is the default system prompt, or empty.
+
+    llama.cpp adds BOS and spaces by one setting each, for plain text and chats alike. Both are set so that
+    `chat_prompt` gets the ids that it would in training.
     """
     spec = json.loads(tokenizer.backend.to_str())
-    model, steps = spec["model"], _steps(spec["normalizer"]) + _steps(spec["pre_tokenizer"])
+    model = spec["model"]
+    steps = _steps(spec["normalizer"]) + _steps(spec["pre_tokenizer"])
     _refuse_options(tokenizer, spec)
     tokens = [tokenizer.backend.id_to_token(id_) or f"[PAD{id_}]" for id_ in range(rows)]
     types = _token_types(tokenizer, model, rows, stop_ids)
@@ -82,15 +91,30 @@ def add_tokenizer(
     chat_has_bos = not chat_prompt or tokenizer.encode(chat_prompt)[:1] == tokenizer.start_ids
     writer.add_add_bos_token(bool(tokenizer.start_ids) and chat_has_bos)
     writer.add_add_eos_token(False)
+    _add_chat_templates(writer, tokenizer, tokens, stop_ids[0], chat_prompt, system)
 
+
+def _add_chat_templates(
+    writer: GGUFWriter,
+    tokenizer: Tokenizer,
+    tokens: list[str],
+    eos_id: int,
+    chat_prompt: str | None,
+    system: str,
+) -> None:
+    """Add the chat templates, each with a preamble that makes llama.cpp render it as training did.
+
+    `tokens` are the vocabulary's texts by id, and `eos_id` is the file's. The rest is as in `add_tokenizer`.
+    """
     # llama.cpp gives a template these variables itself, with values that may not be those of training.
     given = dict.fromkeys(("bos_token", "eos_token"), "") | tokenizer.template_tokens
-    for name, id_ in ("bos_token", tokenizer.bos_id), ("eos_token", stop_ids[0]):
+    for name, id_ in ("bos_token", tokenizer.bos_id), ("eos_token", eos_id):
         if id_ is not None and given[name] == tokens[id_]:
             del given[name]
     fixed = given | tokenizer.template_args
     opening = "{{ ' ' }}" if opening_space(tokenizer, chat_prompt) else ""
-    opening += _default_system(system) if system else ""
+    if system:
+        opening += _default_system(system)
     writer.add_chat_template(
         [
             {"name": name, "template": opening + with_variables(text, fixed=fixed, defaults={})}
@@ -100,7 +124,10 @@ def add_tokenizer(
 
 
 def _default_system(text: str) -> str:
-    """Jinja that gives a chat this system turn unless it has one. llama.cpp and newer Ollamas run it."""
+    """Return Jinja that gives a chat the system turn `text`, unless the chat has one.
+
+    It goes in front of the chat template, which llama.cpp and newer Ollamas run.
+    """
     # Only the escapes that llama.cpp's Jinja has. Any other character stands for itself.
     escaped = text.translate(str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"}))
     return (
@@ -111,10 +138,10 @@ def _default_system(text: str) -> str:
 
 
 def opening_space(tokenizer: Tokenizer, chat_prompt: str | None) -> str:
-    """The space that a served template must write first, or nothing.
+    """Return the space that a served chat template must write first, or "" if it needs none.
 
-    Zephyr's chats, for one, get a space at their start and none after a special token. llama.cpp adds
-    both or neither, so it is told to add neither.
+    Zephyr's chats, for one, get a space at their start and none after a special token. llama.cpp adds both or
+    neither, so it is told to add neither. `chat_prompt` is any prompt that the template renders.
     """
     if not chat_prompt or not getattr(tokenizer.backend.model, "byte_fallback", False):
         return ""
@@ -125,6 +152,10 @@ def opening_space(tokenizer: Tokenizer, chat_prompt: str | None) -> str:
 
 
 def _steps(stage: Step | None) -> list[Step]:
+    """Flatten a tokenizer.json's normalizer or pre-tokenizer into a list of steps that can be compared.
+
+    Spellings that give the same ids are made the same.
+    """
     if stage is None:
         return []
     if stage["type"] == "Sequence":
@@ -137,6 +168,7 @@ def _steps(stage: Step | None) -> list[Step]:
 
 
 def _refusal(tokenizer: Tokenizer, what: str) -> DataError:
+    """Return the error for a tokenizer that needs `what`, which llama.cpp lacks."""
     return DataError(
         f"the tokenizer {tokenizer.file} cannot be written as GGUF: llama.cpp would give other ids, "
         f"since it lacks {what}. Export with --merge for other tools"
@@ -144,22 +176,30 @@ def _refusal(tokenizer: Tokenizer, what: str) -> DataError:
 
 
 def _refuse_options(tokenizer: Tokenizer, spec: dict[str, Any]) -> None:
+    """Refuse a tokenizer whose tokenizer.json, `spec`, has a model or an option that llama.cpp lacks."""
     model = spec["model"]
     if model["type"] != "BPE":
         raise _refusal(tokenizer, f"this {model['type']} model")
     for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model[option]:
             raise _refusal(tokenizer, f"BPE's {option}")
+    flags = ["lstrip", "rstrip", "single_word"]
     # A normalized token would match only after the space that Prepend adds.
-    flags = ["lstrip", "rstrip", "single_word"] + ["normalized"] * (_PREPEND in _steps(spec["normalizer"]))
+    if _PREPEND in _steps(spec["normalizer"]):
+        flags.append("normalized")
     for token in spec["added_tokens"]:
-        for flag in filter(token.get, flags):
-            raise _refusal(tokenizer, f"the option {flag} of the token {token['content']!r}")
+        for flag in flags:
+            if token.get(flag):
+                raise _refusal(tokenizer, f"the option {flag} of the token {token['content']!r}")
 
 
 def _token_types(
     tokenizer: Tokenizer, model: dict[str, Any], rows: int, stop_ids: Sequence[int]
 ) -> list[TokenType]:
+    """Return GGUF's type for each of the embedding's `rows`. A row that has no token is UNUSED.
+
+    `model` is that part of tokenizer.json.
+    """
     types = [TokenType.UNUSED] * rows
     for text, id_ in model["vocab"].items():
         types[id_] = TokenType.BYTE if model["byte_fallback"] and text in _BYTE_TOKENS else TokenType.NORMAL
@@ -174,11 +214,15 @@ def _token_types(
 def _add_byte_level(
     writer: GGUFWriter, tokenizer: Tokenizer, model: dict[str, Any], steps: list[Step]
 ) -> None:
+    """Add a byte-level BPE's merges, and the name of llama.cpp's pre-tokenizer that has the same `steps`."""
     # llama.cpp leaves out Qwen's NFC, which changes no text that is composed already.
-    found = [step for step in steps if step != {"type": "NFC"}], model["ignore_merges"]
-    name = next((name for name, known in _PRE_TOKENIZERS.items() if known == found), None)
+    splitting = [step for step in steps if step != {"type": "NFC"}]
+    ignore_merges = model["ignore_merges"]
+    name = next(
+        (name for name, known in _PRE_TOKENIZERS.items() if known == (splitting, ignore_merges)), None
+    )
     if name is None:
-        raise _refusal(tokenizer, f"the steps {json.dumps(steps)} with ignore_merges = {found[1]}")
+        raise _refusal(tokenizer, f"the steps {json.dumps(steps)} with ignore_merges = {ignore_merges}")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(name)
     # llama.cpp needs a list, and the writer drops an empty one. No text reaches this merge.
@@ -193,7 +237,10 @@ def _add_sentencepiece(
     tokens: list[str],
     types: list[TokenType],
 ) -> bool:
-    """Returns whether a text gets a space in front."""
+    """Add the scores of a SentencePiece BPE's `tokens`, and return whether a text gets a space in front.
+
+    `model` and `steps` are from tokenizer.json. A tokenizer that llama.cpp would run otherwise is refused.
+    """
     prefixed = next((prefixed for known, prefixed in _SPACE_MARKERS if known == steps), None)
     if prefixed is None or model["ignore_merges"]:
         raise _refusal(
@@ -205,8 +252,9 @@ def _add_sentencepiece(
     ordinary = [token for token, kind in zip(tokens, types, strict=True) if kind == TokenType.NORMAL]
     if unlisted := set(all_merges(ordinary)) - set(map(tuple, model["merges"])):
         raise _refusal(tokenizer, f"a way to leave out the merge {min(unlisted)}")
-    # From the merges, which are what training used. A tokenizer.json has no scores.
-    ranks = {token: rank for rank, token in enumerate(dict.fromkeys(map("".join, model["merges"])))}
+    # A tokenizer.json has no scores, so they come from the order of the merges, which training used.
+    merged = dict.fromkeys("".join(pair) for pair in model["merges"])
+    ranks = {token: rank for rank, token in enumerate(merged)}
     writer.add_tokenizer_model("llama")
     writer.add_tokenizer_pre("default")
     writer.add_token_scores([-float(ranks.get(token, len(ranks))) for token in tokens])
@@ -214,6 +262,7 @@ def _add_sentencepiece(
 
 
 def _add_special_ids(writer: GGUFWriter, tokenizer: Tokenizer, stop_ids: Sequence[int]) -> None:
+    """Add the ids of up to three stop tokens, and those of BOS, the unknown token and padding."""
     if not stop_ids:
         raise DataError(
             f"the tokenizer {tokenizer.file} cannot be written as GGUF: it has no EOS token, so llama.cpp "
@@ -237,7 +286,10 @@ def _add_special_ids(writer: GGUFWriter, tokenizer: Tokenizer, stop_ids: Sequenc
 
 
 def _adds_spaces(tokenizer: Tokenizer, chat_prompt: str) -> bool:
-    """Whether llama.cpp must put a space before each text between special tokens, to get a chat's ids."""
+    """Return whether llama.cpp must put a space before each text between special tokens.
+
+    The answer is the setting that gives `chat_prompt` its ids in training. If neither does, it is an error.
+    """
     served = opening_space(tokenizer, chat_prompt) + chat_prompt
     for prefixed in True, False:
         if _sentencepiece_ids(tokenizer, served, prefixed=prefixed) == tokenizer.encode(chat_prompt):
@@ -246,10 +298,12 @@ def _adds_spaces(tokenizer: Tokenizer, chat_prompt: str) -> bool:
 
 
 def _sentencepiece_ids(tokenizer: Tokenizer, text: str, *, prefixed: bool) -> list[int]:
-    """With llama.cpp's spaces: one before every text between added tokens, or none."""
+    """Return the ids that llama.cpp's SentencePiece tokenizer would give `text`.
+
+    With `prefixed` it puts a space before every text between added tokens, and without, before none.
+    """
     backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
     backend.pre_tokenizer = None
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁" * prefixed), normalizers.Replace(" ", "▁")]
-    )
+    prefix = "▁" if prefixed else ""
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend(prefix), normalizers.Replace(" ", "▁")])
     return backend.encode(text, add_special_tokens=False).ids

@@ -1,5 +1,6 @@
-"""Meta's params.json."""
+"""This module reads params.json, which describes a Llama 2 or 3 in Meta's own format."""
 
+import math
 from pathlib import Path
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
@@ -18,6 +19,8 @@ _LLAMA_2_VOCAB_SIZE = 32_000
 
 
 class _Params(BaseModel):
+    """The keys of params.json that torchft knows."""
+
     dim: PositiveInt
     n_layers: PositiveInt
     n_heads: PositiveInt
@@ -36,16 +39,26 @@ class _Params(BaseModel):
 
 
 def args_from_params(file: Path) -> ModelArgs:
+    """Turn a params.json into the model's arguments, inferring what the file leaves out.
+
+    A file with an unknown key that is set, and a model in several model-parallel shards, are refused.
+    """
     values = read_json(file)
     if unknown := sorted(key for key in values.keys() - _Params.model_fields.keys() if values[key]):
         raise ModelError(
             f"{file} sets {', '.join(unknown)}, which no Llama 2 or 3 text model does. {USE_HF_FORM}"
         )
-    if (shards := len(list(file.parent.glob("consolidated.*.pth")))) > 1:
+    shards = len(list(file.parent.glob("consolidated.*.pth")))
+    if shards > 1:
         raise ModelError(f"{file.parent} is split into {shards} model-parallel shards. {USE_HF_FORM}")
     params = validate(_Params, values, file)
     small = params.use_scaled_rope and (params.dim, params.n_layers) in _SMALL_LLAMA_3_2
-    factor = params.rope_scaling_factor or (32.0 if small else 8.0)
+    scaling = RopeScaling(
+        factor=params.rope_scaling_factor or (32.0 if small else 8.0),
+        low_freq_factor=1.0,
+        high_freq_factor=4.0,
+        original_max_positions=8192,
+    )
     return ModelArgs(
         vocab_size=params.vocab_size if params.vocab_size > 0 else _embedding_rows(file.parent),
         dim=params.dim,
@@ -56,26 +69,33 @@ def args_from_params(file: Path) -> ModelArgs:
         head_dim=params.dim // params.n_heads,
         norm_eps=params.norm_eps,
         rope_theta=params.rope_theta,
-        rope_scaling=RopeScaling(factor, 1.0, 4.0, 8192) if params.use_scaled_rope else None,
+        rope_scaling=scaling if params.use_scaled_rope else None,
         tie_embeddings=small if params.tie_word_embeddings is None else params.tie_word_embeddings,
         max_positions=params.max_seq_len or _context_length(params),
     )
 
 
 def _ffn_dim(params: _Params) -> int:
+    """Return the MLP's width by Meta's rule: 8/3 of `dim`, times the multiplier, rounded up."""
     width = int((params.ffn_dim_multiplier or 1) * (8 * params.dim // 3))
-    return -(-width // params.multiple_of) * params.multiple_of
+    return math.ceil(width / params.multiple_of) * params.multiple_of
 
 
 def _context_length(params: _Params) -> int:
-    """The file leaves it out, but RoPE tells the generations apart: 3.1 and later, 3, Code Llama, 2."""
+    """Infer the model's context length, which params.json leaves out, from its RoPE settings.
+
+    Scaled RoPE means Llama 3.1 or later. Otherwise RoPE's base tells Llama 3, Code Llama and Llama 2 apart.
+    """
     if params.use_scaled_rope:
         return 131_072
     return {500_000.0: 8192, 1_000_000.0: 16_384}.get(params.rope_theta, 4096)
 
 
 def _embedding_rows(folder: Path) -> int:
-    """Llama 2's params.json gives the vocabulary as -1."""
+    """Return the vocabulary's size for a params.json that gives it as -1, as Llama 2's does.
+
+    It is the embedding's number of rows if the weights are in `folder`, and otherwise Llama 2's size.
+    """
     if not (folder / META_WEIGHTS).exists():
         return _LLAMA_2_VOCAB_SIZE
     from torchft.formats.weight_files import load_tensors  # imports torch

@@ -1,6 +1,8 @@
-"""Ollama's Modelfile, with a Go template that is derived from what the Jinja template renders.
+"""This module writes Ollama's Modelfile, with a Go template that matches the model's Jinja template.
 
-From version 0.30, Ollama runs the GGUF file's Jinja template instead if that knows of tools or thinking.
+The Jinja is not translated. It is run on chats of known words, and the texts around those words are put into
+one fixed Go template. From version 0.30, Ollama runs the GGUF file's Jinja template instead if that knows of
+tools or thinking.
 """
 
 import logging
@@ -35,7 +37,12 @@ _TEMPLATE = """\
 
 
 class _Layout(NamedTuple):
-    """The texts around the turns of a chat."""
+    """The texts that a chat template writes around the turns of a chat. A prompt is:
+
+        opening USER before_reply REPLY after_reply USER prompt
+
+    With a system turn, `before_system SYSTEM after_system` takes the place of `opening`.
+    """
 
     opening: str  # before the first user turn, without a system turn
     before_system: str
@@ -45,6 +52,7 @@ class _Layout(NamedTuple):
     prompt: str  # after the last user turn
 
     def render(self, turns: int, system: bool) -> str:
+        """Return the prompt that this layout gives for the chat that `_probe` renders. `turns` is odd."""
         opening = self.before_system + _SYSTEM + self.after_system if system else self.opening
         ends = [self.before_reply, self.after_reply] * (turns // 2) + [self.prompt]
         return opening + "".join(word + end for word, end in zip(_TURNS, ends, strict=False))
@@ -53,9 +61,11 @@ class _Layout(NamedTuple):
 def modelfile(
     gguf_name: str, render: Render | None, *, bos: str, system: str, stops: Sequence[str], space: str = ""
 ) -> str:
-    """The Modelfile for a GGUF file. `render` is the chat template, if there is one.
+    """Return the text of the Modelfile for the GGUF file `gguf_name`.
 
-    `bos` is what Ollama puts before a prompt itself, and `space` what it must be given there.
+    `render` is the chat template, if there is one. `bos` is the text that Ollama puts before a prompt itself,
+    and `space` is a space that the template must put there. `system` is the default system prompt, and
+    `stops` are the texts of the tokens that end a reply.
     """
     lines = [f"FROM ./{gguf_name}"]
     if render is None:
@@ -72,44 +82,76 @@ def modelfile(
         logger.warning(
             "the chat template has no form as a Go TEMPLATE: use Ollama 0.30 or later, which runs Jinja"
         )
-    # One that a Modelfile cannot quote still stops a reply, by its id in the GGUF file.
+    # A stop token that a Modelfile cannot quote still stops a reply, by its id in the GGUF file.
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
     lines.append("PARAMETER repeat_penalty 1")  # as in torchft, so that greedy replies agree
     return "\n".join(lines) + "\n"
 
 
 def sample_prompt(render: Render) -> str:
-    return _probe(render, 3, False)
+    """Return the prompt that a chat template renders for a short chat, or "" if it refuses the chat."""
+    return _probe(render, turns=3, system=False)
 
 
-def _probe(render: Render, turns: int, system: bool) -> str:
-    """The prompt of a chat with known words; empty if the template refuses it."""
-    messages = [{"role": "system", "content": _SYSTEM}] * system
-    messages += [{"role": ("user", "assistant")[n % 2], "content": _TURNS[n]} for n in range(turns)]
+def _probe(render: Render, *, turns: int, system: bool) -> str:
+    """Render the prompt of a chat whose `turns` are known words, with or without a system turn.
+
+    The result is empty if the template refuses that chat.
+    """
+    messages = [{"role": "system", "content": _SYSTEM}] if system else []
+    for index in range(turns):
+        messages.append({"role": "assistant" if index % 2 else "user", "content": _TURNS[index]})
     with suppress(BadRecordError):
         return render(messages, prompt=True)
     return ""
 
 
 def _find_layout(render: Render) -> _Layout | None:
-    plain, with_system = _probe(render, 3, False), _probe(render, 1, True)
+    """Find the texts that the chat template `render` writes around turns, by rendering known words.
+
+    Returns None if no fixed texts give the template's prompt for a first turn. If they go wrong only in later
+    turns, there is a warning.
+    """
+    plain = _probe(render, turns=3, system=False)
     if _PROBE.findall(plain) != _TURNS[:3]:
         return None
-    opening, *between = _PROBE.split(plain)
+    opening, before_reply, after_reply, prompt = _PROBE.split(plain)
+
+    with_system = _probe(render, turns=1, system=True)
     has_system = _PROBE.findall(with_system) == [_SYSTEM, _TURNS[0]]
-    # Where the template takes no system turn, one goes at the start of the first user turn.
-    around_system = _PROBE.split(with_system)[:2] if has_system else [opening, "\n\n"]
-    layout = _Layout(opening, *around_system, *between)
-    for system in {False, has_system}:
-        if layout.render(1, system) != _probe(render, 1, system):
-            return None
-    if any(layout.render(5, system) != _probe(render, 5, system) for system in {False, has_system}):
+    if has_system:
+        before_system, after_system, _ = _PROBE.split(with_system)
+    else:  # a system text then goes at the start of the first user turn
+        before_system = opening
+        after_system = "\n\n"
+    layout = _Layout(opening, before_system, after_system, before_reply, after_reply, prompt)
+
+    def agrees(turns: int) -> bool:
+        """Return whether the layout and the template render chats of `turns` turns alike."""
+        return all(
+            layout.render(turns, system) == _probe(render, turns=turns, system=system)
+            for system in {False, has_system}
+        )
+
+    if not agrees(turns=1):
+        return None
+    if not agrees(turns=5):
         logger.warning("the Modelfile's TEMPLATE equals the chat template only until the first reply")
     return layout
 
 
 def _go_string(text: str) -> str:
-    """On one line, and with no character that the Modelfile's parser would drop or take for a quote."""
+    """Quote `text` as a string of Go's template language, in printable ASCII and on one line.
+
+    The Modelfile's parser would drop some other characters, and take a quote for the template's end.
+    """
     escapes = {"\n": r"\n", "\\": r"\\", '"': r"\x22"}
-    letters = (escapes.get(c) or (c if c.isascii() and c.isprintable() else rf"\U{ord(c):08x}") for c in text)
+    letters = []
+    for letter in text:
+        if letter in escapes:
+            letters.append(escapes[letter])
+        elif letter.isascii() and letter.isprintable():
+            letters.append(letter)
+        else:
+            letters.append(rf"\U{ord(letter):08x}")
     return f'"{"".join(letters)}"'

@@ -1,9 +1,9 @@
-"""Reads and writes a PEFT adapter's settings and tensor names. Nothing here needs torch."""
+"""This module reads and writes a PEFT adapter's settings and tensor names. It does not need torch."""
 
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -37,12 +37,22 @@ MERGE_WITH_PEFT = "Merge the adapter into its base with PEFT, and give the resul
 BASE_FORMAT_KEY = "torchft_base_format"
 
 _PREFIX = "base_model.model."
-_OUR_ROWS, _PEFT_ROWS = ".tokens.rows", ".token_adapter.trainable_tokens_delta"  # rows, despite the name
+# How the name of the trained tokens' rows ends. PEFT's tensor holds the rows too, despite its name.
+_OUR_ROWS = ".tokens.rows"
+_PEFT_ROWS = ".token_adapter.trainable_tokens_delta"
+# The groups are the module that holds a LoRA tensor, and which tensor it is.
 _LORA_KEY = re.compile(r"(.*)\.(lora_A|lora_B|lora_magnitude|lora_embedding_[AB])(?:_vector)?(?:\.weight)?")
-# An adapter from transformers 4 has a module for each expert: its stacked projection, and its place in that.
+# An adapter from transformers 4 has a module for each projection of each expert.
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)")
-_STACKED = {"gate_proj": ("gate_up_proj", 0), "up_proj": ("gate_up_proj", 1), "down_proj": ("down_proj", 0)}
-_STACKED |= {"w1": _STACKED["gate_proj"], "w3": _STACKED["up_proj"], "w2": _STACKED["down_proj"]}
+# For each of those projections: the one of ours that holds it, and its place in that.
+_STACKED = {
+    "gate_proj": ("gate_up_proj", 0),
+    "up_proj": ("gate_up_proj", 1),
+    "down_proj": ("down_proj", 0),
+    "w1": ("gate_up_proj", 0),
+    "w3": ("gate_up_proj", 1),
+    "w2": ("down_proj", 0),
+}
 
 # Keys that do not change what the tensors compute. Any other that is turned on is refused.
 _HARMLESS = {
@@ -56,7 +66,8 @@ _HARMLESS = {
     "qalora_group_size",
     "runtime_config",
 }
-# The other initialisations (PiSSA, OLoRA, LoftQ, ...) also change the base's weights.
+# Keys that may have only these values. The other initialisations (PiSSA, OLoRA, LoftQ, ...) also change the
+# base's weights.
 _CHOICES = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM", None),
@@ -66,6 +77,8 @@ _CHOICES = {
 
 
 class _Config(BaseModel):
+    """The keys of adapter_config.json that torchft reads, with PEFT's defaults."""
+
     r: PositiveInt = 8
     lora_alpha: PositiveFloat = 8.0
     lora_dropout: BelowOne = 0.0
@@ -84,29 +97,36 @@ class _Config(BaseModel):
     revision: str | None = None
 
     def rank_and_alpha(self, name: str) -> tuple[int, float]:
-        """Of a module or a parameter, by PEFT's name for it."""
+        """Return the LoRA rank and alpha of a module or a parameter, given PEFT's `name` for it."""
         rank = first_match(self.rank_pattern or {}, name, self.r)
         return rank, first_match(self.alpha_pattern or {}, name, self.lora_alpha)
 
     def is_parameter(self, name: str) -> bool:
+        """Return whether `target_parameters` names `name`, so that PEFT adapts it as a parameter."""
         return any(matches(re.escape(target), name) for target in self.target_parameters or [])
 
     @property
     def in_every_layer(self) -> list[str]:
-        """The targets that PEFT would look for in all layers of any base."""
+        """The target modules that PEFT would adapt in all layers of any base.
+
+        There are none if the targets are a regular expression, or if other keys narrow them.
+        """
         narrowed = self.exclude_modules or self.layers_to_transform not in (None, [])
         return self.target_modules if isinstance(self.target_modules, list) and not narrowed else []
 
 
 @dataclass(frozen=True)
 class PeftAdapter(Location):
-    """The tensors say what is adapted, since target_modules may be a pattern."""
+    """A PEFT adapter as its config and the header of its weights file describe it.
+
+    What is adapted is taken from the tensors' names, since `target_modules` may be a regular expression.
+    """
 
     config: _Config
     layers: dict[str, tuple[int, float]]  # the rank and alpha, by our name for the module
-    keys: dict[str, str]  # by our name for the tensor
+    keys: dict[str, str]  # each tensor's key in the file, by our name for the tensor
     separate_experts: dict[str, list[list[str]]]  # for a stacked projection, each expert's modules
-    vision_keys: list[str]
+    vision_keys: list[str]  # the file's keys for a vision tower's tensors
     vocab_size: int  # how many rows its embeddings have, or its tokens' rows need; 0 without either
     token_ids: list[int]  # of the tokens whose rows it holds, in the order of those rows
     quantize: Literal["nf4"] | None  # the form in which its base was held, if torchft has recorded that
@@ -121,13 +141,14 @@ class PeftAdapter(Location):
 
     @property
     def unties(self) -> bool:
-        """Whether PEFT gives the embedding or the head a copy that the other does not share."""
+        """Whether PEFT gives the embedding or the head a trained copy that the other does not share."""
         copied = {kind_of(module) for module in self.config.modules_to_save or []}
         return len(copied & {"embed_tokens", "lm_head"}) == 1 and not self.config.ensure_weight_tying
 
     def settings(self, args: ModelArgs) -> AdapterConfig:
-        """What makes this adapter on a base of `args`."""
-        config, names = self.config, linear_names(args)
+        """Return torchft's `[adapter]` settings that build this adapter on a base model of `args`."""
+        config = self.config
+        names = linear_names(args)
         layers = {name: self.layers[name] for name in names if name in self.layers}
         if not layers:
             raise ModelError(f"the adapter {self.name} does not fit its base, which lacks {min(self.layers)}")
@@ -135,21 +156,17 @@ class PeftAdapter(Location):
         whole = set(config.in_every_layer) & set(map(kind_of, layers)) if not args.n_experts else set()
         chosen = [name for name in names if name in layers or kind_of(name) in whole]
 
-        def pattern(index: int, default: float) -> dict[str, Any]:
-            by_value = defaultdict(list)
-            for name, values in layers.items():
-                by_value[values[index]].append(name)
-            by_value.pop(default, None)
-            return {key: value for value, group in by_value.items() for key in shortest_names(group, layers)}
-
+        ranks = {name: rank for name, (rank, _) in layers.items()}
+        alphas = {name: alpha for name, (_, alpha) in layers.items()}
+        # For each choice of also_train, how the names of its tensors end.
         ends = {"embed_tokens": EMBEDDING, "lm_head": HEAD, "norm": "norm.weight"}
         settings = {
             "rank": config.r,
             "alpha": config.lora_alpha,
             "dropout": 0.0 if any(map(in_moe, layers)) else config.lora_dropout,
             "targets": shortest_names(chosen, names),
-            "rank_pattern": pattern(0, config.r),
-            "alpha_pattern": pattern(1, config.lora_alpha),
+            "rank_pattern": _pattern(ranks, config.r),
+            "alpha_pattern": _pattern(alphas, config.lora_alpha),
             "rslora": config.use_rslora,
             "dora": config.use_dora,
             "also_train": [part for part, end in ends.items() if any(key.endswith(end) for key in self.keys)],
@@ -159,29 +176,38 @@ class PeftAdapter(Location):
 
 
 def open_adapter(name: str) -> PeftAdapter:
-    """Open a folder or hub name."""
+    """Open the PEFT adapter in the folder or hub repository `name`, without reading its tensors' values.
+
+    An adapter with an option or a target that torchft does not implement is refused.
+    """
     place = locate(name)
     file = place.folder / ADAPTER_CONFIG
     if not file.exists():
         raise ModelError(f"{name} is not a PEFT adapter: it has no {ADAPTER_CONFIG}")
     values = read_json(file)
     _refuse_options(values, file)
-    config, (shapes, header) = validate(_Config, values, file), _read_header(place)
+    config = validate(_Config, values, file)
+    shapes, header = _read_header(place)
 
-    keys, layers, vision, separate = {}, {}, [], set()
+    keys: dict[str, str] = {}
+    layers: dict[str, tuple[int, float]] = {}
+    vision_keys: list[str] = []
+    expert_modules: set[str] = set()
     for key in shapes:
-        lora = _LORA_KEY.fullmatch(tensor := key.removeprefix(_PREFIX))
+        tensor = key.removeprefix(_PREFIX)
+        lora = _LORA_KEY.fullmatch(tensor)
         if is_vision(tensor):
-            vision.append(key)
-        elif lora is None:
+            vision_keys.append(key)
+        elif lora is None:  # a whole weight, or the trained tokens' rows
             keys[from_multimodal(tensor).replace(_PEFT_ROWS, _OUR_ROWS)] = key
         elif _EXPERT.fullmatch(lora[1]):
-            separate.add(lora[1])
+            expert_modules.add(lora[1])
         else:
             target = _target_of(lora[1], shapes, config)
-            layers[module := _our_module(target)] = config.rank_and_alpha(target)
+            module = _our_module(target)
+            layers[module] = config.rank_and_alpha(target)
             keys[f"{module}.{lora[2]}"] = key
-    stacks = _stack_modules(separate)
+    stacks = _stack_modules(expert_modules)
     layers |= {
         module: _stacked_settings(stack, module, config, place, shapes) for module, stack in stacks.items()
     }
@@ -212,7 +238,7 @@ def open_adapter(name: str) -> PeftAdapter:
         layers,
         keys,
         separate_experts,
-        vision,
+        vision_keys,
         vocab_size=max([*sizes, max(token_ids, default=-1) + 1]),
         token_ids=token_ids,
         quantize="nf4" if header.get(BASE_FORMAT_KEY) == "nf4" else None,
@@ -220,7 +246,7 @@ def open_adapter(name: str) -> PeftAdapter:
 
 
 def with_one_alpha(settings: AdapterConfig) -> AdapterConfig:
-    """The settings as an export has them: every layer is scaled by one alpha, divided by its own rank.
+    """Return `settings` as an export has them: each layer's scale is one alpha divided by its own rank.
 
     llama.cpp's converter reads lora_alpha and nothing else. So rsLoRA's scale goes into that, and whatever
     still differs between layers goes into their B matrices.
@@ -230,23 +256,25 @@ def with_one_alpha(settings: AdapterConfig) -> AdapterConfig:
 
 
 def peft_config(settings: AdapterConfig, source: ModelSource, names: Collection[str]) -> dict[str, Any]:
-    """The adapter_config.json for the tensors of these `names`. It holds few keys, so old PEFTs read it.
+    """Return the adapter_config.json of an adapter on `source`, whose tensors have our `names`.
 
-    `settings` are from `with_one_alpha`.
+    `settings` must be from `with_one_alpha`. Optional keys are written only if set, so that old versions of
+    PEFT can read the file.
     """
     layers = adapted_layers(settings, source.args)
     modules = [name for name in layers if not in_moe(name)]
     whole = [name.removesuffix(".weight") for name in names if name.endswith(".weight")]
-    if source.is_multimodal:  # whose vision tower has layers of the same short names
+    if source.is_multimodal:  # full names, since the vision tower has layers of the same short names
         modules = [to_multimodal(name) for name in modules]
         whole = [to_multimodal(name) if name.endswith("norm") else kind_of(name) for name in whole]
     else:
-        modules, whole = shortest_names(modules, linear_names(source.args)), list(map(kind_of, whole))
+        modules = shortest_names(modules, linear_names(source.args))
+        whole = [kind_of(name) for name in whole]
     targets = {name: _peft_target(name, source) for name in layers}
     optional = {
         "target_parameters": [target for name, target in targets.items() if in_moe(name)],
         "rank_pattern": {
-            re.escape(targets[n]): lora.rank for n, lora in layers.items() if lora.rank != settings.rank
+            re.escape(targets[name]): lora.rank for name, lora in layers.items() if lora.rank != settings.rank
         },
         "trainable_token_indices": {
             kind_of(matrix.removesuffix(".weight")): settings.train_tokens
@@ -273,7 +301,11 @@ def peft_config(settings: AdapterConfig, source: ModelSource, names: Collection[
 
 
 def peft_names(names: Collection[str], source: ModelSource) -> dict[str, str]:
-    """PEFT's key for each of our tensors."""
+    """Return PEFT's key for each of our tensor `names`, in an adapter on the base model `source`.
+
+    For example, "model.layers.0.mlp.up_proj.lora_A" becomes
+    "base_model.model.model.layers.0.mlp.up_proj.lora_A.weight".
+    """
     keys = {}
     for name in names:
         key = to_multimodal(name) if source.is_multimodal else name
@@ -289,7 +321,23 @@ def peft_names(names: Collection[str], source: ModelSource) -> dict[str, str]:
     return keys
 
 
+def _pattern(values: Mapping[str, float], default: float) -> dict[str, float]:
+    """Return a rank_pattern or alpha_pattern for the layers whose `values` are not `default`.
+
+    `values` has every adapted layer by name. Where all of a kind agree, the key is short, as q_proj is.
+    """
+    layers_with = defaultdict(list)
+    for name, value in values.items():
+        if value != default:
+            layers_with[value].append(name)
+    return {key: value for value, group in layers_with.items() for key in shortest_names(group, values)}
+
+
 def _token_ids(config: _Config, file: Path) -> list[int]:
+    """Return the ids of the tokens whose rows the adapter trains, from `trainable_token_indices`.
+
+    That key is a list, or a list for each of the embedding and the head. Two lists that differ are refused.
+    """
     given = config.trainable_token_indices or []
     first, *others = given.values() if isinstance(given, dict) else [given]
     if any(ids != first for ids in others):
@@ -301,30 +349,41 @@ def _token_ids(config: _Config, file: Path) -> list[int]:
 
 
 def _peft_target(name: str, source: ModelSource) -> str:
-    """The module or parameter that PEFT adapts for one of our layers."""
+    """Return the name of the module or parameter that PEFT adapts for our layer `name`.
+
+    A router, "gate", is no linear module in transformers, so its weight is the target.
+    """
     if kind_of(name) == "gate":
         return f"{name}.weight"
     return to_multimodal(name) if source.is_multimodal else name
 
 
 def _target_of(holder: str, keys: Collection[str], config: _Config) -> str:
-    """The module or parameter that is adapted by the LoRA tensors under `holder`."""
+    """Return the module or parameter that is adapted by the LoRA tensors under the module `holder`.
+
+    `keys` are all those in the file. Keys do not say which of the experts' two parameters they are for: PEFT
+    wraps the experts once for each, so with both adapted, gate_up_proj's are inside, under `base_layer`.
+    """
     if holder.endswith(".experts.base_layer"):
         return holder.removesuffix("base_layer") + "gate_up_proj"
     if holder.endswith(".experts"):
-        alone = f"{_PREFIX}{holder}.base_layer.lora_A.weight" not in keys
-        return holder + (
-            ".gate_up_proj" if alone and config.is_parameter(f"{holder}.gate_up_proj") else ".down_proj"
-        )
+        wraps_another = f"{_PREFIX}{holder}.base_layer.lora_A.weight" in keys
+        if not wraps_another and config.is_parameter(f"{holder}.gate_up_proj"):
+            return f"{holder}.gate_up_proj"
+        return f"{holder}.down_proj"
     return f"{holder}.weight" if config.is_parameter(f"{holder}.weight") else holder
 
 
 def _our_module(target: str) -> str:
+    """Return our name for the linear layer that PEFT's `target`, a module or a parameter, stands for."""
     return from_multimodal(target).removesuffix(".weight").replace(".block_sparse_moe.", ".mlp.")
 
 
 def _stack_modules(modules: Iterable[str]) -> dict[str, list[list[str]]]:
-    """For each stacked projection, each expert's modules in order."""
+    """Group the `modules` of separate experts by the stacked projection of ours that they are parts of.
+
+    Each projection gets a list with an entry for each expert, in order: [gate, up] or [down].
+    """
     found: dict[str, dict[int, dict[int, str]]] = defaultdict(lambda: defaultdict(dict))
     for module in modules:
         experts, number, kind = _EXPERT.findall(module)[0]
@@ -339,27 +398,36 @@ def _stack_modules(modules: Iterable[str]) -> dict[str, list[list[str]]]:
 def _stacked_settings(
     stack: list[list[str]], name: str, config: _Config, place: Location, shapes: dict[str, list[int]]
 ) -> tuple[int, float]:
-    """The rank and alpha of the one adapter that does what those of the separate experts do."""
-    count, modules = (
-        2 if name.endswith("gate_up_proj") else 1,
-        [module for parts in stack for module in parts],
-    )
-    settings = set(map(config.rank_and_alpha, modules))
-    sizes = {tuple(tuple(shapes.get(f"{_PREFIX}{m}.lora_{x}.weight", ())) for x in "AB") for m in modules}
-    if len(settings) > 1 or len(sizes) > 1 or () in min(sizes) or len(modules) != count * len(stack):
+    """Return the rank and alpha of one adapter on our projection `name` that equals those in `stack`.
+
+    `stack` has each expert's modules, as `_stack_modules` gives them, and `shapes` has the file's tensors.
+    Experts whose adapters are incomplete, or differ in settings or shapes, are refused.
+    """
+    count = 2 if name.endswith("gate_up_proj") else 1  # how many modules an expert has in this projection
+    modules = [module for parts in stack for module in parts]
+    settings = {config.rank_and_alpha(module) for module in modules}
+    a_shapes = {tuple(shapes.get(f"{_PREFIX}{module}.lora_A.weight", ())) for module in modules}
+    b_shapes = {tuple(shapes.get(f"{_PREFIX}{module}.lora_B.weight", ())) for module in modules}
+    complete = len(modules) == count * len(stack) and () not in a_shapes | b_shapes
+    alike = len(settings) == len(a_shapes) == len(b_shapes) == 1
+    if not (complete and alike):
         raise ModelError(
             f"{place.name} does not adapt all parts of {name} alike, and torchft has them as one matrix. "
             f"{MERGE_WITH_PEFT}"
         )
     rank, alpha = settings.pop()
+    # Alpha grows with the rank, so that the scale stays: alpha / rank, or alpha / sqrt(rank) in rsLoRA.
     return count * rank, alpha * (count**0.5 if config.use_rslora else count)
 
 
 def _refuse_options(values: dict[str, Any], file: Path) -> None:
+    """Refuse an adapter_config.json, `values`, that turns on anything that torchft does not implement."""
+
     def implemented(key: str, value: Any) -> bool:
+        """Return whether a key has an allowed value, or else is harmless, read or switched off."""
         if key in _CHOICES:
             return value in _CHOICES[key]
-        # `is`, because 0 can be a choice and equals False.
+        # `is False`, because 0 equals False and can be a setting.
         return key in _HARMLESS or key in _Config.model_fields or value is False or value in (None, [], {})
 
     if refused := [f"{key} = {value!r}" for key, value in values.items() if not implemented(key, value)]:
@@ -369,7 +437,7 @@ def _refuse_options(values: dict[str, Any], file: Path) -> None:
 
 
 def _read_header(place: Location) -> tuple[dict[str, list[int]], dict[str, str]]:
-    """The tensors' shapes, and the file's metadata."""
+    """Return the shapes of an adapter's tensors and its file's metadata, downloading it if need be."""
     place.fetch([ADAPTER_WEIGHTS])
     try:
         with safe_open(place.folder / ADAPTER_WEIGHTS, "numpy") as opened:

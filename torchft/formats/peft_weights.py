@@ -1,4 +1,4 @@
-"""A PEFT adapter's tensors, in the model's names and shapes and back."""
+"""This module converts a PEFT adapter's tensors to the model's names and shapes, and writes them back."""
 
 import logging
 import math
@@ -29,6 +29,11 @@ logger = logging.getLogger(__name__)
 
 
 def open_peft_weights(adapter: PeftAdapter, args: ModelArgs) -> Weights:
+    """Open the tensors of `adapter` under the names and in the shapes that a model of `args` has.
+
+    An adapter that torchft cannot reproduce is refused: one that changes a vision tower, trains tokens in
+    only one of the embedding and the head, or unties the two.
+    """
     file = SafetensorsFile(adapter.folder / ADAPTER_WEIGHTS)
     # Training on text alone leaves the B matrices of a vision tower at zero.
     if any(".lora_A." not in key and file.read(key).any() for key in adapter.vision_keys):
@@ -42,7 +47,11 @@ def open_peft_weights(adapter: PeftAdapter, args: ModelArgs) -> Weights:
         weights = overlay(weights, InMemoryWeights(_experts_from_peft(weights, args.n_experts)))
         weights = overlay(weights, InMemoryWeights(_stack_experts(file, adapter, args.n_experts)))
     if not args.tie_embeddings:
-        if adapter.token_ids and not all({*names} & weights.shapes.keys() for names in TOKEN_ROWS.items()):
+        # Each of the two matrices must have its trained rows, or have been trained whole.
+        in_both = all(
+            matrix in weights.shapes or rows in weights.shapes for matrix, rows in TOKEN_ROWS.items()
+        )
+        if adapter.token_ids and not in_both:
             raise ModelError(
                 f"{adapter.name} has trainable_token_indices for only one of the embedding and the head, and "
                 f"torchft trains tokens in both. {MERGE_WITH_PEFT}"
@@ -60,7 +69,11 @@ def open_peft_weights(adapter: PeftAdapter, args: ModelArgs) -> Weights:
 def write_peft_adapter(
     folder: Path, weights: Weights, settings: AdapterConfig, source: ModelSource, quantize: str | None = None
 ) -> None:
-    """`quantize` is the form in which the base was held while the adapter trained."""
+    """Write an adapter's `weights` and its adapter_config.json into `folder`, as PEFT loads them.
+
+    `settings` are the adapter's, `source` is its base, and `quantize` is the form in which the base was held
+    while the adapter trained.
+    """
     written = with_one_alpha(settings)
     weights = rescaled(weights, settings, written, source.args)
     weights = overlay(weights, InMemoryWeights(_experts_to_peft(weights, source.args.n_experts)))
@@ -74,27 +87,37 @@ def write_peft_adapter(
 
 
 def rescaled(weights: Weights, before: AdapterConfig, after: AdapterConfig, args: ModelArgs) -> Weights:
-    """Change the B matrices, so that the adapter computes with `after` what it did with `before`."""
-    new_layers, changed = adapted_layers(after, args), {}
+    """Return an adapter's `weights`, made for the settings `before`, as they must be for `after`.
+
+    A layer adds scale * B @ A. So where its scale changes, B is multiplied by the old scale over the new one.
+    """
+    new_layers = adapted_layers(after, args)
+    changed = {}
     for layer, old in adapted_layers(before, args).items():
-        if not math.isclose(factor := old.scale / new_layers[layer].scale, 1):
+        factor = old.scale / new_layers[layer].scale
+        if not math.isclose(factor, 1):
             changed[f"{layer}.lora_B"] = weights.read(f"{layer}.lora_B") * factor
     return overlay(weights, InMemoryWeights(changed))
 
 
 def _experts_Bs(weights: Weights) -> dict[str, torch.Tensor]:
+    """Read the LoRA B matrices of all the experts' projections in `weights`, by name."""
     return {
         name: weights.read(name) for name in weights.shapes if ".experts." in name and name.endswith("lora_B")
     }
 
 
 def _experts_from_peft(weights: Weights, experts: int) -> dict[str, torch.Tensor]:
-    """PEFT's B is [outputs, rank x experts], and ours [experts x outputs, rank]."""
+    """Return the experts' B matrices, turned from PEFT's [outputs, rank * experts] into our layout.
+
+    Ours is [experts * outputs, rank]. A matrix that does not fit is left out, to be reported by its shape.
+    """
     fitting = {name: B for name, B in _experts_Bs(weights).items() if B.shape[1] % experts == 0}
     return {name: B.unflatten(1, (-1, experts)).permute(2, 0, 1).flatten(0, 1) for name, B in fitting.items()}
 
 
 def _experts_to_peft(weights: Weights, experts: int) -> dict[str, torch.Tensor]:
+    """Return the experts' B matrices, from our [experts * outputs, rank] as [outputs, rank * experts]."""
     return {
         name: B.unflatten(0, (experts, -1)).permute(1, 2, 0).flatten(1)
         for name, B in _experts_Bs(weights).items()
@@ -102,14 +125,22 @@ def _experts_to_peft(weights: Weights, experts: int) -> dict[str, torch.Tensor]:
 
 
 def _stack_experts(file: Weights, adapter: PeftAdapter, experts: int) -> dict[str, torch.Tensor]:
-    """From an adapter on each expert. Those of gate and up become one of twice the rank, with B in blocks."""
+    """Return our LoRA matrices for an adapter that has a module for each expert, as transformers 4 made.
+
+    An expert's adapters on its gate and up projections become one of twice the rank, which computes the same:
+    the A matrices are stacked, and the B matrices are the blocks of a block-diagonal one.
+    """
     stacked = {}
     for name, by_expert in adapter.separate_experts.items():
         if len(by_expert) != experts:
             raise ModelError(
                 f"{adapter.name} adapts {len(by_expert)} of the {experts} experts. {MERGE_WITH_PEFT}"
             )
-        As, Bs = ([[file.read(f"{key}.lora_{x}.weight") for key in keys] for keys in by_expert] for x in "AB")
-        stacked[f"{name}.lora_A"] = torch.cat([A for parts in As for A in parts])
-        stacked[f"{name}.lora_B"] = torch.cat([torch.block_diag(*parts) for parts in Bs])
+        As = [file.read(f"{module}.lora_A.weight") for modules in by_expert for module in modules]
+        Bs = [
+            torch.block_diag(*(file.read(f"{module}.lora_B.weight") for module in modules))
+            for modules in by_expert
+        ]
+        stacked[f"{name}.lora_A"] = torch.cat(As)  # [experts * rank, inputs]
+        stacked[f"{name}.lora_B"] = torch.cat(Bs)  # [experts * outputs, rank]
     return stacked

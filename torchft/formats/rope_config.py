@@ -1,4 +1,11 @@
-"""RoPE's settings in config.json, in the spellings of transformers 4 and 5."""
+"""This module reads and writes RoPE's settings in config.json, as transformers 4 and 5 spell them.
+
+    transformers 4   "rope_theta": 1e6, "rope_scaling": {"rope_type": "yarn", "factor": 4}
+    transformers 5   "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4}
+
+Where sliding layers have a RoPE of their own, version 4 adds "rope_local_base_freq", and version 5 nests
+"rope_parameters" under "full_attention" and "sliding_attention".
+"""
 
 import math
 from pathlib import Path
@@ -11,17 +18,21 @@ from torchft.formats.hub import validate
 from torchft.model.args import ModelArgs, RopeScaling
 
 ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters", "original_max_position_embeddings"}
-# Only a family whose row has a default for one of these reads it.
+# Only a family that has one of these among its `rope_defaults` reads it.
 _OPTIONAL = {"partial_rotary_factor", "llama_4_scaling_beta"}
 
 
 class _Keys(BaseModel):
+    """The top-level keys for RoPE, whose types are checked before anything looks inside them."""
+
     rope_theta: Any = 10_000.0
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
 
 
 class _Plain(BaseModel):
+    """The settings of RoPE without scaling. Each kind of scaling is a subclass that adds its own."""
+
     rope_theta: Annotated[float, Field(gt=1)]
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
     llama_4_scaling_beta: NonNegativeFloat = 0.0
@@ -29,11 +40,13 @@ class _Plain(BaseModel):
     original_max_position_embeddings: PositiveInt
 
     def scaling(self) -> dict[str, Any]:
-        """The fields of RopeScaling."""
+        """Return the fields of `RopeScaling` for these settings. There are none for plain RoPE."""
         return {}
 
 
 class _Linear(_Plain):
+    """The settings of linear scaling, which divides every frequency by `factor`."""
+
     factor: PositiveFloat
 
     def scaling(self) -> dict[str, Any]:
@@ -41,6 +54,8 @@ class _Linear(_Plain):
 
 
 class _Llama3(_Plain):
+    """The settings of Llama 3's scaling, which divides only the low frequencies by `factor`."""
+
     factor: PositiveFloat
     low_freq_factor: PositiveFloat
     high_freq_factor: PositiveFloat
@@ -50,15 +65,20 @@ class _Llama3(_Plain):
 
 
 class _Stretched(_Plain):
+    """The settings that YaRN and LongRoPE share. Either factor is derived if the file leaves it out."""
+
     factor: PositiveFloat | None = None
     attention_factor: PositiveFloat | None = None
 
     @property
     def stretch(self) -> float:
+        """How many times longer the context is than the one that the model was first trained on."""
         return self.factor or self.max_position_embeddings / self.original_max_position_embeddings
 
 
 class _Yarn(_Stretched):
+    """The settings of YaRN, which divides the low frequencies by `factor` and sharpens attention."""
+
     beta_fast: PositiveFloat = 32
     beta_slow: PositiveFloat = 1
     mscale: NonNegativeFloat = 0
@@ -67,23 +87,30 @@ class _Yarn(_Stretched):
     finetuned: bool = False  # in the paper's own models; it means nothing without dynamic scaling
 
     def scaling(self) -> dict[str, Any]:
+        """Return the fields of `RopeScaling` for YaRN, with transformers' default attention factor."""
         growth = 0.1 * math.log(max(self.stretch, 1))
-        over, under = (self.mscale, self.mscale_all_dim) if self.mscale and self.mscale_all_dim else (1, 0)
+        if self.mscale and self.mscale_all_dim:
+            attention_factor = (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
+        else:
+            attention_factor = 1 + growth
         return {
             "kind": "yarn",
             "factor": self.stretch,
             "low_freq_factor": self.beta_slow,
             "high_freq_factor": self.beta_fast,
-            "attention_factor": self.attention_factor or (1 + over * growth) / (1 + under * growth),
+            "attention_factor": self.attention_factor or attention_factor,
             "truncate": self.truncate,
         }
 
 
 class _LongRope(_Stretched):
+    """The settings of LongRoPE, which has a factor for each frequency, for short and for long sequences."""
+
     short_factor: tuple[PositiveFloat, ...]
     long_factor: tuple[PositiveFloat, ...]
 
     def scaling(self) -> dict[str, Any]:
+        """Return the fields of `RopeScaling` for LongRoPE, with transformers' default attention factor."""
         growth = math.log(max(self.stretch, 1), max(self.original_max_position_embeddings, 2))
         return {
             "kind": "longrope",
@@ -106,7 +133,11 @@ _KINDS: dict[str, type[_Plain]] = {
 def read_rope(
     config: dict[str, Any], defaults: dict[str, Any], max_positions: int, head_dim: int, file: Path
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """RoPE's fields of ModelArgs, and the settings that were not read. `defaults` are the family's."""
+    """Read RoPE's settings from a text model's `config`, with its family's `defaults` for what that lacks.
+
+    Returns RoPE's fields of `ModelArgs`, and the settings that were not read, which the caller must check. A
+    kind of RoPE that torchft does not implement is an error that names `file`.
+    """
     config = defaults | config
     validate(_Keys, config, file)
     full, sliding = _settings(config)
@@ -120,18 +151,11 @@ def read_rope(
         values["original_max_position_embeddings"] = original
     rope = validate(_KINDS[kind], values, file)
 
-    fields, width = rope.scaling(), int(head_dim * rope.partial_rotary_factor)
-    if rope.llama_4_scaling_beta:
-        fields = (fields or {"kind": "linear", "factor": 1.0}) | {"query_growth": rope.llama_4_scaling_beta}
-    original = rope.original_max_position_embeddings
-    scaling = RopeScaling(**fields, original_max_positions=original) if fields else None
+    scaling = _scaling(rope)
+    width = int(head_dim * rope.partial_rotary_factor)  # how much of a head is turned
     if width != head_dim and (width % 2 or not width):
         raise ModelError(f"{file} cannot be used: partial_rotary_factor leaves {width} dimensions, not pairs")
-    if (
-        scaling
-        and kind == "longrope"
-        and {len(scaling.short_factors), len(scaling.long_factors)} != {width // 2}
-    ):
+    if isinstance(rope, _LongRope) and not len(rope.short_factor) == len(rope.long_factor) == width // 2:
         raise ModelError(
             f"{file} cannot be used: short_factor and long_factor need {width // 2} numbers each"
         )
@@ -142,7 +166,7 @@ def read_rope(
         "rotary_dim": width if width < head_dim else None,
     }
     unread = {key: value for key, value in full.items() if key not in {*read, "type", "rope_type"}}
-    if "rope_local_base_freq" in defaults:
+    if "rope_local_base_freq" in defaults:  # the family's sliding layers have a RoPE of their own
         if _kind(sliding) != "default":
             raise ModelError(f"{file} scales RoPE in the sliding layers, which torchft does not implement")
         args["sliding_rope_theta"] = validate(_Plain, values | sliding, file).rope_theta
@@ -153,8 +177,12 @@ def read_rope(
 
 
 def rope_spellings(args: ModelArgs, source: dict[str, Any]) -> dict[str, Any]:
-    """Both forms, since a reader that knows only one would silently use its default RoPE settings."""
-    full = _settings(source)[0] | {"rope_theta": args.rope_theta}
+    """Return RoPE's keys for an export's config.json, from `args` and the base model's config `source`.
+
+    Both spellings are written, since a reader that knows only one would silently use its default settings.
+    """
+    full, _ = _settings(source)
+    full["rope_theta"] = args.rope_theta
     if not source.get("model_type") and args.rope_scaling:  # from a Meta folder
         full |= {
             "rope_type": "llama3",
@@ -177,20 +205,38 @@ def rope_spellings(args: ModelArgs, source: dict[str, Any]) -> dict[str, Any]:
     return old | {"rope_local_base_freq": args.sliding_rope_theta, "rope_parameters": by_layer}
 
 
+def _scaling(rope: _Plain) -> RopeScaling | None:
+    """Return the model's form of a config's RoPE scaling, or None if nothing is scaled."""
+    fields = rope.scaling()
+    if rope.llama_4_scaling_beta:
+        # The queries' growth is a field of RopeScaling, so plain RoPE becomes a scaling that changes nothing.
+        fields = (fields or {"kind": "linear", "factor": 1.0}) | {"query_growth": rope.llama_4_scaling_beta}
+    if not fields:
+        return None
+    return RopeScaling(**fields, original_max_positions=rope.original_max_position_embeddings)
+
+
 def _settings(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those of the layers with full attention, and of the sliding ones where a family tells them apart."""
+    """Collect RoPE's settings from either spelling in `config`, as flat dicts in transformers 5's keys.
+
+    Returns those of the layers with full attention, and those of the sliding layers. The second matter only
+    to a family that tells the two apart.
+    """
     outer = {"rope_theta": config.get("rope_theta", 10_000.0)}
-    outer |= {key: config[key] for key in ("partial_rotary_factor",) if key in config}
-    # transformers 5 writes rope_parameters; earlier versions, rope_theta and rope_scaling.
-    new, old = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
+    if "partial_rotary_factor" in config:
+        outer["partial_rotary_factor"] = config["partial_rotary_factor"]
+    new = config.get("rope_parameters") or {}  # transformers 5's spelling
+    old = config.get("rope_scaling") or {}  # transformers 4's
     full = outer | (old or new)
     sliding = {"rope_theta": config.get("rope_local_base_freq") or full["rope_theta"]}
-    if "rope_local_base_freq" in config and new and all(isinstance(each, dict) for each in new.values()):
+    by_layer_type = new and all(isinstance(each, dict) for each in new.values())
+    if by_layer_type and "rope_local_base_freq" in config:
         return outer | new.get("full_attention", {}) | old, sliding | new.get("sliding_attention", {})
     return full, sliding
 
 
 def _kind(settings: dict[str, Any]) -> str:
+    """Return the kind of RoPE that `settings` name, such as "default" or "yarn"."""
     kind = str(settings.get("rope_type") or settings.get("type") or "default")
     # The first Phi-3 models have other names for LongRoPE.
     return "longrope" if kind in ("su", "yarn") and "long_factor" in settings else kind

@@ -1,4 +1,4 @@
-"""A base model as its config files describe it. Nothing here reads weights or needs torch."""
+"""This module opens a base model's config files. It reads no weights, and does not need torch."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,17 +13,20 @@ from torchft.model.args import ModelArgs
 
 @dataclass(frozen=True)
 class ModelSource(Location):
+    """A base model as its config files describe it, and the place where its other files are."""
+
     args: ModelArgs
     config: dict[str, Any]  # config.json; empty for a Meta folder
     generation: dict[str, Any]  # generation_config.json, or empty
 
     @property
     def is_meta(self) -> bool:
+        """Whether the model is in Meta's own format, with a params.json in place of config.json."""
         return not self.config
 
     @property
     def family(self) -> str:
-        """The model_type of the text model."""
+        """The `model_type` of the text model, which is its key in `FAMILIES`."""
         return str(text_config(self.config).get("model_type", "llama"))
 
     @property
@@ -32,23 +35,29 @@ class ModelSource(Location):
 
     @property
     def stop_ids(self) -> list[int]:
-        """The end-of-sequence ids of both files, each of which may give one or a list."""
+        """The end-of-sequence ids in generation_config.json and then config.json, without repeats.
+
+        Each file may give one id or a list. Ids outside the vocabulary are left out.
+        """
         ids: list[Any] = []
         for values in (self.generation, text_config(self.config)):
             given = values.get("eos_token_id")
             ids += given if isinstance(given, list) else [given]
-        return list(dict.fromkeys(i for i in ids if isinstance(i, int) and 0 <= i < self.args.vocab_size))
+        valid = [id_ for id_ in ids if isinstance(id_, int) and 0 <= id_ < self.args.vocab_size]
+        return list(dict.fromkeys(valid))
 
 
 def open_source(name: str, revision: str | None = None, *, strict: bool = True) -> ModelSource:
     """Open a Hugging Face folder, a Meta folder or a hub name. `strict` refuses unknown config keys."""
     place = locate(name, revision)
-    config_file, generation_file = place.folder / "config.json", place.folder / "generation_config.json"
+    config_file = place.folder / "config.json"
+    generation_file = place.folder / "generation_config.json"
     if config_file.exists():
         config = read_json(config_file)
         args = args_from_config(config, config_file, strict=strict)
     elif (place.folder / "params.json").exists():
-        config, args = {}, args_from_params(place.folder / "params.json")
+        config = {}
+        args = args_from_params(place.folder / "params.json")
     elif (place.folder / "adapter_config.json").exists():
         raise ModelError(
             f"{name} is a PEFT adapter: give it as adapter.init_from, and its base as model.source"

@@ -1,25 +1,35 @@
-"""The names that a family's tensors have on disk, where they are not the model's own."""
+"""These functions translate between a text model's tensor names and those inside a multimodal model."""
 
 from collections.abc import Collection
 
 # Where a multimodal model keeps its text model: in files from transformers 4, and in transformers 5 itself.
-_OLD_TEXT, TEXT = "language_model.", "model.language_model."
+_OLD_TEXT = "language_model."
+TEXT = "model.language_model."
 _VISION = tuple(
     f"{root}{part}." for root in ("", "model.") for part in ("vision_tower", "multi_modal_projector")
 )
 
 
 def is_vision(name: str) -> bool:
+    """Return whether a multimodal model's tensor belongs to its vision tower or that tower's projector."""
     return name.startswith(_VISION)
 
 
 def from_multimodal(name: str) -> str:
-    """Our name for a tensor of the text model."""
-    return "model." + name.removeprefix(TEXT) if name.startswith(TEXT) else name.removeprefix(_OLD_TEXT)
+    """Return our name for a tensor of a multimodal model's text model.
+
+    Both "model.language_model.norm.weight" and "language_model.model.norm.weight" give "model.norm.weight".
+    """
+    if name.startswith(TEXT):
+        return "model." + name.removeprefix(TEXT)
+    return name.removeprefix(_OLD_TEXT)
 
 
 def to_multimodal(name: str, like: Collection[str] = ()) -> str:
-    """The reverse, in the style of the names in `like`, or else of transformers 5."""
+    """Return the name that one of our tensors has inside a multimodal model.
+
+    The name is in transformers 4's style if the names in `like` are, and otherwise in that of transformers 5.
+    """
     if any(other.startswith(_OLD_TEXT + "model.") for other in like):
         return _OLD_TEXT + name
     return name if name.startswith("lm_head.") else TEXT + name.removeprefix("model.")

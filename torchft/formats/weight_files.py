@@ -1,4 +1,4 @@
-"""Streams weights from and to disk: safetensors files, and Hugging Face, PEFT and Meta folders."""
+"""This module streams weights from and to safetensors files, and the Hugging Face folders made of them."""
 
 import json
 import math
@@ -54,6 +54,8 @@ _MODULES = {
 
 
 class SafetensorsFile:
+    """The `Weights` in one safetensors file. Making one reads only the file's header."""
+
     def __init__(self, file: Path) -> None:
         self._file = file
         self._mapping: safe_open | None = None
@@ -77,36 +79,44 @@ class SafetensorsFile:
         self.dtypes = {name: _DTYPES[code] for name, code in codes.items()}
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        """Return `rows` of a tensor, from a memory map of the file."""
         mapping = self._mapping or safe_open(self._file, "pt")
         tensor = mapping.get_slice(name)[rows]
         # Reopen the mmap every few megabytes, so that its pages are freed along with the tensors read.
         self._bytes_read += tensor.nbytes
         self._mapping = mapping
         if self._bytes_read >= _BYTES_PER_MAPPING:
-            self._mapping, self._bytes_read = None, 0
+            self._mapping = None
+            self._bytes_read = 0
         return tensor
 
 
 def byte_size(weights: Weights, name: str) -> int:
+    """Return how many bytes the tensor `name` takes."""
     return math.prod(weights.shapes[name]) * weights.dtypes[name].itemsize
 
 
 def write_safetensors(
     file: Path, weights: Weights, names: Sequence[str], metadata: dict[str, str] | None = None
 ) -> None:
-    """Write the tensors piece by piece. The library's own writer wants a whole file in memory."""
+    """Write the tensors `names` of `weights` as a safetensors file, a few rows at a time.
+
+    The file is the header's length in 8 bytes, the header as JSON, and the tensors' bytes. It is written here
+    because the library's own writer needs the whole file in memory. `metadata` goes in the header.
+    """
     names = sorted(names, key=lambda name: -weights.dtypes[name].itemsize)  # keeps each one aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"} | (metadata or {})}
     end = 0
     for name in names:
-        start, end = end, end + byte_size(weights, name)
+        start = end
+        end += byte_size(weights, name)
         header[name] = {
             "dtype": _CODES[weights.dtypes[name]],
             "shape": list(weights.shapes[name]),
             "data_offsets": [start, end],
         }
     text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-len(text) % 8)  # so that the data starts at a multiple of 8 bytes
     with file.open("wb") as out:
         out.write(len(text).to_bytes(8, "little") + text)
         for name in names:
@@ -115,11 +125,16 @@ def write_safetensors(
 
 
 class _Index(BaseModel):
+    """The part of model.safetensors.index.json that says which file holds each tensor."""
+
     weight_map: dict[str, str]
 
 
 def open_hf_weights(source: ModelSource) -> Weights:
-    """The text model's tensors, under our names."""
+    """Open the text model's tensors in a Hugging Face folder, under our names and in our shapes.
+
+    The files are downloaded if need be. A multimodal model's vision tower is left out.
+    """
     weights = _open_as_stored(source)
     # Old files hold RoPE's frequencies, which follow from the config.
     names = {name: name for name in weights.shapes if not name.endswith("rotary_emb.inv_freq")}
@@ -130,7 +145,10 @@ def open_hf_weights(source: ModelSource) -> Weights:
 
 
 def with_expert_layout(weights: Weights, source: ModelSource) -> Weights:
-    """In the source's layout. If its files are not at hand, a matrix for each expert, as on the hub."""
+    """Return `weights` with their experts laid out as the files of `source` have them, for an export.
+
+    If those files are not at hand, the layout is a matrix for each expert, as is usual on the hub.
+    """
     names: Iterable[str] = []
     if (source.folder / _SINGLE_FILE).exists():
         names = SafetensorsFile(source.folder / _SINGLE_FILE).shapes
@@ -140,19 +158,24 @@ def with_expert_layout(weights: Weights, source: ModelSource) -> Weights:
 
 
 def with_vision(weights: Weights, source: ModelSource) -> Weights:
-    """A text model's `weights` under the source's names, beside the source's other tensors as they are."""
+    """Return a whole multimodal model for an export: the text model `weights`, and the vision tower.
+
+    The text model's tensors get the names that `source` has for them, and the tower's are those of `source`.
+    """
     stored = _open_as_stored(source)
     text = rename(weights, {to_multimodal(name, stored.shapes): name for name in weights.shapes})
     return overlay(text, rename(stored, {name: name for name in stored.shapes if is_vision(name)}))
 
 
 def _open_as_stored(place: Location) -> Weights:
+    """Open a folder's safetensors files, one or several, with the tensors named as they are on disk."""
     # Where both exist, transformers too reads the single file.
     sharded = (place.folder / _INDEX).exists() and not (place.folder / _SINGLE_FILE).exists()
     return _open_shards(place) if sharded else _open_single_file(place)
 
 
 def _open_single_file(place: Location) -> Weights:
+    """Open a folder's model.safetensors, after downloading it if need be."""
     place.fetch([_SINGLE_FILE])
     if not (place.folder / _SINGLE_FILE).exists():
         raise ModelError(
@@ -163,6 +186,7 @@ def _open_single_file(place: Location) -> Weights:
 
 
 def _open_shards(place: Location) -> Weights:
+    """Download if need be, and open, the files that a folder's index lists. They must agree with it."""
     index_file = place.folder / _INDEX
     weight_map = validate(_Index, read_json(index_file), index_file).weight_map
     files = sorted(set(weight_map.values()))

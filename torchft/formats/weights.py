@@ -1,4 +1,8 @@
-"""Named tensors that are read a few rows at a time, wherever they are stored."""
+"""`Weights` are named tensors that are read a few rows at a time, wherever they are stored.
+
+Loading, hashing and exporting all go through that one interface, so none of them holds a whole model in
+memory. The functions here rename, combine, check and hash any `Weights`.
+"""
 
 import hashlib
 import math
@@ -16,19 +20,25 @@ _PIECE_ELEMENTS = 1 << 22
 
 
 class Weights(Protocol):
-    """Tensors under the model's parameter names. What `read` returns must not be written to."""
+    """A read-only collection of tensors, usually under the model's parameter names."""
 
     @property
-    def shapes(self) -> Mapping[str, Sequence[int]]: ...
+    def shapes(self) -> Mapping[str, Sequence[int]]:
+        """Each tensor's shape, by its name."""
 
     @property
-    def dtypes(self) -> Mapping[str, torch.dtype]: ...
+    def dtypes(self) -> Mapping[str, torch.dtype]:
+        """Each tensor's dtype, by its name."""
 
-    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor: ...
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        """Return `rows` of a tensor's first dimension, on the CPU. The result must not be written to."""
 
 
 class WeightsView:
-    """Tensors picked from other weights. `origins` maps each name to its holder and its name there."""
+    """`Weights` that are picked from other `Weights`, and not copied.
+
+    `origins` maps each name to the `Weights` that hold the tensor, and its name there.
+    """
 
     def __init__(self, origins: Mapping[str, tuple[Weights, str]]) -> None:
         self._origins = origins
@@ -41,6 +51,8 @@ class WeightsView:
 
 
 class InMemoryWeights:
+    """`Weights` over tensors that are in memory already, on any device."""
+
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._tensors = tensors
         self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
@@ -51,16 +63,20 @@ class InMemoryWeights:
 
 
 def overlay(*layers: Weights) -> Weights:
-    """The tensors of all `layers`; where two have a name, the later one's."""
+    """Return the tensors of all `layers` as one `Weights`. Where two have a name, the later one wins."""
     return WeightsView({name: (layer, name) for layer in layers for name in layer.shapes})
 
 
 def rename(weights: Weights, old_names: Mapping[str, str]) -> Weights:
+    """Return a view of `weights` under new names. `old_names` maps each new name to its old one.
+
+    A tensor that `old_names` does not mention is left out.
+    """
     return WeightsView({name: (weights, old) for name, old in old_names.items()})
 
 
 def row_slices(shape: Sequence[int], rows: slice = ALL_ROWS) -> Iterator[slice]:
-    """Cut `rows` of a tensor into slices of a few million elements."""
+    """Cut `rows` of a tensor of this `shape` into consecutive slices of a few million elements each."""
     start, stop, _ = rows.indices(shape[0])
     step = max(1, _PIECE_ELEMENTS // math.prod(shape[1:]))
     for first in range(start, stop, step):
@@ -68,26 +84,37 @@ def row_slices(shape: Sequence[int], rows: slice = ALL_ROWS) -> Iterator[slice]:
 
 
 def overlaps(start: int, stop: int, size: int) -> Iterator[tuple[int, slice]]:
-    """For rows that come in groups of `size`: each group that start..stop meets, and its own rows there."""
-    for group in range(start // size, -(-stop // size)):
+    """Split the rows from `start` to `stop` among consecutive groups of `size` rows, such as experts.
+
+    Yields the index of each group that the rows reach, and the rows counted from that group's first. For
+    example, `overlaps(3, 6, 4)` yields (0, slice(3, 4)) and (1, slice(0, 2)).
+    """
+    for group in range(start // size, math.ceil(stop / size)):
         yield group, slice(max(start - group * size, 0), min(stop - group * size, size))
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """Return the bytes of a CPU tensor in row-major order, without a copy if it is contiguous."""
     return tensor.contiguous().view(torch.uint8).numpy().data
 
 
 def tie(weights: Weights, conflict: str) -> Weights:
-    """`weights` with the tied matrix once, as the embedding. Files hold it under either name, or both."""
+    """Return `weights` with the matrix that the embedding and the head share just once, as the embedding.
+
+    Files hold that matrix under either name, or both. If both differ, the error `conflict` is raised.
+    """
     names = {name: name for name in weights.shapes}
     if HEAD in names:
         del names[HEAD]
-        if names.setdefault(EMBEDDING, HEAD) == EMBEDDING and not _equal(weights, EMBEDDING, HEAD):
+        if EMBEDDING not in names:
+            names[EMBEDDING] = HEAD
+        elif not _equal(weights, EMBEDDING, HEAD):
             raise ModelError(conflict)
     return rename(weights, names)
 
 
 def _equal(weights: Weights, first: str, second: str) -> bool:
+    """Return whether the tensors named `first` and `second` have the same shape and values."""
     return weights.shapes[first] == weights.shapes[second] and all(
         torch.equal(weights.read(first, rows), weights.read(second, rows))
         for rows in row_slices(weights.shapes[first])
@@ -95,7 +122,7 @@ def _equal(weights: Weights, first: str, second: str) -> bool:
 
 
 def check_weights(weights: Weights, expected: Mapping[str, Sequence[int]], message: str) -> None:
-    """Raise `message`, with the details, unless `weights` are exactly the `expected` float tensors."""
+    """Raise `message`, with the details, unless `weights` are just the `expected` float tensors."""
     problems = {
         "missing": [name for name in expected if name not in weights.shapes],
         "unexpected": [name for name in weights.shapes if name not in expected],
@@ -120,11 +147,15 @@ def check_weights(weights: Weights, expected: Mapping[str, Sequence[int]], messa
 
 
 def fingerprint(weights: Weights) -> str:
+    """Return a hash of every tensor's name, shape, dtype and values, computed in this process alone."""
     return combine_hashes([hash_shard(weights, 0, 1)])
 
 
 def hash_shard(weights: Weights, rank: int, ranks: int) -> list[bytes]:
-    """The hashes of one rank's tensors. They are assigned round-robin by size, to balance the work."""
+    """Return the hashes of the tensors that fall to `rank`, when `ranks` ranks share a `fingerprint`.
+
+    Tensors are dealt out in order of size, to balance the work. `combine_hashes` joins the ranks' results.
+    """
     names = sorted(weights.shapes, key=lambda name: (math.prod(weights.shapes[name]), name))
     digests = []
     for name in names[rank::ranks]:
@@ -138,12 +169,14 @@ def hash_shard(weights: Weights, rank: int, ranks: int) -> list[bytes]:
 
 
 def combine_hashes(shares: Iterable[list[bytes]]) -> str:
+    """Join every rank's result of `hash_shard` into one hash, which is the same for any number of ranks."""
     return hashlib.sha256(b"".join(sorted(digest for share in shares for digest in share))).hexdigest()
 
 
 def sample_hash(weights: Weights) -> str:
-    """A cheap hash, of the first row of a few tensors."""
-    digest, names = hashlib.sha256(), sorted(weights.shapes)
+    """Return a hash of the first row of a few tensors: a cheap sign of whether the weights have changed."""
+    digest = hashlib.sha256()
+    names = sorted(weights.shapes)
     for name in names[:: max(1, len(names) // 8)]:
         digest.update(raw_bytes(weights.read(name, slice(0, 1))))
     return digest.hexdigest()

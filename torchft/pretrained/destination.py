@@ -1,7 +1,8 @@
-"""Where an export goes: it appears whole, and deletes only what an earlier export wrote, unchanged.
+"""This module puts an export in its place: it appears whole, and never destroys a user's file.
 
-Each export records the hashes of its files: a folder in EXPORT_RECORD, and a GGUF file in the last line of
-its Modelfile. A file that no longer has its hash is the user's work.
+An export deletes only what an earlier export wrote and nobody has changed. For that, each records the hashes
+of its files: a folder in EXPORT_RECORD, and a GGUF file in the last line of its Modelfile. A file that no
+longer has its hash is the user's work.
 """
 
 import hashlib
@@ -29,7 +30,10 @@ _HASHES = "# torchft's hashes of the GGUF file and of the lines above:"
 
 
 def check_destination(folder: Path, *, replace: bool) -> None:
-    """Refuse a place that cannot take a folder's export."""
+    """Refuse `folder` as the place of an export, unless it is new or empty or `replace` allows it.
+
+    Even with `replace`, a model or adapter there that no export wrote is refused.
+    """
     if not folder.exists():
         return
     if not folder.is_dir():
@@ -41,7 +45,10 @@ def check_destination(folder: Path, *, replace: bool) -> None:
 
 @contextmanager
 def staged_export(folder: Path, step: int | None = None) -> Iterator[Path]:
-    """Yield an empty folder whose files become `folder`'s if the block succeeds. `step` is recorded."""
+    """Yield an empty folder to write an export in. If the block succeeds, its files move to `folder`.
+
+    `step` is the training step that the export's record will name.
+    """
     # An existing folder may be a mount point or a shell's working directory, so it is never renamed.
     exists = folder.exists()
     partial = folder / _PARTIAL if exists else folder.with_name(f".{folder.name}{_PARTIAL}")
@@ -61,7 +68,7 @@ def staged_export(folder: Path, step: int | None = None) -> Iterator[Path]:
 
 
 def _seal(partial: Path, step: int | None) -> None:
-    """Record the files, and put them on the disk."""
+    """Write the record of the files in `partial` and their hashes, and flush them all to the disk."""
     hashes = {file.name: _hash(file) for file in sorted(partial.iterdir())}
     write_json(partial / EXPORT_RECORD, {"files": list(hashes), "step": step, "sha256": hashes})
     for file in partial.iterdir():
@@ -69,6 +76,12 @@ def _seal(partial: Path, step: int | None) -> None:
 
 
 def _move_in(partial: Path, folder: Path, step: int | None) -> None:
+    """Move the new export in `partial` into `folder`, which exists, in place of any earlier export.
+
+    An earlier export's file is deleted if it is unchanged, and otherwise kept as a backup. The config is
+    deleted first and moved in last, so that a folder with a mix of two exports never loads.
+    """
+    # The earlier export's files, and whether each is unchanged.
     earlier = {name: _is_unchanged(folder / name) for name in _exported(folder)}
     if (folder / CARD).exists() and not earlier.get(CARD):
         # It stays in its place, since it is the page that the hub shows.
@@ -89,12 +102,15 @@ def _move_in(partial: Path, folder: Path, step: int | None) -> None:
 
 
 def _exported(folder: Path) -> set[str]:
-    listed = read_json(folder / EXPORT_RECORD).get("files", []) if (folder / EXPORT_RECORD).exists() else []
+    """Return the names of the files in `folder` that an earlier export's record lists."""
+    if not (folder / EXPORT_RECORD).exists():
+        return set()
+    listed = read_json(folder / EXPORT_RECORD).get("files", [])
     return {file.name for file in folder.iterdir() if file.name in listed}
 
 
 def _is_unchanged(file: Path) -> bool:
-    """Whether a file of an export is as that export wrote it."""
+    """Return whether `file`, which an earlier export wrote, is still as that export left it."""
     record = file.with_name(EXPORT_RECORD)
     hashes = read_json(record).get("sha256")
     if hashes is None:  # version 0.1.0 kept none, but wrote its record last
@@ -103,6 +119,7 @@ def _is_unchanged(file: Path) -> bool:
 
 
 def _refuse_overwriting(folder: Path, names: set[str]) -> None:
+    """Raise an error if `folder` holds a file of one of these `names` that no export wrote."""
     if theirs := sorted(name for name in names - _exported(folder) if (folder / name).exists()):
         raise UserError(
             f"{folder} holds {', '.join(theirs)}, which no export wrote. "
@@ -111,7 +128,7 @@ def _refuse_overwriting(folder: Path, names: set[str]) -> None:
 
 
 def modelfile_path(gguf_file: Path) -> Path:
-    """The Modelfile of a GGUF file. It is named after that, so that several can share a folder."""
+    """Return the path of a GGUF file's Modelfile. It has the same stem, so several can share a folder."""
     return gguf_file.with_suffix(".Modelfile")
 
 
@@ -152,20 +169,25 @@ def staged_gguf(file: Path, modelfile: str, *, replace: bool) -> Iterator[Path]:
 
 
 def _changed_gguf_files(file: Path) -> list[Path]:
-    """Those of a GGUF file and its Modelfile that exist, and are not as an export wrote them."""
+    """Return those of the GGUF `file` and its Modelfile that exist and are not as an export wrote them.
+
+    The hashes of both are in a line of the Modelfile. Without that line, both count as the user's.
+    """
     modelfile = modelfile_path(file)
     text = modelfile.read_bytes() if modelfile.exists() else b""
-    line = re.search(rf"{_HASHES} (\w+) (\w+)\n".encode(), text)
+    line = re.search(rf"{_HASHES} (?P<gguf>\w+) (?P<text>\w+)\n".encode(), text)
     changed = []
-    if file.exists() and not (line and line[1].decode() == _hash(file)):
+    if file.exists() and not (line and line["gguf"].decode() == _hash(file)):
         changed.append(file)
-    if text and not (line and line[2].decode() == hashlib.sha256(text.replace(line[0], b"")).hexdigest()):
+    if text and not (
+        line and line["text"].decode() == hashlib.sha256(text.replace(line[0], b"")).hexdigest()
+    ):
         changed.append(modelfile)
     return changed
 
 
 def _set_aside(file: Path) -> None:
-    """Rename a user's file that is in the way, to a name that no program loads."""
+    """Rename a user's file that is in the way to NAME.bak, or NAME.bak2 and so on, and warn of it."""
     names = itertools.chain([f"{file.name}.bak"], (f"{file.name}.bak{n}" for n in itertools.count(2)))
     backup = next(each for each in map(file.with_name, names) if not os.path.lexists(each))
     file.rename(backup)
@@ -178,5 +200,6 @@ def _hash(file: Path) -> str:
 
 
 def _sync(file: Path) -> None:
+    """Wait until the contents of `file` are on the disk."""
     with file.open("rb") as written:
         os.fsync(written.fileno())

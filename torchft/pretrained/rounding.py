@@ -1,4 +1,4 @@
-"""Finds out whether an export's dtype would round away what a run has learned.
+"""This module finds out whether an export's dtype would round away what a run has learned.
 
 bf16 has 8 bits of precision. A weight that started as a bf16 value, and has moved by less than half of the
 way to the next one, is rounded back to where it started.
@@ -19,9 +19,10 @@ logger = logging.getLogger(__name__)
 
 
 def needs_fp32(saved: SavedModel, weights: Weights, dtypes: Mapping[str, torch.dtype]) -> bool:
-    """Whether the run computed in a wider dtype than `dtypes`, and those would erase most of its update.
+    """Return whether an export must be fp32, because `dtypes` would erase most of the run's update.
 
-    `weights` are the run's, with any adapter merged in. A run that computed in `dtypes` was rounded already.
+    `weights` are the run's, with any adapter merged in, and `dtypes` has the export's dtype for each. Only
+    dtypes narrower than the one that the run computed in count: otherwise training saw rounded weights too.
     """
     if saved.metadata is None:
         return False
@@ -41,17 +42,25 @@ def needs_fp32(saved: SavedModel, weights: Weights, dtypes: Mapping[str, torch.d
 
 
 def _is_rounded(weights: Weights, name: str, dtype: torch.dtype) -> bool:
+    """Return whether a cast to `dtype` would change any value of the tensor `name`."""
     pieces = (weights.read(name, rows) for rows in row_slices(weights.shapes[name]))
     return any(not torch.equal(values.to(dtype).to(values.dtype), values) for values in pieces)
 
 
 def _share_kept(weights: Weights, base: Weights, dtypes: Mapping[str, torch.dtype]) -> float:
-    """How far the rounded weights go along the update from `base` to `weights`: 1 is all the way."""
-    kept = whole = 0.0
+    """Return the share of the update from `base` to `weights` that survives rounding both to `dtypes`.
+
+    The share is the rounded update's projection on the true one, dot(rounded, update) / dot(update, update),
+    over all tensors in `dtypes`. It is 1 if nothing is lost, and 0 if every weight is rounded back.
+    """
+    kept = 0.0
+    whole = 0.0
     for name, dtype in dtypes.items():
         for rows in row_slices(weights.shapes[name]):
-            end, start = weights.read(name, rows), base.read(name, rows)
-            update, rounded = end.float() - start.float(), end.to(dtype).float() - start.to(dtype).float()
-            kept += (rounded * update).sum(dtype=torch.float64).item()
+            start = base.read(name, rows)
+            end = weights.read(name, rows)
+            update = end.float() - start.float()
+            rounded_update = end.to(dtype).float() - start.to(dtype).float()
+            kept += (rounded_update * update).sum(dtype=torch.float64).item()
             whole += update.square().sum(dtype=torch.float64).item()
     return kept / whole if whole else 1.0

@@ -1,4 +1,4 @@
-"""Finds the tokens whose rows an adapter must train, because its base has never learned them."""
+"""This module finds the tokens whose rows an adapter must train, because its base never learned them."""
 
 import logging
 from collections.abc import Collection
@@ -15,18 +15,19 @@ from torchft.pretrained.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
-# Cosine of <|im_end|>'s row with its nearest: 0.9999 in SmolLM2-135M (untrained), 0.991 in the Instruct
-# model.
+# Two rows point the same way above this cosine. That of <|im_end|>'s row with its nearest is 0.9999 in
+# SmolLM2-135M, where it is untrained, and 0.991 in the Instruct model.
 _DUPLICATE_COSINE = 0.999
-_VANISHED = 1e-3  # of the mean length of a row
+_VANISHED = 1e-3  # a row is all but zero below this share of the rows' mean length
 _MOST_EXAMPLES = 4096  # enough to meet every marker that a template writes in more than a few of them
 
 
 def untrained_tokens(spec: ModelSpec, data: Dataset) -> set[int]:
-    """The special tokens of `data` that the base cannot read, or that it must write and cannot.
+    """Return the ids of the special tokens that `data` uses and the base model has never learned.
 
-    A base model's end-of-turn token is the usual one. Tokens that the data lacks are left alone, so that an
-    ordinary run's adapter holds nothing but LoRA matrices.
+    A token counts if it is an input and its row of the embedding is untrained, or a label and its row of the
+    head is. A base model's end-of-turn token is the usual one. Tokens that the data lacks are left alone, so
+    that an ordinary run's adapter holds nothing but LoRA matrices.
     """
     assert spec.config.adapter
     if spec.config.model.init == "random" or trains_whole_embeddings(spec.config.adapter, spec.args):
@@ -42,9 +43,10 @@ def untrained_tokens(spec: ModelSpec, data: Dataset) -> set[int]:
 
 
 def _untrained_rows(weights: Weights, matrix: str, tokens: Collection[int]) -> set[int]:
-    """A row is untrained if the base lacks it, if it is all but zero, or if another points the same way.
+    """Return those of `tokens` whose rows in `matrix`, the embedding or the head, look untrained.
 
-    Tokens that were never a label all got the same gradient, which is why their rows point the same way.
+    A row is untrained if the base lacks it, if it is all but zero, or if another points the same way. Tokens
+    that were never a label all got the same gradient, which is why their rows point the same way.
     """
     shape = weights.shapes[matrix]
     ids = sorted(token for token in tokens if token < shape[0])
@@ -52,9 +54,11 @@ def _untrained_rows(weights: Weights, matrix: str, tokens: Collection[int]) -> s
     if not ids:
         return lacking
     rows = torch.cat([weights.read(matrix, slice(id_, id_ + 1)) for id_ in ids]).float()  # [ids, width]
-    lengths, alike, total_length = rows.norm(dim=1), torch.zeros(len(ids)), 0.0
+    lengths = rows.norm(dim=1)  # [ids]
+    alike = torch.zeros(len(ids))  # how many rows of the matrix point the same way as each
+    total_length = 0.0
     for piece in row_slices(shape):
-        others = weights.read(matrix, piece).float()
+        others = weights.read(matrix, piece).float()  # [piece, width]
         other_lengths = others.norm(dim=1, keepdim=True)
         alike += (others @ rows.T > _DUPLICATE_COSINE * other_lengths * lengths).sum(0)
         total_length += float(other_lengths.sum())
@@ -63,13 +67,13 @@ def _untrained_rows(weights: Weights, matrix: str, tokens: Collection[int]) -> s
 
 
 def trains_whole_embeddings(adapter: AdapterConfig, args: ModelArgs) -> bool:
-    """Whether adapter.also_train covers every row of the embedding and of the head."""
+    """Return whether adapter.also_train covers the embedding and the head. If they are tied, one does."""
     matrices = {"embed_tokens", "lm_head"} & set(adapter.also_train)
     return len(matrices) >= (1 if args.tie_embeddings else 2)
 
 
 def report_token_rows(spec: ModelSpec) -> None:
-    """Say which tokens' rows train with the adapter, and warn of added ones that do not."""
+    """Log which tokens' rows train with the adapter, and warn of added tokens whose rows do not."""
     adapter = spec.config.adapter
     if adapter is None or trains_whole_embeddings(adapter, spec.args):
         return
