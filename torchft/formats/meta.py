@@ -1,13 +1,18 @@
-"""This module reads params.json, which describes a Llama 2 or 3 in Meta's own format."""
+"""This module reads the files of a Llama 2 or 3 in Meta's own format: params.json, and the .pth file."""
 
 import math
+import pickle
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from torchft.errors import ModelError
 from torchft.formats.hub import read_json, validate
 from torchft.model.args import ModelArgs, RopeScaling
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 META_WEIGHTS = "consolidated.00.pth"
 USE_HF_FORM = "Give the model's Hugging Face form (config.json and safetensors) instead"
@@ -75,6 +80,29 @@ def args_from_params(file: Path) -> ModelArgs:
     )
 
 
+def load_tensors(file: Path) -> dict[str, "Tensor"]:
+    """Return the tensors in a .pth file by name, mapped into memory and not yet read.
+
+    The file is a pickle, and `weights_only` keeps it from running code.
+    """
+    import torch  # imported here, since reading a model's settings seldom needs it
+
+    try:
+        tensors = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+    except pickle.UnpicklingError:
+        raise ModelError(
+            f"{file} holds more than tensors, and reading it could run code. {USE_HF_FORM}"
+        ) from None
+    except (OSError, RuntimeError) as error:
+        cause = str(error).partition(". ")[0]
+        raise ModelError(
+            f"cannot read {file} ({cause}). If it is missing or cut short, download it again"
+        ) from None
+    if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+        raise ModelError(f"{file} is not a flat dictionary of tensors, as Meta's files are. {USE_HF_FORM}")
+    return tensors
+
+
 def _ffn_dim(params: _Params) -> int:
     """Return the MLP's width by Meta's rule: 8/3 of `dim`, times the multiplier, rounded up."""
     width = int((params.ffn_dim_multiplier or 1) * (8 * params.dim // 3))
@@ -98,7 +126,5 @@ def _embedding_rows(folder: Path) -> int:
     """
     if not (folder / META_WEIGHTS).exists():
         return _LLAMA_2_VOCAB_SIZE
-    from torchft.formats.weight_files import load_tensors  # imports torch
-
     embedding = load_tensors(folder / META_WEIGHTS).get("tok_embeddings.weight")
     return _LLAMA_2_VOCAB_SIZE if embedding is None else len(embedding)

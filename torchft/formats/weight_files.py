@@ -2,8 +2,6 @@
 
 import json
 import math
-import pickle
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -15,7 +13,6 @@ from safetensors import SafetensorError, safe_open
 from torchft.errors import ModelError
 from torchft.formats.expert_layouts import experts_from_disk, experts_to_disk, is_stacked
 from torchft.formats.hub import Location, read_json, validate, write_json
-from torchft.formats.meta import META_WEIGHTS, USE_HF_FORM
 from torchft.formats.source import ModelSource
 from torchft.formats.tensor_names import from_multimodal, is_vision, to_multimodal
 from torchft.formats.weights import (
@@ -27,7 +24,6 @@ from torchft.formats.weights import (
     rename,
     row_slices,
 )
-from torchft.model.args import ModelArgs
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
@@ -36,21 +32,6 @@ _BYTES_PER_MAPPING = 8 << 20
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SHARD_BYTES = 5 * 10**9
-
-_MODULES = {
-    "tok_embeddings": "model.embed_tokens",
-    "norm": "model.norm",
-    "output": "lm_head",
-    "attention_norm": "input_layernorm",
-    "attention.wq": "self_attn.q_proj",
-    "attention.wk": "self_attn.k_proj",
-    "attention.wv": "self_attn.v_proj",
-    "attention.wo": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "feed_forward.w1": "mlp.gate_proj",
-    "feed_forward.w3": "mlp.up_proj",
-    "feed_forward.w2": "mlp.down_proj",
-}
 
 
 class SafetensorsFile:
@@ -211,54 +192,3 @@ def write_hf_weights(folder: Path, weights: Weights, shard_bytes: int = _SHARD_B
         write_safetensors(folder / file, weights, names)
     if split.is_sharded:
         write_json(folder / _INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
-
-
-class MetaWeights:
-    def __init__(self, place: Location, args: ModelArgs) -> None:
-        place.fetch([META_WEIGHTS])
-        tensors = load_tensors(place.folder / META_WEIGHTS)
-        self._tensors = {
-            _our_name(name): tensor for name, tensor in tensors.items() if not name.endswith("rope.freqs")
-        }
-        self._head_dim = args.head_dim
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
-        self.dtypes = {name: tensor.dtype for name, tensor in self._tensors.items()}
-        queries = self.shapes.get("model.layers.0.self_attn.q_proj.weight")
-        if queries and queries[0] < args.dim:
-            raise ModelError(
-                f"{place.folder / META_WEIGHTS} is one of several model-parallel shards. {USE_HF_FORM}"
-            )
-
-    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
-        tensor = self._tensors[name].detach()
-        if not name.endswith(("q_proj.weight", "k_proj.weight")):
-            return tensor[rows]
-        # Meta's RoPE pairs adjacent rows of a head. Hugging Face's pairs the first half with the second.
-        order = torch.arange(len(tensor)).view(-1, self._head_dim // 2, 2).transpose(1, 2).flatten()
-        return tensor[order[rows]]
-
-
-def load_tensors(file: Path) -> dict[str, torch.Tensor]:
-    """Map the file into memory. `weights_only` keeps a pickle from running code."""
-    try:
-        tensors = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
-    except pickle.UnpicklingError:
-        raise ModelError(
-            f"{file} holds more than tensors, and reading it could run code. {USE_HF_FORM}"
-        ) from None
-    except (OSError, RuntimeError) as error:
-        cause = str(error).partition(". ")[0]
-        raise ModelError(
-            f"cannot read {file} ({cause}). If it is missing or cut short, download it again"
-        ) from None
-    if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
-        raise ModelError(f"{file} is not a flat dictionary of tensors, as Meta's files are. {USE_HF_FORM}")
-    return tensors
-
-
-def _our_name(name: str) -> str:
-    """An unknown name stays as it is, to be reported as unexpected."""
-    match = re.fullmatch(r"(layers\.\d+\.)?(.+)\.weight", name)
-    if match is None or match[2] not in _MODULES:
-        return name
-    return f"{'model.' + match[1] if match[1] else ''}{_MODULES[match[2]]}.weight"

@@ -12,9 +12,10 @@ from torchft.checkpoint.reader import TensorReader
 from torchft.checkpoint.store import Checkpoint
 from torchft.checkpoint.tensor_index import verify_parts
 from torchft.distributed.shards import local_shard, shard_rows
+from torchft.formats.meta_weights import MetaWeights
 from torchft.formats.peft import PeftAdapter
 from torchft.formats.peft_weights import open_peft_weights, rescaled
-from torchft.formats.weight_files import MetaWeights, open_hf_weights
+from torchft.formats.weight_files import open_hf_weights
 from torchft.formats.weights import Weights, check_weights, overlay, row_slices, tie
 from torchft.model.args import TOKEN_ROWS
 from torchft.model.build import trainable_shapes
