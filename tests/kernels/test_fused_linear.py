@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.llamas import ARGS, assert_near, random_llama
-from torchft.kernels import matmul
+from torchft.kernels import cpu, matmul
 from torchft.kernels.fused_linear import Identity, Layer, RMSNorm, SwiGLU, fused_linears
 from torchft.model.linear import linears
 
@@ -61,8 +61,8 @@ def test_sixteen_bits_agree_to_their_rounding(model, kind, dtype):
 @pytest.mark.parametrize("rows", [7, 200])
 @pytest.mark.parametrize("options", MODELS.values(), ids=MODELS)
 def test_onednn_gives_the_same_products(options, rows, monkeypatch):
-    monkeypatch.setattr(matmul, "_PREFER_ONEDNN", True)
-    monkeypatch.setattr(matmul, "_MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(cpu, "PREFER_ONEDNN", True)
+    monkeypatch.setattr(cpu, "MIN_MULTIPLICATIONS", 1)
     assert_near(*fused_and_plain(options, "normed", rows))
 
 
@@ -73,7 +73,7 @@ def test_adapters_inside_the_large_product_give_the_same(options):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_cpu_without_sixteen_bit_units_rounds_a_product_once(dtype, monkeypatch):
-    monkeypatch.setattr(matmul, "_cpu_supports", lambda dtype: False)
+    monkeypatch.setattr(cpu, "has_native_matmul", lambda dtype: False)
     torch.manual_seed(0)
     left, right, onto = (torch.randn(shape).to(dtype) for shape in [(300, 520), (520, 270), (300, 270)])
     exact = left.double() @ right.double()

@@ -61,7 +61,7 @@ def fake_engine(config: Config, args: ModelArgs, ranks: int) -> Iterator[tuple[E
         with (
             closing(World(config.parallel)) as world,
             FakeTensorMode(allow_non_fake_inputs=True),
-            patch("torchft.kernels.matmul._cpu_supports", return_value=True),  # in bf16, as a GPU does
+            patch("torchft.kernels.cpu.has_native_matmul", return_value=True),  # in bf16, as a GPU does
             # Fakes are weakly referenced, so `to_empty` would refuse those that FSDP does not manage.
             patch("torch.utils.weakref", SimpleNamespace(getweakrefs=lambda _: [])),
         ):

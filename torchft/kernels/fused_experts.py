@@ -1,7 +1,20 @@
 """`Experts.forward` as one autograd function over grouped matmuls.
 
-Only the input and the gate and up projections' output are saved. Backward gathers each expert's tokens again,
-and unpacks weights again.
+Each token has a row for each expert that it chose, and the rows are sorted by expert. A grouped matmul,
+written `@@` here, multiplies each expert's rows by that expert's matrix. With w the router's weight of a row:
+
+    forward     gate, up = spread(x) @@ W_gate_up.T               [rows, 2 * ffn]
+                hidden = activation(gate) * up                    [rows, ffn]
+                y = collect((w * hidden) @@ W_down.T)             [tokens, dim]
+
+    backward    g = spread(grad_y) @@ W_down                      [rows, ffn]
+                grad_w = the sum of hidden * g in each row
+                grad_gate, grad_up = the activation's backward of w * g
+                grad_x = collect([grad_gate, grad_up] @@ W_gate_up)
+
+`spread` copies each token to its rows, and `collect` sums them. Adapters are added as in fused_linear.py.
+Since w multiplies the down projection's input, its output need not be saved: only x, w, gate and up are.
+Backward spreads x again, and unpacks packed weights again.
 """
 
 from collections.abc import Callable
@@ -16,7 +29,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchft.kernels.compile import call_compiled
-from torchft.kernels.fused_linear import GATES, Layer, dense_weight
+from torchft.kernels.fused_linear import (
+    GATES,
+    Input,
+    Layer,
+    LayerInputs,
+    by_layer,
+    dense_weight,
+    put_together,
+    take_apart,
+)
 from torchft.kernels.matmul import matmul
 from torchft.model.moe import ExpertLinear, Experts
 
@@ -29,17 +51,17 @@ _BATCHES = 3  # BatchedMM takes the experts' first tiles in this many calls, and
 
 
 class Groups(Protocol):
-    """Matmuls over rows that are sorted by expert. It is made from where each expert's rows end."""
+    """Grouped matmuls over rows that are sorted by expert. It is made from where each expert's rows end."""
 
     def matmul(self, x: Tensor, matrices: Tensor) -> Tensor:
-        """Each expert's rows times its matrix."""
+        """Multiply each expert's rows by its matrix: [rows, n], [experts, n, m] -> [rows, m]."""
 
     def outer(self, left: Tensor, right: Tensor) -> Tensor:
-        """For each expert, `left.T @ right` over its rows."""
+        """Compute `left.T @ right` over each expert's rows: [rows, n], [rows, m] -> [experts, n, m]."""
 
 
 class GroupedMM:
-    """One call for all experts. In bf16 on Hopper and Blackwell that is one kernel, with no host read."""
+    """`Groups` by one call for all experts. In bf16 on Hopper and Blackwell, it has no host read."""
 
     def __init__(self, ends: Tensor):
         self._ends = ends
@@ -52,7 +74,7 @@ class GroupedMM:
 
 
 class LoopedMM:
-    """A matmul for each expert, on any device and in any dtype. The host waits to learn their sizes."""
+    """`Groups` by a matmul for each expert, on any device and in any dtype. The host waits for the sizes."""
 
     def __init__(self, ends: Tensor):
         self._counts = ends.diff(prepend=ends.new_zeros(1)).tolist()
@@ -68,12 +90,14 @@ class LoopedMM:
 
     def outer(self, left: Tensor, right: Tensor) -> Tensor:
         result = left.new_empty(len(self._counts), left.shape[1], right.shape[1])
-        for out, a, b in zip(result, left.split(self._counts), right.split(self._counts), strict=True):
-            _matmul_into(out, a.T, b)
+        by_expert = zip(result, left.split(self._counts), right.split(self._counts), strict=True)
+        for out, left_rows, right_rows in by_expert:
+            _matmul_into(out, left_rows.T, right_rows)
         return result
 
 
 def _matmul_into(out: Tensor, left: Tensor, right: Tensor) -> None:
+    """Write `left @ right` into `out`, through a CPU's faster backends where those are worth a copy."""
     if left.is_cpu and (left.dtype != torch.float32 or left.numel() * right.shape[1] >= _LARGE):
         out.copy_(matmul(left, right))
     else:
@@ -81,7 +105,7 @@ def _matmul_into(out: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def batch_shape(rows: int, experts: int) -> tuple[int, int]:
-    """The most tiles that one call of BatchedMM takes, and the rows of each.
+    """Give the most tiles that one call of BatchedMM takes, and the height of a tile in rows.
 
     A tile is a little higher than the average expert's share, so that most experts need only one.
     """
@@ -97,11 +121,11 @@ class _Tiles(NamedTuple):
     targets: Tensor  # the same, but padding has the index after the last row
 
     def gather(self, x: Tensor) -> Tensor:
-        """[rows, width] -> [tiles, height, width]"""
+        """Copy the rows of `x` into their tiles: [rows, width] -> [tiles, height, width]."""
         return x.index_select(0, self.sources.flatten()).unflatten(0, self.sources.shape)
 
     def matrices(self, matrices: Tensor) -> Tensor:
-        """Each tile's matrix: a view for neighbouring experts, and otherwise a copy in the same layout."""
+        """Pick each tile's matrix: a view for neighbouring experts, or else a copy in the same layout."""
         if isinstance(self.experts, slice):
             return matrices[self.experts]
         if matrices.mT.is_contiguous():
@@ -110,7 +134,7 @@ class _Tiles(NamedTuple):
 
 
 class BatchedMM:
-    """A few batched matmuls for all experts, on any device and in any dtype. The host waits for their sizes.
+    """`Groups` by a few batched matmuls, on any device and in any dtype. The host waits for the sizes.
 
     Each expert's rows are cut into tiles of one height. The experts' first tiles meet the matrices where they
     lie, and a busy expert's further tiles each get a copy of its matrix. However the tokens are routed, there
@@ -134,158 +158,196 @@ class BatchedMM:
         result = left.new_zeros(len(self._spans), left.shape[1], right.shape[1])
         for tiles in self._batches_for(left):
             is_padding = (tiles.targets == len(left))[..., None]
-            factors = tiles.gather(left).masked_fill_(is_padding, 0).mT, tiles.gather(right)
+            left_tiles = tiles.gather(left).masked_fill_(is_padding, 0).mT  # [tiles, n, height]
+            right_tiles = tiles.gather(right)  # [tiles, height, m]
             if isinstance(tiles.experts, slice):
-                torch.bmm(*factors, out=result[tiles.experts])
+                torch.bmm(left_tiles, right_tiles, out=result[tiles.experts])
             else:
                 # A matmul sums each expert's tiles in fp32 and in a fixed order, which `index_add` does not.
                 owns = torch.arange(len(result), device=left.device)[:, None] == tiles.experts
-                result.flatten(1).addmm_(owns.to(left.dtype), torch.bmm(*factors).flatten(1))
-            del factors
+                result.flatten(1).addmm_(owns.to(left.dtype), torch.bmm(left_tiles, right_tiles).flatten(1))
+            del left_tiles, right_tiles  # before the next ones are made
         return result
 
     def _batches_for(self, x: Tensor) -> list[_Tiles]:
-        """The tiles of the rows of `x`, which are the same in every call."""
+        """Give the batches of tiles for the rows of `x`. They are the same in every call, and cut once."""
         if not self._batches and len(x):
             self._batches = _cut_into_tiles(self._spans, len(x), x.device)
         return self._batches
 
 
 def _cut_into_tiles(spans: list[tuple[int, int]], rows: int, device: torch.device) -> list[_Tiles]:
-    """Cut each expert's span of the rows into tiles, and group those into batches, the first tiles first."""
-    most, height = batch_shape(rows, len(spans))
-    # A few rows, as in decoding, leave most experts idle. It is then cheaper to copy the busy ones' matrices.
-    first = [(expert, *span) for expert, span in enumerate(spans)] if rows > most else []
-    further = [
+    """Cut each expert's span of the rows into tiles, and group those into batches.
+
+    The batches of the experts' first tiles come first, and then those of the busy experts' further tiles.
+    """
+    tiles_per_batch, height = batch_shape(rows, len(spans))
+    # A few rows, as in decoding, leave most experts idle. It is then cheaper to copy the busy ones' matrices,
+    # so all tiles count as further ones.
+    has_first_tiles = rows > tiles_per_batch
+    # A tile is (its expert, its first row, the end of its expert's rows).
+    first_tiles = [(expert, *span) for expert, span in enumerate(spans)] if has_first_tiles else []
+    further_tiles = [
         (expert, tile_start, stop)
         for expert, (start, stop) in enumerate(spans)
-        for tile_start in range(start + height if first else start, stop, height)
+        for tile_start in range(start + height if has_first_tiles else start, stop, height)
     ]
-    table = torch.tensor(first + further, dtype=torch.int64).view(-1, 3).to(device, non_blocking=True)
-    experts, starts, stops = table.unbind(1)
-    indices = starts[:, None] + torch.arange(height, device=device)
+    table = torch.tensor(first_tiles + further_tiles, dtype=torch.int64).view(-1, 3)
+    experts, starts, stops = table.to(device, non_blocking=True).unbind(1)
+    indices = starts[:, None] + torch.arange(height, device=device)  # [tiles, height]
     targets = indices.masked_fill_(indices >= stops[:, None], rows)
     sources = targets.clamp(max=rows - 1)
 
     batches = []
-    for start in range(0, len(first), most):
-        part = slice(start, min(start + most, len(first)))
+    for start in range(0, len(first_tiles), tiles_per_batch):
+        part = slice(start, min(start + tiles_per_batch, len(first_tiles)))
         batches.append(_Tiles(part, sources[part], targets[part]))
-    for start in range(len(first), len(table), most):
-        part = slice(start, start + most)
+    for start in range(len(first_tiles), len(table), tiles_per_batch):
+        part = slice(start, start + tiles_per_batch)
         batches.append(_Tiles(experts[part], sources[part], targets[part]))
     return batches
 
 
 @dataclass(frozen=True)
 class FusedExperts:
+    """The kernel that stands in for `Experts.forward`."""
+
     groups: Callable[[Tensor], Groups] = LoopedMM
-    compiled: bool = False  # whether unpacking is
+    compiled: bool = False  # whether packed weights are unpacked by a compiled kernel
 
     def __call__(self, experts: Experts, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Mix the experts' outputs for `x`, [tokens, dim]. `chosen` and `weights` are [tokens, choices]."""
         args = experts.args
-        by_expert, order = chosen.flatten().sort(stable=True)
-        numbers = torch.arange(args.n_experts, device=x.device)
-        groups = self.groups(torch.searchsorted(by_expert, numbers, right=True, out_int32=True))
+        expert_of_row, order = chosen.flatten().sort(stable=True)
+        all_experts = torch.arange(args.n_experts, device=x.device)
+        ends = torch.searchsorted(expert_of_row, all_experts, right=True, out_int32=True)
+        groups = self.groups(ends)
         places = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device=x.device))
-        layers = [_layer(linear) for linear in (experts.gate_up_proj, experts.down_proj)]
         plan = _Plan(
             groups, order, places.view_as(chosen), GATES[args.activation], args.n_experts, self.compiled
         )
-        tensors = [tensor for p in layers for tensor in (p.weight, p.lora_A, p.lora_B)]
-        return _Experts.apply(plan, [(p.format, p.code_book, p.scale) for p in layers], x, weights, *tensors)
+        settings, tensors = take_apart([_layer(experts.gate_up_proj), _layer(experts.down_proj)])
+        return _Experts.apply(plan, settings, x, weights, *tensors)
 
 
 def _layer(linear: ExpertLinear) -> Layer:
-    """The adapter's matrices are given a first dimension for the expert, and a rank that is aligned."""
+    """Read a projection's values, with A as [experts, rank, inputs] and B as [experts, outputs, rank].
+
+    The rank is padded with zeros to the alignment that a grouped matmul needs.
+    """
     layer = Layer.of(linear, 0, 0)
     if layer.lora_A is None:
         return layer
-    A, B = (matrix.unflatten(0, (linear.experts, -1)) for matrix in (layer.lora_A, layer.lora_B))
-    if extra := -A.shape[1] % _ALIGNMENT:
-        A, B = F.pad(A, (0, 0, 0, extra)), F.pad(B, (0, extra))
-    return layer._replace(lora_A=A, lora_B=B)
+    lora_A = layer.lora_A.unflatten(0, (linear.experts, -1))
+    lora_B = layer.lora_B.unflatten(0, (linear.experts, -1))
+    padding = -lora_A.shape[1] % _ALIGNMENT
+    if padding:
+        lora_A = F.pad(lora_A, (0, 0, 0, padding))
+        lora_B = F.pad(lora_B, (0, padding))
+    return layer._replace(lora_A=lora_A, lora_B=lora_B)
 
 
 class _Plan(NamedTuple):
+    """How one call's tokens are sorted into rows, and the projections over those rows."""
+
     groups: Groups
-    order: Tensor  # the (token, choice) pair of each sorted row
-    places: Tensor  # the reverse: [tokens, choices]
-    gate: Callable
+    order: Tensor  # [rows]: each row's index among the flattened (token, choice) pairs
+    places: Tensor  # [tokens, choices]: the reverse, each pair's row
+    gate: Callable[[Tensor, Tensor], Input]
     experts: int
     compiled: bool
 
     def spread(self, x: Tensor) -> Tensor:
+        """Copy each token to its rows: [tokens, width] -> [rows, width]."""
         return x.index_select(0, self.order // self.places.shape[1])
 
     def collect(self, rows: Tensor) -> Tensor:
-        """The sum of each token's rows. Unlike `index_add`, it needs no atomics and is deterministic."""
+        """Sum each token's rows: [rows, width] -> [tokens, width].
+
+        Unlike `index_add`, an embedding bag needs no atomics and is deterministic.
+        """
         return F.embedding_bag(self.places, rows, mode="sum")
 
-    def matrices(self, p: Layer, columns: int, dtype: torch.dtype) -> Tensor:
-        if p.format is not None and self.compiled:
-            packed = p.weight.detach()
+    def matrices(self, layer: Layer, columns: int, dtype: torch.dtype) -> Tensor:
+        """Give a projection's weight as [experts, outputs, columns], unpacked if it is packed."""
+        if layer.format is not None and self.compiled:
+            packed = layer.weight.detach()
             weight = call_compiled(
-                dense_weight, packed, p.format, p.code_book, columns, dtype, varying=[packed]
+                dense_weight, packed, layer.format, layer.code_book, columns, dtype, varying=[packed]
             )
         else:
-            weight = dense_weight(p.weight, p.format, p.code_book, columns, dtype)
+            weight = dense_weight(layer.weight, layer.format, layer.code_book, columns, dtype)
         return weight.unflatten(0, (self.experts, -1))
 
-    def forward(self, p: Layer, x: Tensor) -> Tensor:
-        y = self.groups.matmul(x, self.matrices(p, x.shape[1], x.dtype).mT)
-        if p.lora_A is not None:
-            y += self.groups.matmul(self.groups.matmul(x, p.lora_A.mT).mul_(p.scale), p.lora_B.mT)
+    def forward(self, layer: Layer, x: Tensor) -> Tensor:
+        """Project each row with its expert's matrix and adapter: [rows, inputs] -> [rows, outputs]."""
+        y = self.groups.matmul(x, self.matrices(layer, x.shape[1], x.dtype).mT)
+        if layer.lora_A is not None:
+            hidden = self.groups.matmul(x, layer.lora_A.mT).mul_(layer.scale)
+            y += self.groups.matmul(hidden, layer.lora_B.mT)
         return y
 
     def backward(
-        self, p: Layer, grad: Tensor, make_x: Callable[[], Tensor], columns: int, trains: bool
-    ) -> tuple[Tensor, list[Tensor | None]]:
-        """The gradient of the input, and those of the weight and the adapter."""
+        self, layer: Layer, grad: Tensor, make_x: Callable[[], Tensor], columns: int, weight_trains: bool
+    ) -> tuple[Tensor, LayerInputs]:
+        """Compute the gradients of `forward`'s input, [rows, columns], and of the layer's tensors.
+
+        `make_x` computes that input again. It is called only if a weight or an adapter trains.
+        """
         groups = self.groups
-        grad_x = groups.matmul(grad, self.matrices(p, columns, grad.dtype))
-        if p.lora_A is None:
-            return grad_x, [groups.outer(grad, make_x()).flatten(0, 1) if trains else None, None, None]
-        x, grad_hidden = make_x(), groups.matmul(grad, p.lora_B).mul_(p.scale)
-        grad_x += groups.matmul(grad_hidden, p.lora_A)
-        hidden = groups.matmul(x, p.lora_A.mT).mul_(p.scale)
-        return grad_x, [None, groups.outer(grad_hidden, x), groups.outer(grad, hidden)]
-
-
-def _layers(tensors: Any, settings: list[tuple]) -> list[Layer]:
-    return [
-        Layer(weight, None, A, B, None, weight_format, code_book, scale, False)
-        for (weight, A, B), (weight_format, code_book, scale) in zip(
-            (tensors[:3], tensors[3:]), settings, strict=True
-        )
-    ]
+        grad_x = groups.matmul(grad, self.matrices(layer, columns, grad.dtype))
+        if layer.lora_A is None:
+            grad_weight = groups.outer(grad, make_x()).flatten(0, 1) if weight_trains else None
+            return grad_x, LayerInputs(weight=grad_weight)
+        x = make_x()
+        grad_hidden = groups.matmul(grad, layer.lora_B).mul_(layer.scale)  # [rows, rank]
+        grad_x += groups.matmul(grad_hidden, layer.lora_A)
+        hidden = groups.matmul(x, layer.lora_A.mT).mul_(layer.scale)  # [rows, rank]
+        return grad_x, LayerInputs(lora_A=groups.outer(grad_hidden, x), lora_B=groups.outer(grad, hidden))
 
 
 class _Experts(torch.autograd.Function):
-    """The router's weights multiply the down projection's input, so that its output need not be saved."""
+    """The formulas at the top of this file. `settings` and `tensors` are from `take_apart`."""
 
     @staticmethod
     def forward(
-        ctx: Any, plan: _Plan, settings: list[tuple], x: Tensor, weights: Tensor, *tensors: Any
+        ctx: Any, plan: _Plan, settings: list[Layer], x: Tensor, weights: Tensor, *tensors: Any
     ) -> Tensor:
-        gate_up, down = _layers(tensors, settings)
-        factors = weights.flatten()[plan.order, None].to(x.dtype)
-        wide = plan.forward(gate_up, plan.spread(x))
-        ctx.plan, ctx.settings = plan, settings
-        ctx.save_for_backward(x, factors, wide, *tensors)
-        return plan.collect(plan.forward(down, plan.gate(*wide.chunk(2, 1)).value().mul_(factors)))
+        gate_up_proj, down_proj = put_together(settings, tensors)
+        row_weights = weights.flatten()[plan.order, None].to(x.dtype)  # [rows, 1]
+        gate_up = plan.forward(gate_up_proj, plan.spread(x))
+        ctx.plan = plan
+        ctx.settings = settings
+        ctx.save_for_backward(x, row_weights, gate_up, *tensors)
+        weighted = plan.gate(*gate_up.chunk(2, 1)).value().mul_(row_weights)
+        outputs = plan.forward(down_proj, weighted)
+        del weighted  # before the result is allocated
+        return plan.collect(outputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        plan, (x, factors, wide, *tensors) = ctx.plan, ctx.saved_tensors
-        (gate_up, down), trains = _layers(tensors, ctx.settings), ctx.needs_input_grad[4]
-        gated = plan.gate(*wide.chunk(2, 1))
+        plan: _Plan = ctx.plan
+        x, row_weights, gate_up, *tensors = ctx.saved_tensors
+        gate_up_proj, down_proj = put_together(ctx.settings, tensors)
+        _plan, _settings, _x, _weights, *tensor_needs_grad = ctx.needs_input_grad
+        gate_up_needs_grad, down_needs_grad = by_layer(tensor_needs_grad)
+
+        # `grad` is rebound at each stage, so that the last stage's is freed.
+        gated = plan.gate(*gate_up.chunk(2, 1))
         hidden = gated.value()
         grad, down_grads = plan.backward(
-            down, plan.spread(grad), partial(hidden.mul, factors), hidden.shape[1], trains
+            down_proj,
+            plan.spread(grad),
+            partial(hidden.mul, row_weights),
+            hidden.shape[1],
+            down_needs_grad.weight,
         )
-        grad_weights = hidden.mul_(grad).sum(1, dtype=torch.float32)[plan.places]
-        grad = torch.cat(gated.backward(grad.mul_(factors), True), 1)
-        del gated, hidden
-        grad, gate_up_grads = plan.backward(gate_up, grad, partial(plan.spread, x), x.shape[1], trains)
+        grad_weights = hidden.mul_(grad).sum(1, dtype=torch.float32)[plan.places]  # [tokens, choices]
+        grad_gate, grad_up = gated.backward(grad.mul_(row_weights), factor_needs_grad=True)
+        assert grad_up is not None
+        grad = torch.cat([grad_gate, grad_up], 1)
+        del gated, hidden, grad_gate, grad_up
+        grad, gate_up_grads = plan.backward(
+            gate_up_proj, grad, partial(plan.spread, x), x.shape[1], gate_up_needs_grad.weight
+        )
         return None, None, plan.collect(grad), grad_weights, *gate_up_grads, *down_grads

@@ -8,7 +8,8 @@ where it joins the large matmul in both directions:
     outputs > inputs     [W | B]      y = [x, h] @ [W | B].T           [grad_x, grad_h] = grad @ [W | B]
     otherwise            [W ; A]      [y, h] = x @ [W ; A].T           grad_x = [grad, grad_h] @ [W ; A]
 
-Here `h` is `scale * x @ A.T`. The adapter's other matrix, and the gradients of both, keep their thin matmuls.
+Here `h` is `scale * x @ A.T`, [tokens, rank], and `grad_h` is `scale * grad @ B`. The adapter's other matrix
+keeps its thin matmul, and so do the gradients of both: `grad_A = grad_h.T @ x` and `grad_B = grad.T @ h`.
 The frozen weights are joined once, and in float8 rounded once. A call writes only the margin.
 """
 
@@ -29,7 +30,7 @@ from torchft.model.linear import Linear
 
 
 class Operand(NamedTuple):
-    """This is the joined matrix as the right side of one direction's matmul, with a row for each output."""
+    """The joined matrix as the right side of one direction's matmul, with a row for each output."""
 
     values: Tensor  # [outputs, inputs], with the margin at the end of one of the two
     scales: Tensor | None = None  # in float8: [outputs, 1]
@@ -49,6 +50,7 @@ class Operand(NamedTuple):
 
 
 def _quantize_side_by_side(parts: Sequence[Tensor]) -> float8.Rows:
+    """Round `torch.cat(parts, 1)` to float8, with one scale for each whole row."""
     if len({part.shape[1] for part in parts}) > 1:
         return float8.quantize(cat(parts, 1))
     # The same values. Compiled, parts of one width are then rounded by the kernel that computes them.
@@ -57,7 +59,7 @@ def _quantize_side_by_side(parts: Sequence[Tensor]) -> float8.Rows:
 
 
 class Joined(NamedTuple):
-    """These are the joined layers as plain values, so that one compiled graph serves all blocks."""
+    """The joined layers as plain values, so that one compiled graph serves all blocks."""
 
     forward: Operand
     backward: Operand
@@ -70,7 +72,7 @@ class Joined(NamedTuple):
 
 
 def can_join(layers: Sequence[Linear]) -> bool:
-    """Whether these layers' weights are frozen and dense, and their adapters plain LoRA at one scale."""
+    """Tell whether the layers' weights are frozen and dense, and their adapters plain LoRA at one scale."""
     adapted = [layer for layer in layers if layer.lora_A is not None]
     scales = {layer.lora_scale for layer in adapted}
     if scales == {0.0}:  # `adapter_off` hides their scales, and must not change which layers are joined
@@ -83,7 +85,7 @@ def can_join(layers: Sequence[Linear]) -> bool:
 
 
 def added_bytes(layers: Sequence[Linear]) -> int:
-    """How much more memory these layers take once they are joined."""
+    """Count how many more bytes the layers take once they are joined."""
     rows, columns = _joined_shape(layers)
     if layers[0].float8:
         return 2 * rows * columns * float8.DTYPE.itemsize
@@ -91,20 +93,26 @@ def added_bytes(layers: Sequence[Linear]) -> int:
 
 
 def _margin_width(layers: Sequence[Linear]) -> int:
-    """The sum of the adapters' ranks, rounded up to a width that the matmuls are fast at."""
+    """Sum the adapters' ranks, and round that up to a width that matmuls are fast at."""
     ranks = sum(len(layer.lora_A) for layer in layers if layer.lora_A is not None)
     return ranks + -ranks % TILE
 
 
+def _frozen_shape(layers: Sequence[Linear]) -> tuple[int, int]:
+    """Give the rows and columns of the layers' weights, stacked: all their outputs, and their inputs."""
+    return sum(layer.out_features for layer in layers), layers[0].in_features
+
+
 def _joined_shape(layers: Sequence[Linear]) -> tuple[int, int]:
-    """The joined matrix's rows and columns, with its margin."""
-    outputs, inputs = sum(layer.out_features for layer in layers), layers[0].in_features
+    """Give the joined matrix's rows and columns, with its margin."""
+    outputs, inputs = _frozen_shape(layers)
     if _widens(inputs, outputs):
         return outputs, inputs + _margin_width(layers)
     return outputs + _margin_width(layers), inputs
 
 
 def _widens(inputs: int, outputs: int) -> bool:
+    """Tell which form the matrix has: `[W | B]`, with the margin as more columns, or else `[W ; A]`."""
     return outputs > inputs
 
 
@@ -113,7 +121,7 @@ def _widens(inputs: int, outputs: int) -> bool:
 def join_frozen(layers: Sequence[Linear]) -> "_Matrix | _Float8Matrix":
     """Bring the layers' joined matrix up to date with their frozen weights. The first call makes it."""
     if layers[0] not in _MATRICES:
-        _MATRICES[layers[0]] = (_Float8Matrix if layers[0].float8 else _Matrix)(layers)
+        _MATRICES[layers[0]] = _Float8Matrix(layers) if layers[0].float8 else _Matrix(layers)
     matrix = _MATRICES[layers[0]]
     matrix.follow([layer.weight for layer in layers])
     return matrix
@@ -127,22 +135,24 @@ def join(layers: Sequence[Linear], compiled: bool = False) -> Joined:
     lora_A: Any = [layers[index].lora_A for index in adapted]
     lora_B: Any = [layers[index].lora_B for index in adapted]
     if adapted:
+        first_rows = [sum(widths[:index]) for index in adapted]
         with torch.inference_mode(False), torch.no_grad():
-            matrix.write_margin(lora_A, lora_B, [sum(widths[:index]) for index in adapted], compiled)
+            matrix.write_margin(lora_A, lora_B, first_rows, compiled)
     biases: Any = [layer.bias for layer in layers]
     scale = layers[adapted[0]].lora_scale if adapted else 0.0
     return Joined(matrix.forward, matrix.backward, widths, biases, adapted, lora_A, lora_B, scale)
 
 
 class _Matrix:
-    """This is the joined matrix in the compute dtype. The layers' weights become views of it."""
+    """The joined matrix in the compute dtype. The layers' weights become views of it."""
 
     def __init__(self, layers: Sequence[Linear]) -> None:
-        self._outputs, self._inputs = sum(layer.out_features for layer in layers), layers[0].in_features
+        self._outputs, self._inputs = _frozen_shape(layers)
         self._values = layers[0].weight.new_zeros(_joined_shape(layers))
         # Through `.data` they have a version counter of their own. Otherwise autograd would take the margin's
         # being written again, with the same values, for a change in what it has saved.
-        self.forward, self.backward = Operand(self._values.data), Operand(self._values.T.data)
+        self.forward = Operand(self._values.data)
+        self.backward = Operand(self._values.T.data)
         self._addresses: list[int] = []
 
     def follow(self, weights: Sequence[Tensor]) -> None:
@@ -157,6 +167,7 @@ class _Matrix:
     def write_margin(
         self, lora_A: list[Tensor], lora_B: list[Tensor], starts: list[int], compiled: bool
     ) -> None:
+        """Copy the adapters' B or A matrices into the margin. `starts` are their layers' first rows."""
         if _widens(self._inputs, self._outputs):
             _place_on_diagonal(self._values[:, self._inputs :], lora_B, starts)
         else:
@@ -165,21 +176,23 @@ class _Matrix:
 
 
 class _Float8Matrix:
-    """This is the joined matrix rounded to float8 twice: by rows for forward, and by columns for backward.
+    """The joined matrix rounded to float8 twice: by rows for forward, and by columns for backward.
 
     The layers keep their own weights, so this takes as much memory again as they do.
     """
 
     def __init__(self, layers: Sequence[Linear]) -> None:
-        self._outputs, self._inputs = sum(layer.out_features for layer in layers), layers[0].in_features
+        self._outputs, self._inputs = _frozen_shape(layers)
         self._margin = _margin_width(layers)
-        (rows, columns), device = _joined_shape(layers), layers[0].weight.device
+        rows, columns = _joined_shape(layers)
+        device = layers[0].weight.device
 
         def allocate(outputs: int, inputs: int) -> Operand:
             values = torch.zeros(outputs, inputs, dtype=float8.DTYPE, device=device)
             return Operand(values, torch.ones(outputs, 1, device=device), torch.ones((), device=device))
 
-        self._by_rows, self._by_columns = allocate(rows, columns), allocate(columns, rows)
+        self._by_rows = allocate(rows, columns)
+        self._by_columns = allocate(columns, rows)
         # As in `_Matrix`, autograd is given other version counters.
         self.forward = Operand(*(part.data for part in self._by_rows if part is not None))
         self.backward = Operand(*(part.data for part in self._by_columns if part is not None))
@@ -203,6 +216,11 @@ class _Float8Matrix:
     def write_margin(
         self, lora_A: list[Tensor], lora_B: list[Tensor], starts: list[int], compiled: bool
     ) -> None:
+        """Round the adapters' B or A matrices into both margins. `starts` are their layers' first rows.
+
+        In one of the two operands the margin is more columns, `beside` the frozen weights. In the other,
+        which is its transpose, the margin is more rows, `below` them.
+        """
         if _widens(self._inputs, self._outputs):
             margin = lora_B[0].new_zeros(self._outputs, self._margin)
             _place_on_diagonal(margin, lora_B, starts)
@@ -212,12 +230,13 @@ class _Float8Matrix:
             margin = F.pad(stacked.T, (0, self._margin - len(stacked)))
             beside, below = self._by_columns, self._by_rows
         assert beside.scales is not None and beside.margin_scale is not None and below.scales is not None
-        operands = margin.contiguous(), beside.scales
+        margin = margin.contiguous()
         if compiled:
-            as_rows, as_columns = call_compiled(_round_margin, *operands, varying=())
+            as_rows, as_columns = call_compiled(_round_margin, margin, beside.scales, varying=())
         else:
-            as_rows, as_columns = _round_margin(*operands)
-        below.values[-self._margin :], below.scales[-self._margin :] = as_rows
+            as_rows, as_columns = _round_margin(margin, beside.scales)
+        below.values[-self._margin :] = as_rows.values
+        below.scales[-self._margin :] = as_rows.scales
         beside.values[:, -self._margin :] = as_columns.values
         beside.margin_scale.copy_(as_columns.scales)
 
@@ -233,7 +252,7 @@ def _round_margin(margin: Tensor, row_scales: Tensor) -> tuple[float8.Rows, floa
     return float8.quantize(margin.T), float8.quantize(relative, scale)
 
 
-# By the first of the joined layers.
+# The joined matrices, each under the first of its layers.
 _MATRICES = WeakKeyDictionary[Linear, _Matrix | _Float8Matrix]()
 
 
@@ -246,58 +265,78 @@ def _place_on_diagonal(margin: Tensor, lora_B: Sequence[Tensor], starts: Sequenc
 
 
 def joined_linears(
-    joined: Joined, make_input: Callable[..., Input], first: Tensor, second: Any = None
+    joined: Joined, make_input: Callable[..., Input], source: Tensor, factor: Any = None
 ) -> tuple[Tensor, ...]:
-    """Compute each layer's output for `make_input(first, second)`, as `fused_linears` does."""
-    others = joined._replace(biases=[], lora_A=[], lora_B=[])
-    outputs = _JoinedLinears.apply(others, make_input, first, second, *joined.lora_A, *joined.lora_B)
+    """Compute each layer's output for the input `make_input(source, factor)`, as `fused_linears` does."""
+    # The tensors that need gradients must be the function's direct arguments.
+    frozen = joined._replace(biases=[], lora_A=[], lora_B=[])
+    outputs = _JoinedLinears.apply(frozen, make_input, source, factor, *joined.lora_A, *joined.lora_B)
     return tuple([y if bias is None else y + bias for y, bias in zip(outputs, joined.biases, strict=True)])
 
 
+def _split_adapters(adapters: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Split `_JoinedLinears`' last arguments into the adapters' A matrices and their B matrices."""
+    count = len(adapters) // 2
+    return adapters[:count], adapters[count:]
+
+
 class _JoinedLinears(torch.autograd.Function):
-    """Backward computes the shared input again, so that only `hidden`, the adapters' `h`, is saved of it."""
+    """The formulas at the top of this file. `hidden` is all the adapters' `h`, side by side.
+
+    Backward computes the shared input again, so that only `hidden` and that input's own inputs are saved.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, joined: Joined, make_input: Callable, first: Tensor, *rest: Any
+        ctx: Any, joined: Joined, make_input: Callable, source: Tensor, *rest: Any
     ) -> tuple[Tensor, ...]:
-        # `second` is not a parameter: without gradients, Dynamo leaves `ctx` out of a call that has as many
+        # `factor` is not a parameter: without gradients, Dynamo leaves `ctx` out of a call that has as many
         # arguments as `forward` has parameters, and a layer with one adapter would make such a call.
-        second, *adapters = rest
-        ctx.joined, ctx.make_input = joined, make_input
-        lora_A, lora_B = adapters[: len(joined.adapted)], adapters[len(joined.adapted) :]
-        source, ranks, width = make_input(first, second), [len(A) for A in lora_A], sum(joined.widths)
-        x = source.value()
+        factor, *adapters = rest
+        ctx.joined = joined
+        ctx.make_input = make_input
+        lora_A, lora_B = _split_adapters(adapters)
+        ranks = [len(A) for A in lora_A]
+        width = sum(joined.widths)
+        shared_input = make_input(source, factor)
+        x = shared_input.value()
         if not adapters:
             hidden = None
             outputs = list(joined.forward.multiply([x]).split(joined.widths, 1))
-        elif _widens(x.shape[1], width):
-            hidden = source.project(cat(lora_A, 0)) * joined.scale
+        elif _widens(x.shape[1], width):  # y = [x, h] @ [W | B].T
+            hidden = shared_input.project(cat(lora_A, 0)) * joined.scale
             outputs = list(joined.forward.multiply([x], hidden).split(joined.widths, 1))
-        else:
+        else:  # [y, h] = x @ [W ; A].T, and then each y gains its h @ B.T
             both = joined.forward.multiply([x])
             hidden = both[:, width : width + sum(ranks)] * joined.scale
             outputs = list(both[:, :width].split(joined.widths, 1))
-            for index, B, own in zip(joined.adapted, lora_B, hidden.split(ranks, 1), strict=True):
-                outputs[index] = as_function_output(add(matmul(own, B.T), outputs[index]))
-        ctx.save_for_backward(first, second, hidden, *adapters)
+            for index, B, own_hidden in zip(joined.adapted, lora_B, hidden.split(ranks, 1), strict=True):
+                outputs[index] = as_function_output(add(matmul(own_hidden, B.T), outputs[index]))
+        ctx.save_for_backward(source, factor, hidden, *adapters)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        joined, (first, second, hidden, *adapters) = ctx.joined, ctx.saved_tensors
-        lora_A, lora_B = adapters[: len(joined.adapted)], adapters[len(joined.adapted) :]
-        source, second_needed = ctx.make_input(first, second), ctx.needs_input_grad[3]
+        joined: Joined = ctx.joined
+        source, factor, hidden, *adapters = ctx.saved_tensors
+        _joined, _make_input, _source, factor_needs_grad, *_adapters = ctx.needs_input_grad
+        shared_input = ctx.make_input(source, factor)
         if not adapters:
-            return None, None, *source.backward(joined.backward.multiply(grads), second_needed)
-        ranks, adapted = [len(A) for A in lora_A], [grads[i] for i in joined.adapted]
-        if _widens(width := lora_A[0].shape[1], sum(joined.widths)):
+            return None, None, *shared_input.backward(joined.backward.multiply(grads), factor_needs_grad)
+
+        lora_A, lora_B = _split_adapters(adapters)
+        ranks = [len(A) for A in lora_A]
+        inputs = lora_A[0].shape[1]
+        adapted_grads = [grads[index] for index in joined.adapted]
+        if _widens(inputs, sum(joined.widths)):  # [grad_x, grad_h] = grad @ [W | B], plus grad_h @ A
             both = joined.backward.multiply(grads)
-            grad_hidden = both[:, width : width + sum(ranks)] * joined.scale
-            grad_x = add(matmul(grad_hidden, cat(lora_A, 0)), both[:, :width])
-        else:
-            grad_hidden = cat([matmul(g, B) for g, B in zip(adapted, lora_B, strict=True)], 1) * joined.scale
+            grad_hidden = both[:, inputs : inputs + sum(ranks)] * joined.scale
+            grad_x = add(matmul(grad_hidden, cat(lora_A, 0)), both[:, :inputs])
+        else:  # grad_x = [grad, grad_h] @ [W ; A]
+            through_B = [matmul(grad, B) for grad, B in zip(adapted_grads, lora_B, strict=True)]
+            grad_hidden = cat(through_B, 1) * joined.scale
             grad_x = joined.backward.multiply(grads, grad_hidden)
-        grad_As = source.projection_gradient(grad_hidden).split(ranks)
-        grad_Bs = [matmul(g.T, own) for g, own in zip(adapted, hidden.split(ranks, 1), strict=True)]
-        return None, None, *source.backward(grad_x, second_needed), *grad_As, *grad_Bs
+        grad_As = shared_input.projection_gradient(grad_hidden).split(ranks)
+        hiddens = hidden.split(ranks, 1)
+        grad_Bs = [matmul(grad.T, own) for grad, own in zip(adapted_grads, hiddens, strict=True)]
+        return None, None, *shared_input.backward(grad_x, factor_needs_grad), *grad_As, *grad_Bs

@@ -17,7 +17,9 @@ _LARGEST = torch.finfo(DTYPE).max
 
 
 class Rows(NamedTuple):
-    values: Tensor
+    """A matrix in float8, with a scale for each row. It stands for `values * scales`."""
+
+    values: Tensor  # float8, [rows, columns]
     scales: Tensor  # fp32, [rows, 1]
 
 
@@ -27,29 +29,38 @@ def row_scales(x: Tensor) -> Tensor:
 
 
 def quantize(x: Tensor, scales: Tensor | None = None) -> Rows:
+    """Round a matrix to float8, after dividing each row by its scale. The default is `row_scales(x)`."""
     scales = row_scales(x) if scales is None else scales
     return Rows((x / scales).clamp(-_LARGEST, _LARGEST).to(DTYPE).contiguous(), scales)
 
 
 def _in_bf16(left: Tensor, right: Tensor) -> Tensor:
-    return left.bfloat16() @ right.bfloat16()  # bf16 represents every float8 value exactly
+    """Multiply two float8 matrices on any device. bf16 represents every float8 value exactly."""
+    return left.bfloat16() @ right.bfloat16()
 
 
 def matmul(left: Rows, right: Tensor, multiply: Callable[[Tensor, Tensor], Tensor] = _in_bf16) -> Tensor:
-    """`left @ right`. Scales are applied after the matmul, so a compiler can fuse them into the next op."""
+    """Compute `left @ right` in float8. `right` is rounded here, with a scale for each of its columns.
+
+    `multiply` takes the two unscaled float8 matrices. The scales are applied after it, so that a compiler can
+    fuse them into the next operator.
+    """
     columns = quantize(right.T)
     return (multiply(left.values, columns.values.T) * left.scales * columns.scales.T).to(right.dtype)
 
 
 class Linear(torch.autograd.Function):
-    """`x @ weight.T`, with the result and the gradient of `x` from float8 matmuls."""
+    """Computes `x @ weight.T`. The result and the gradient of `x` come from float8 matmuls."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        _, weight_needs_grad = ctx.needs_input_grad
+        ctx.save_for_backward(x if weight_needs_grad else None, weight)
         return matmul(quantize(x), weight.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
-        return matmul(quantize(grad), weight), None if x is None else grad.T @ x
+        grad_x = matmul(quantize(grad), weight)
+        grad_weight = None if x is None else grad.T @ x
+        return grad_x, grad_weight
