@@ -1,4 +1,8 @@
-"""Which weights FSDP groups together, and the one function that applies `fully_shard`."""
+"""This module decides which weights FSDP groups together, and applies `fully_shard`.
+
+A group is a set of weights that FSDP gathers together before they are used, and whose gradients it reduces
+together. Each block may have one, and the model itself has the "root" group.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -28,15 +32,15 @@ from torchft.model.transformer import Llama
 from torchft.precision import DtypePolicy
 from torchft.torch_private import without_forward_hooks
 
-Weights = set[nn.Parameter]
+ParameterSet = set[nn.Parameter]
 
 
 @dataclass(frozen=True)
 class Groups:
     """The weights of the root's FSDP group and of each block's. Any others stay outside FSDP."""
 
-    root: Weights
-    blocks: list[Weights]
+    root: ParameterSet
+    blocks: list[ParameterSet]
 
 
 def fsdp_groups(
@@ -47,15 +51,25 @@ def fsdp_groups(
     reshard: bool,
     host_embedding: bool,
 ) -> Groups:
-    """Assign weights to FSDP groups. The memory planner calls this too, so it matches `parallelize`."""
-    weights, packed = set(model.parameters()), packed_weights(model)
+    """Assign the model's weights to FSDP groups, for `parallelize` and the memory planner.
+
+    `offload` and `reshard` are parallel.cpu_offload and parallel.reshard_after_forward. With
+    `host_embedding`, the embedding stays in host memory, in no group.
+    """
+    weights = set(model.parameters())
+    packed = packed_weights(model)
     if host_embedding:
         weights.remove(model.get_parameter(EMBEDDING))
     frozen = {weight for weight in weights if not weight.requires_grad}
     if frozen and keeps_base_whole(policy, mesh, offload):
         return Groups(weights - frozen, [])
-    # The adapter goes in the root's group if the blocks' weights are packed (never cast) or stay gathered.
-    in_blocks = packed or (frozen if frozen and not reshard else weights)
+    # What is not in the blocks' groups goes in the root's. In the first two cases, that is the adapter.
+    if packed:  # a group has one dtype to gather in, and packed weights must never be cast
+        in_blocks = packed
+    elif frozen and not reshard:  # the base is then gathered once, and the adapter once a step
+        in_blocks = frozen
+    else:
+        in_blocks = weights
     if isinstance(model, CustomModel):
         in_blocks = in_blocks - _tied_across_blocks(model)
     blocks = [in_blocks.intersection(block.parameters()) for block in model.blocks]
@@ -63,27 +77,39 @@ def fsdp_groups(
 
 
 def keeps_base_whole(policy: DtypePolicy, mesh: Mesh, offload: bool) -> bool:
-    """Whether frozen weights stay outside FSDP: with nothing to gather, it would only keep a second copy."""
+    """Return whether the frozen weights stay outside FSDP, as plain tensors.
+
+    They do where there is nothing to gather, offload or cast, since FSDP would only keep a second copy.
+    """
     return mesh.shard == 1 and not offload and policy.frozen == policy.compute
 
 
 def reduce_dtype(policy: DtypePolicy, mesh: Mesh, reduce_once: bool) -> torch.dtype:
-    """The dtype of FSDP's buffers for gradients. Where nothing is summed in them, a wider one is no use."""
+    """Return the dtype of the buffers in which FSDP reduces gradients.
+
+    That is the policy's, unless nothing is summed in them: on one rank that reduces after each micro-batch, a
+    dtype wider than the gradients' own is no use.
+    """
     nothing_is_summed = mesh.size == 1 and not reduce_once
     return policy.trainable if nothing_is_summed and policy.trainable == policy.compute else policy.reduce
 
 
 def has_flat_adapter(model: Llama | CustomModel, groups: Groups) -> bool:
-    """Whether a `FlatAdapter` takes FSDP's place: nothing is sharded, and no embedding or head trains."""
+    """Return whether a `FlatAdapter` replaces FSDP: nothing is sharded, and no embedding or head trains."""
     if not isinstance(model, Llama) or groups.blocks or not groups.root:  # a frozen model has no adapter
         return False
     return not (model.model.embed_tokens.weight.requires_grad or model.lm_head.weight.requires_grad)
 
 
-def _tied_across_blocks(model: CustomModel) -> Weights:
-    """A block's weights that are used outside it too. Only the root's stay gathered for that."""
+def _tied_across_blocks(model: CustomModel) -> ParameterSet:
+    """Return the weights that a block shares with another block or with a module outside the blocks.
+
+    They must go in the root's group, which alone stays gathered for the whole forward pass.
+    """
     inside = {part for block in model.blocks for part in block.modules()}
-    outside = {x for part in model.modules() if part not in inside for x in part.parameters(recurse=False)}
+    outside = {
+        weight for part in model.modules() if part not in inside for weight in part.parameters(recurse=False)
+    }
     users = Counter([*outside, *(weight for block in model.blocks for weight in block.parameters())])
     return {weight for weight, count in users.items() if count > 1}
 
@@ -103,16 +129,17 @@ class Sharding(Protocol):
 
 @dataclass(frozen=True)
 class FsdpSharding:
-    """The FSDP groups that have trainable weights, and when in a step they reduce and reshard."""
+    """The `Sharding` of a model under FSDP, which says when in a step its groups reduce and reshard."""
 
-    groups: list[FSDPModule]
-    stay_gathered: bool
-    reduce_once: bool
-    all_reduce_once: bool = False  # between the replicas
-    frozen_groups: Sequence[FSDPModule] = ()
+    groups: list[FSDPModule]  # the groups that have trainable weights
+    stay_gathered: bool  # whether weights stay gathered from one micro-batch of a step to the next
+    reduce_once: bool  # whether gradients are reduced only after a step's last micro-batch
+    all_reduce_once: bool = False  # the same, for just the part of that which is between the replicas
+    frozen_groups: Sequence[FSDPModule] = ()  # the groups in which no weight trains
 
     @contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:
+        """Tell each group whether to reduce and to reshard after this micro-batch's backward pass."""
         for group in self.groups:
             group.set_requires_gradient_sync(last or not self.reduce_once, recurse=False)
             if self.all_reduce_once:
@@ -121,16 +148,19 @@ class FsdpSharding:
         yield
 
     def reshard(self) -> None:
+        """Free the gathered weights of the groups that train, which puts their shards back in the modules."""
         for group in self.groups:
             group.reshard()
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
+        """Gather every group and set FSDP's hooks aside, so that a forward pass needs no other rank."""
         groups = [*self.groups, *self.frozen_groups]
         for group in groups:
             group.unshard()
         with ExitStack() as stack:
-            for group in self.groups if self.stay_gathered else groups:
+            to_reshard = self.groups if self.stay_gathered else groups
+            for group in to_reshard:
                 stack.callback(group.reshard)
             for group in groups:
                 stack.enter_context(without_forward_hooks(cast(nn.Module, group), _is_fsdp_hook))
@@ -138,6 +168,7 @@ class FsdpSharding:
 
 
 def _is_fsdp_hook(hook: Callable) -> bool:
+    """Return whether a module's `hook` is a method of one of FSDP's objects, and so not a user's."""
     return type(getattr(hook, "__self__", None)).__module__.startswith("torch.distributed.fsdp")
 
 
@@ -149,22 +180,32 @@ def parallelize(
     *,
     reduce_once: bool,
 ) -> Sharding:
-    """Shard a Llama on the meta device, or a user's model."""
+    """Shard `model` in place over the world's mesh, and return the `Sharding` that the engine drives.
+
+    The model is a Llama on the meta device, or a user's model with real weights. With `reduce_once`,
+    gradients are accumulated locally, and reduced only after a step's last micro-batch.
+    """
     host_embedding = isinstance(model, Llama) and model.execution.embedding_on_host
     model.compute_device = world.device if config.cpu_offload or host_embedding else None
 
-    on_gpu, reshard = world.device.type == "cuda", bool(config.reshard_after_forward)
+    on_gpu = world.device.type == "cuda"
+    reshard = bool(config.reshard_after_forward)
     groups = fsdp_groups(model, policy, world.mesh, config.cpu_offload, reshard, host_embedding)
-    packed, reduced_as = packed_weights(model), reduce_dtype(policy, world.mesh, reduce_once)
+    packed = packed_weights(model)
+    reduced_as = reduce_dtype(policy, world.mesh, reduce_once)
     offload = CPUOffloadPolicy(pin_memory=on_gpu) if config.cpu_offload else OffloadPolicy()
 
-    def store(weights: Weights) -> None:
-        """A user's weights are cast a group at a time, so that the whole model never exists in fp32."""
+    def store(weights: ParameterSet) -> None:
+        """Move a user's `weights` to the device in their storage dtype. Meta weights are left alone.
+
+        It is done a group at a time, so that the whole model never exists in fp32.
+        """
         for weight in weights:
             if not weight.is_meta:
                 weight.data = weight.data.to(world.device, policy.storage(weight.requires_grad))
 
-    def shard(module: nn.Module, weights: Weights, reshard: bool) -> FSDPModule:
+    def shard(module: nn.Module, weights: ParameterSet, reshard: bool) -> FSDPModule:
+        """Make `weights`, some or all of those of `module`, one FSDP group."""
         store(weights)
         gathered_as = None if weights <= packed else policy.compute
         fully_shard(
@@ -181,7 +222,7 @@ def parallelize(
     if has_flat_adapter(model, groups):
         return FlatAdapter(model, policy, world)
     # The root comes first, since FSDP would not look for its adapters inside blocks that are sharded already.
-    root = shard(model, groups.root, False)
+    root = shard(model, groups.root, reshard=False)
     blocks = [
         shard(block, weights, reshard) for block, weights in zip(model.blocks, groups.blocks, strict=False)
     ]
@@ -192,7 +233,14 @@ def parallelize(
     if any(weight.requires_grad for weights in groups.blocks for weight in weights):
         # Until the replicas are reduced, a shard's gradient stays on the device in the reduce dtype.
         costs_no_memory = policy.reduce == policy.trainable and not config.cpu_offload
-        return FsdpSharding([*blocks, root], not reshard, reduce_once, costs_no_memory)
+        return FsdpSharding(
+            [*blocks, root],
+            stay_gathered=not reshard,
+            reduce_once=reduce_once,
+            all_reduce_once=costs_no_memory,
+        )
     for block in blocks:
         block.set_reshard_after_backward(reshard)
-    return FsdpSharding([root], not (blocks and reshard), reduce_once, frozen_groups=blocks)
+    return FsdpSharding(
+        [root], stay_gathered=not (blocks and reshard), reduce_once=reduce_once, frozen_groups=blocks
+    )

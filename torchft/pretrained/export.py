@@ -1,4 +1,4 @@
-"""Writes a saved model as a Hugging Face folder, a PEFT adapter or a GGUF file, in one process."""
+"""This module exports a saved model as a Hugging Face folder, a PEFT adapter or GGUF, in one process."""
 
 import logging
 import os
@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 # The dtypes of each format.
 _FORMATS = {"hf": tuple(DTYPES), "gguf": (*DTYPES, "q8_0")}
-# Whoever gives a name with one of these expects a file of that kind, and no folder.
+# Whoever gives a name with one of these endings expects a file of that kind, and no folder.
 _FILE_ENDINGS = (
     ".gguf",
     ".safetensors",
@@ -110,8 +110,13 @@ def export_folder(
     dtype: str | None = None,
     last_step: int | None = None,
 ) -> None:
-    """Write a Hugging Face folder or a PEFT adapter. If it is a run's result, `last_step` is the run's."""
-    spec, target = saved.spec, DTYPES[dtype] if dtype else None
+    """Write `saved` to `destination` as a Hugging Face folder or a PEFT adapter, with tokenizer and card.
+
+    `merge` and `dtype` are as in `export`. A run that exports its own result gives its `last_step`, which is
+    recorded in place of the step of the checkpoint that is exported.
+    """
+    spec = saved.spec
+    target = DTYPES[dtype] if dtype else None
     if any(place and place.folder.resolve() == destination for place in (spec.source, spec.adapter)):
         raise UserError(
             f"{destination} holds the weights that this export is made from: choose another folder"
@@ -119,9 +124,8 @@ def export_folder(
 
     as_adapter = spec.config.adapter is not None and not merge
     _log_step(saved)
-    with staged_export(
-        destination, last_step or (saved.checkpoint.step if saved.checkpoint else None)
-    ) as folder:
+    step = last_step or (saved.checkpoint.step if saved.checkpoint else None)
+    with staged_export(destination, step) as folder:
         if as_adapter:
             _write_adapter(folder, saved, target)
         else:
@@ -133,11 +137,13 @@ def export_folder(
 
 
 def _log_step(saved: SavedModel) -> None:
+    """Log which training step is being exported, if `saved` is from a checkpoint."""
     if saved.checkpoint:
         logger.info(f"exporting step {saved.checkpoint.step}")
 
 
 def _merged(saved: SavedModel) -> Weights:
+    """Return the whole model's weights, with its adapter and trained token rows merged in if it has any."""
     config = saved.spec.config
     if config.adapter is None:
         return saved.weights
@@ -147,12 +153,19 @@ def _merged(saved: SavedModel) -> Weights:
 
 
 def _export_gguf(saved: SavedModel, destination: Path, dtype: str | None, *, replace: bool) -> None:
+    """Write `saved`, merged, as the GGUF file `destination`, with Ollama's Modelfile beside it.
+
+    A model or tokenizer that llama.cpp cannot run is refused before anything is written. With no `dtype`, the
+    file is fp16, unless that would erase most of the run's update.
+    """
     from torchft.formats.gguf import GgufModel  # these import the optional package
     from torchft.formats.gguf_tokenizer import add_tokenizer, opening_space
 
-    spec, render = saved.spec, _renderer(saved.spec)
+    spec = saved.spec
+    render = _renderer(spec)
     model = GgufModel(spec.source.family, spec.args)
-    prompt, system = sample_prompt(render) if render else None, _system_prompt(spec)
+    prompt = sample_prompt(render) if render else None
+    system = _system_prompt(spec)
     add_tokenizer(model.writer, spec.tokenizer, spec.args.vocab_size, spec.stop_ids, prompt, system)
     text = modelfile(
         destination.name,
@@ -171,44 +184,62 @@ def _export_gguf(saved: SavedModel, destination: Path, dtype: str | None, *, rep
 
 
 def _system_prompt(spec: ModelSpec) -> str:
-    """The text that a served chat gets if it has no system turn, as in training. It may be empty."""
+    """Return the system prompt that training gave a chat without one, for a server to do likewise.
+
+    It is empty if training gave none.
+    """
     turns = system_turns(spec.config.data, None)
     if turns:
-        spec.chat.encode_prompt([*turns, {"role": "user", "content": "Hi"}])  # refuses to drop it
+        # This raises if the template would drop the system turn.
+        spec.chat.encode_prompt([*turns, {"role": "user", "content": "Hi"}])
     return "".join(turn["content"] for turn in turns)
 
 
 def _renderer(spec: ModelSpec) -> Render | None:
+    """Return the function that renders the model's default chat template, or None if it has none."""
     template = spec.tokenizer.templates.get("default")
     variables = spec.tokenizer.template_tokens | spec.tokenizer.template_args
     return ChatTemplate(template, variables, spec.config.data.template_date).render if template else None
 
 
 def _write_model(folder: Path, saved: SavedModel, dtype: torch.dtype | None) -> None:
-    spec, weights = saved.spec, _merged(saved)
+    """Write `saved`, merged, into `folder` as safetensors, config.json and generation_config.json.
+
+    With no `dtype`, each tensor has its source's, unless that would erase most of the run's update. A
+    multimodal model gets its source's vision tower and processor files back.
+    """
+    spec = saved.spec
+    source = spec.source
+    weights = _merged(saved)
     if dtype is None and needs_fp32(saved, weights, saved.source_dtypes):
         dtype = torch.float32
     weights = _cast(weights, dict.fromkeys(weights.shapes, dtype) if dtype else dict(saved.source_dtypes))
-    name, source = str(main_dtype(weights)).removeprefix("torch."), spec.source
-    described = text_config(source.config)
+    dtype_name = str(main_dtype(weights)).removeprefix("torch.")
+    base_config = text_config(source.config)
     if source.is_multimodal and spec.config.model.init == "pretrained":
         saved.check_base()
-        weights, described = with_vision(weights, source), source.config
+        weights = with_vision(weights, source)
+        base_config = source.config
         for file in PROCESSOR_FILES:
             if (source.folder / file).exists():
                 shutil.copyfile(source.folder / file, folder / file)
     write_hf_weights(folder, with_expert_layout(weights, source) if spec.args.n_experts else weights)
 
-    config = config_from_args(spec.args, described) | _token_ids(spec)
+    config = config_from_args(spec.args, base_config) | _token_ids(spec)
     if "text_config" in config:
         text = {key: value for key, value in config["text_config"].items() if not key.endswith("dtype")}
         config["text_config"] = text | _token_ids(spec)
-    write_json(folder / "config.json", config | {"dtype": name, "torch_dtype": name})
+    write_json(folder / "config.json", config | {"dtype": dtype_name, "torch_dtype": dtype_name})
     _write_generation_config(folder, spec)
 
 
 def _write_adapter(folder: Path, saved: SavedModel, dtype: torch.dtype | None) -> None:
-    spec, config = saved.spec, saved.spec.config
+    """Write the adapter of `saved` into `folder` as PEFT's files, with a generation_config.json.
+
+    With no `dtype`, the tensors stay as they were trained.
+    """
+    spec = saved.spec
+    config = spec.config
     assert saved.trained and config.adapter
     saved.check_base()
     weights: Weights = ResizedWeights(saved.trained, spec.args.vocab_size)
@@ -229,19 +260,29 @@ def _write_adapter(folder: Path, saved: SavedModel, dtype: torch.dtype | None) -
 
 
 def _cast(weights: Weights, dtypes: dict[str, torch.dtype]) -> Weights:
+    """Return `weights` cast to `dtypes`, and log how many tensors that narrows."""
     log_narrowing((weights.dtypes[name], dtypes[name]) for name in weights.shapes)
     return CastWeights(weights, dtypes)
 
 
 def _own_end_of_turn(spec: ModelSpec) -> str | None:
-    """The user's own end-of-turn token. It becomes eos_token, the only one at which some tools stop."""
-    model, added = spec.config.model, spec.tokenizer.backend.get_added_tokens_decoder()
+    """Return the end-of-turn token if the user brought it, by a chat template or as an added token.
+
+    The export makes it the tokenizer's eos_token, which is the only token at which some tools stop.
+    """
+    model = spec.config.model
+    added = spec.tokenizer.backend.get_added_tokens_decoder()
     # An ordinary token would get other ids around it once it was named.
     token = next((added[id_].content for id_ in spec.stop_ids[:1] if id_ in added), None)
     return token if model.chat_template or token in model.add_tokens else None
 
 
 def _token_ids(spec: ModelSpec) -> dict[str, Any]:
+    """Return the token ids that an export's config files must have in place of their source's.
+
+    eos_token_id always lists training's stop tokens. bos_token_id is given only if the source's config has
+    none or is for another tokenizer.
+    """
     stops = spec.stop_ids
     ids: dict[str, Any] = {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}
     if spec.source.is_meta or spec.config.model.tokenizer:
@@ -250,7 +291,7 @@ def _token_ids(spec: ModelSpec) -> dict[str, Any]:
 
 
 def _write_generation_config(folder: Path, spec: ModelSpec) -> None:
-    """The source's sampling settings, stopping at the end-of-turn token that the model was trained on."""
+    """Write generation_config.json: the source's sampling settings, with the stop tokens of training."""
     stale = ("_from_model_config", "transformers_version")
     kept = {key: value for key, value in spec.source.generation.items() if key not in stale}
     write_json(folder / "generation_config.json", kept | _token_ids(spec))

@@ -1,4 +1,4 @@
-"""The README.md of an export: its base, its settings and its final losses."""
+"""This module writes an export's model card: its base, its results, how to load it, and its settings."""
 
 import json
 from typing import Any
@@ -16,6 +16,7 @@ _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that its --max-l
 
 
 def model_card(saved: SavedModel, *, as_adapter: bool) -> str:
+    """Return the README.md for an export of `saved`: of its adapter alone, or else of the whole model."""
     source = saved.spec.source
     header = [f"library_name: {'peft' if as_adapter else 'transformers'}", "pipeline_tag: text-generation"]
     if source.revision:
@@ -45,18 +46,23 @@ def model_card(saved: SavedModel, *, as_adapter: bool) -> str:
 
 
 def _without_effect(config: dict[str, Any]) -> set[str]:
-    train, schedule = config["train"], config["schedule"]
-    unused = dict.fromkeys(unread_keys(train["objective"], train["dpo_loss"]), True) | {
-        "train.epochs": "steps" in train,
-        "schedule.decay_fraction": schedule["kind"] != "wsd",
-        "schedule.warmup_fraction": "warmup_steps" in schedule,
-    }
-    return {key for key, is_unused in unused.items() if is_unused}
+    """Return the dotted keys that had no effect in a run with this `config`, which the card leaves out."""
+    train = config["train"]
+    schedule = config["schedule"]
+    unused = set(unread_keys(train["objective"], train["dpo_loss"]))
+    if "steps" in train:
+        unused.add("train.epochs")
+    if schedule["kind"] != "wsd":
+        unused.add("schedule.decay_fraction")
+    if "warmup_steps" in schedule:
+        unused.add("schedule.warmup_fraction")
+    return unused
 
 
 def merge_advice(saved: SavedModel) -> str | None:
-    """For an adapter that is more than LoRA matrices."""
-    spec, adapter = saved.spec, saved.spec.config.adapter
+    """Return advice to merge an adapter that servers cannot load as it is, or None for plain LoRA."""
+    spec = saved.spec
+    adapter = spec.config.adapter
     grown = spec.args.vocab_size > spec.source.args.vocab_size
     if adapter and (adapter.also_train or adapter.train_tokens or spec.tokenizer.added_ids or grown):
         return (
@@ -72,25 +78,35 @@ def merge_advice(saved: SavedModel) -> str | None:
 
 
 def _title(saved: SavedModel, as_adapter: bool) -> str:
+    """Return the card's heading, which says what kind of model the export holds."""
     if saved.spec.config.adapter:
         return "A LoRA adapter" if as_adapter else "A model with a LoRA adapter merged in"
     return "A fully fine-tuned model" if saved.checkpoint else "A converted model"
 
 
 def _facts(saved: SavedModel) -> dict[str, Any]:
-    source, checkpoint = saved.spec.source, saved.checkpoint
+    """Return the card's first facts: the base model, its revision, and the checkpoint's step and results.
+
+    A local base is named by its folder alone, so that the card does not publish a path.
+    """
+    source = saved.spec.source
+    checkpoint = saved.checkpoint
     facts: dict[str, Any] = {"base": source.name if source.revision else source.folder.name}
     facts["revision"] = source.revision
     if checkpoint and saved.metadata:
         losses = {"loss": saved.metadata.loss, "eval_loss": saved.metadata.eval_loss}
-        if saved.metadata.config.needs.sampling:  # whose loss says nothing. A checkpoint's score is negated
+        if saved.metadata.config.needs.sampling:
+            # The loss on a model's own samples says nothing, so the card gives eval.best's metric. A
+            # checkpoint stores that negated, as a score for which lower is better.
             losses = {f"eval_{saved.metadata.best_metric}": checkpoint.score and -checkpoint.score}
         facts |= {"step": checkpoint.step} | {key: loss and round(loss, 4) for key, loss in losses.items()}
     return {key: value for key, value in facts.items() if value is not None}
 
 
 def _caveats(saved: SavedModel, as_adapter: bool) -> list[str]:
-    model, caveats = saved.spec.config.model, []
+    """Return a paragraph for each thing that a user must know to get the trained model's outputs."""
+    model = saved.spec.config.model
+    caveats = []
     if model.init == "random":
         caveats.append("The weights started random: only the base's config and tokenizer were used.")
     if saved.spec.config.data.system or saved.spec.config.data.prompt:
@@ -111,6 +127,7 @@ def _caveats(saved: SavedModel, as_adapter: bool) -> list[str]:
 
 
 def _usage(saved: SavedModel, as_adapter: bool) -> str:
+    """Return the Python code that loads the export in transformers, or with `as_adapter` in PEFT."""
     has_vision = saved.spec.source.is_multimodal and saved.spec.config.model.init == "pretrained"
     auto = "AutoModelForImageTextToText" if has_vision else "AutoModelForCausalLM"
     if not as_adapter:
@@ -138,7 +155,7 @@ def _usage(saved: SavedModel, as_adapter: bool) -> str:
 
 
 def _serving(saved: SavedModel) -> list[str]:
-    """The command for vLLM, unless the adapter has to be merged first."""
+    """Return the card's paragraphs on serving the adapter with vLLM, or none if it must be merged first."""
     spec = saved.spec
     assert spec.config.adapter
     layers = adapted_layers(spec.config.adapter, spec.args)
@@ -156,17 +173,21 @@ def _serving(saved: SavedModel) -> list[str]:
 
 
 def _block(values: dict[str, Any]) -> str:
-    """`values` as a code block of TOML. Line breaks in a text are escaped, so no text can end the block."""
+    """Return `values` as a code block of TOML. Line breaks are escaped, so no text can end the block."""
     return f"```toml\n{with_unicode_escapes(tomli_w.dumps(values))}```"
 
 
 def _shown(key: str, value: Any) -> Any:
-    """A setting's value as the card gives it."""
+    """Return a setting's `value` as the card gives it.
+
+    Free text, such as a path or a prompt, may be private. So it is hidden unless its key is declared public.
+    """
     is_public = all_keys()[key].traits.card == "in_full" or all_keys()[key].choices or not _has_text(value)
     return value if is_public else _HIDDEN
 
 
 def _has_text(value: Any) -> bool:
+    """Return whether a setting's `value` is or contains a string."""
     if isinstance(value, list | dict):  # a table's keys are texts
         return any(map(_has_text, value))
     return isinstance(value, str)

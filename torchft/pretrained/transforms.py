@@ -1,4 +1,7 @@
-"""Weights that are computed as they are read: random, resized, quantized, merged, picked and cast."""
+"""These `Weights` are computed as their rows are read: drawn at random, resized, merged or cast.
+
+Most wrap other `Weights`, so that a chain of them loads or exports a model without ever holding it whole.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -15,7 +18,10 @@ from torchft.precision import dtype_name, narrows
 
 
 class RandomWeights:
-    """Each tensor is drawn whole, from the seed and its name, so that any rows are the same on every rank."""
+    """`Weights` with the initial values of a new model or adapter, in fp32.
+
+    Each tensor is drawn whole, from the seed and its name, so that any rows are the same on every rank.
+    """
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], args: ModelArgs, seed: int) -> None:
         self.shapes = shapes
@@ -27,7 +33,7 @@ class RandomWeights:
 
 
 class ResizedWeights:
-    """Extends the embedding and head to `vocab_size` rows. Each new row is the mean of the old ones."""
+    """`Weights` whose embedding and head have `vocab_size` rows. A new row is the mean of the old ones."""
 
     def __init__(self, weights: Weights, vocab_size: int) -> None:
         self._weights = weights
@@ -39,6 +45,7 @@ class ResizedWeights:
         }
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        """Return `rows` of a tensor, in which any row past the stored ones is their mean."""
         shape = self._weights.shapes[name]
         start, stop, _ = rows.indices(self.shapes[name][0])
         if stop <= shape[0]:
@@ -49,16 +56,20 @@ class ResizedWeights:
             ]
             self._means[name] = (torch.stack(sums).sum(0) / shape[0]).to(self.dtypes[name])
         new = self._means[name].expand(stop - max(start, shape[0]), -1)
-        return (
-            new if start >= shape[0] else torch.cat([self._weights.read(name, slice(start, shape[0])), new])
-        )
+        if start >= shape[0]:
+            return new
+        return torch.cat([self._weights.read(name, slice(start, shape[0])), new])
 
 
 class MergedTokenRows:
-    """Puts the trained rows of the tokens `ids` into their matrices, which are then fp32."""
+    """`Weights` in which the rows that an adapter trained for the tokens `ids` are in their matrices.
+
+    Those matrices, the embedding and the head, are then fp32, and the separate tensors of rows are gone.
+    """
 
     def __init__(self, weights: Weights, ids: Sequence[int] | None) -> None:
-        self._weights, self._ids = weights, torch.tensor(ids or [], dtype=torch.int64)
+        self._weights = weights
+        self._ids = torch.tensor(ids or [], dtype=torch.int64)
         self._rows_of = {matrix: name for matrix, name in TOKEN_ROWS.items() if name in weights.shapes}
         self.shapes = {
             name: shape for name, shape in weights.shapes.items() if name not in TOKEN_ROWS.values()
@@ -67,6 +78,7 @@ class MergedTokenRows:
         self.dtypes |= dict.fromkeys(self._rows_of, torch.float32)
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        """Return `rows` of a tensor, with any trained token's row in place of the base's."""
         values = self._weights.read(name, rows).to(self.dtypes[name])
         if name not in self._rows_of:
             return values
@@ -79,23 +91,29 @@ class MergedTokenRows:
 
 
 class StartingTokenRows:
-    """The rows of the tokens `ids` at which they change nothing: those that the matrices have."""
+    """`Weights` that hold the starting values of the rows that an adapter trains for the tokens `ids`.
+
+    They are those tokens' rows of the embedding and the head in `weights`, so that they change nothing yet.
+    """
 
     def __init__(self, weights: Weights, shapes: Mapping[str, tuple[int, ...]], ids: Sequence[int]) -> None:
-        self._weights, self._ids = weights, ids
+        self._weights = weights
+        self._ids = ids
         self._matrices = {name: matrix for matrix, name in TOKEN_ROWS.items()}
         self.shapes = shapes
         self.dtypes = {name: weights.dtypes[self._matrices[name]] for name in shapes}
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        """Return the base's row for each of the tokens `ids[rows]`, as [tokens, dim]."""
         matrix = self._matrices[name]
         return torch.cat([self._weights.read(matrix, slice(id_, id_ + 1)) for id_ in self._ids[rows]])
 
 
 class MergedWeights:
-    """Merges an adapter into its base: each adapted layer's weight is W + scale * B @ A, in fp32.
+    """`Weights` with an adapter merged into its base: an adapted layer is W + scale * B @ A, in fp32.
 
-    The weight of a layer in `formats` is first rounded to its format, which is how training saw it.
+    `weights` holds both the base and the adapter. The W of a layer in `formats` is first rounded to its
+    format, which is how training saw it. With DoRA, each row is then scaled to its trained magnitude.
     """
 
     def __init__(
@@ -109,6 +127,7 @@ class MergedWeights:
         self.dtypes |= dict.fromkeys([*self._formats, *self._adapted], torch.float32)
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        """Return `rows` of a tensor, as training computed with it: rounded to its format, and adapted."""
         weight = self._weights.read(name, rows).to(self.dtypes[name])
         if name in self._formats:
             weight_format = self._formats[name]
@@ -117,46 +136,65 @@ class MergedWeights:
             return weight
         change = self._change(name, rows)
         weight = torch.where(change == 0, weight, weight + change)  # adding zero would turn -0.0 into 0.0
-        if (key := name.replace("weight", "lora_magnitude")) not in self._weights.shapes:
+        key = name.replace("weight", "lora_magnitude")
+        if key not in self._weights.shapes:
             return weight
-        magnitudes = self._weights.read(key, rows)
+        magnitudes = self._weights.read(key, rows)  # DoRA's, [rows]
         # Rounded as the magnitudes were, so that an untrained adapter scales by exactly 1.
         norms = _row_norms(weight).to(magnitudes.dtype).float()
         return weight * (magnitudes.float() / norms.where(norms > 0, 1))[:, None]
 
     def _change(self, name: str, rows: slice) -> torch.Tensor:
-        """Each expert has its own rows of A and of B. A dense layer is like one expert."""
-        (rank, _, scale), A, B = self._adapted[name], *(name.replace("weight", f"lora_{x}") for x in "AB")
+        """Return `rows` of scale * B @ A for the weight `name`, as [rows, inputs] in fp32.
+
+        Each expert has its own rows of A and of B. A dense layer is like one expert.
+        """
+        lora = self._adapted[name]
+        a_name = name.replace("weight", "lora_A")  # [experts * rank, inputs]
+        b_name = name.replace("weight", "lora_B")  # [experts * outputs, rank]
+        experts = self._weights.shapes[a_name][0] // lora.rank
+        outputs = self.shapes[name][0] // experts
         start, stop, _ = rows.indices(self.shapes[name][0])
-        size, changes = self.shapes[name][0] * rank // self._weights.shapes[A][0], []
-        for expert, own in overlaps(start, stop, size):
-            down = self._weights.read(A, slice(expert * rank, (expert + 1) * rank))
-            up = self._weights.read(B, slice(expert * size + own.start, expert * size + own.stop))
-            changes.append(up.float() @ down.float())
-        return torch.cat(changes).mul_(scale)
+        changes = []
+        for expert, own_rows in overlaps(start, stop, outputs):
+            first = expert * outputs
+            A = self._weights.read(a_name, slice(expert * lora.rank, (expert + 1) * lora.rank))
+            B = self._weights.read(b_name, slice(first + own_rows.start, first + own_rows.stop))
+            changes.append(B.float() @ A.float())
+        return torch.cat(changes).mul_(lora.scale)
 
 
 class StartingMagnitudes:
-    """DoRA's magnitudes, at which it changes nothing: the lengths of the base's rows."""
+    """`Weights` that hold DoRA's starting magnitudes: the lengths of the base's rows.
+
+    At those values, DoRA changes nothing.
+    """
 
     def __init__(
         self, base: Weights, shapes: Mapping[str, tuple[int, ...]], formats: Mapping[str, WeightFormat]
     ) -> None:
         self._base = MergedWeights(base, {}, formats)
-        self.shapes, self.dtypes = shapes, dict.fromkeys(shapes, torch.float32)
+        self.shapes = shapes
+        self.dtypes = dict.fromkeys(shapes, torch.float32)
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        """Return the lengths of `rows` of the base's weight that the magnitudes `name` belong to."""
         name = name.replace("lora_magnitude", "weight")
         pieces = row_slices(self._base.shapes[name], rows)
         return torch.cat([_row_norms(self._base.read(name, piece)) for piece in pieces])
 
 
 def _row_norms(weight: torch.Tensor) -> torch.Tensor:
-    """Summed in fp64, so that they do not depend on which rows are read together."""
+    """Return the length of each row of `weight` [rows, columns], as [rows] in fp32.
+
+    The squares are summed in fp64, so that a length does not depend on which rows are read together.
+    """
     return torch.linalg.vector_norm(weight, dim=1, dtype=torch.float64).float()
 
 
 class CastWeights:
+    """`Weights` cast to `dtypes`, which has one for each tensor. An overflow of fp16 is an error."""
+
     def __init__(self, weights: Weights, dtypes: Mapping[str, torch.dtype]) -> None:
         self._weights = weights
         self.shapes = weights.shapes
@@ -169,11 +207,13 @@ class CastWeights:
 
 
 class WatchedWeights:
-    """Calls `on_read` before each read, which may end a long export by raising."""
+    """`Weights` that call `on_read` before each read, which may end a long export by raising."""
 
     def __init__(self, weights: Weights, on_read: Callable[[], None]) -> None:
-        self._weights, self._on_read = weights, on_read
-        self.shapes, self.dtypes = weights.shapes, weights.dtypes
+        self._weights = weights
+        self._on_read = on_read
+        self.shapes = weights.shapes
+        self.dtypes = weights.dtypes
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
         self._on_read()
@@ -181,6 +221,7 @@ class WatchedWeights:
 
 
 def refuse_overflow(name: str, values: torch.Tensor, dtype: torch.dtype, fix: str) -> None:
+    """Raise an error that ends with `fix` if `dtype` is fp16 and `values` are too large for it."""
     if dtype == torch.float16 and narrows(values.dtype, dtype):
         largest = torch.stack(values.aminmax()).abs().max()
         if largest.to(dtype).isinf():
