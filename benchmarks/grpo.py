@@ -22,7 +22,7 @@ from statistics import fmean
 from torchft import Config
 from torchft.generation.scorers import Rewards
 from torchft.launcher.process import reuse_host_memory
-from torchft.metrics.logger import read_json_lines
+from torchft.metrics.json_lines import read_json_lines
 
 
 def with_torchft(config, args):

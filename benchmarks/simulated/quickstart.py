@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness.full_size.parts import PartFailed
 from simulated_gpu.environment import environment
-from torchft.metrics.logger import read_json_lines
+from torchft.metrics.json_lines import read_json_lines
 
 STEPS = 5
 TOLERANCE = 0.02

@@ -22,7 +22,7 @@ from torchft.data.prompts import Prompt
 from torchft.distributed.process_groups import World
 from torchft.generation.scorers import Scorer
 from torchft.generation.scoring import score_replies
-from torchft.metrics.logger import read_json_lines
+from torchft.metrics.json_lines import read_json_lines
 from torchft.objectives.grpo import GRPOObjective
 from torchft.objectives.sft import SupervisedObjective
 

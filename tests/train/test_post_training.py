@@ -13,7 +13,7 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import assert_same_run, logged, train
 from torchft import Config, ConfigError, DataError, ModelError, Trainer
 from torchft.cli.main import main
-from torchft.metrics.logger import read_json_lines
+from torchft.metrics.json_lines import read_json_lines
 
 LORA, QLORA = {"adapter.rank": 4}, {"adapter.rank": 4, "model.quantize": "nf4"}
 PENALTY = data.GRPO | {"grpo.beta": 0.1, "grpo.log_groups": 3}

@@ -16,7 +16,7 @@ from fsspec.utils import infer_compression
 
 from torchft.data.file_formats import format_of
 from torchft.errors import StorageError, UserError
-from torchft.metrics.replies import as_json_line
+from torchft.metrics.json_lines import as_json_line
 from torchft.permissions import is_public
 
 Records = Iterable[Mapping[str, Any]]

@@ -9,7 +9,8 @@ from typing import IO
 from torchft.data.replies_file import RepliesFile
 from torchft.errors import StorageError, UserError
 from torchft.file_lock import file_lock
-from torchft.metrics.replies import Reply, as_json_line
+from torchft.metrics.json_lines import as_json_line
+from torchft.metrics.replies import Reply
 
 _HEADER = b'{"torchft": "the replies so far of torchft generate, which the same command goes on from"}\n'
 

@@ -37,7 +37,8 @@ from torchft.launcher.exit_codes import (
 )
 from torchft.launcher.process import StopRequest
 from torchft.launcher.rendezvous import LOOPBACK, Rendezvous, Round
-from torchft.metrics.logger import EVENTS_FILE, read_json_lines
+from torchft.metrics.json_lines import read_json_lines
+from torchft.metrics.logger import EVENTS_FILE
 from torchft.run_dir import RunDirectory
 from torchft.train.stopping import STOP_SIGNALS
 

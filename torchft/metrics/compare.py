@@ -15,7 +15,10 @@ logger = logging.getLogger("torchft")
 
 
 def compare(run_dirs: Sequence[Path]) -> list[dict[str, Any]]:
-    """For each run: its `run`, `state`, `settings`, and `best`, a line of its metrics.jsonl."""
+    """Return a row for each run, with its folder, its state, its settings and its best evaluation.
+
+    The settings are only those in which the runs differ. The evaluation is a line of the run's metrics.jsonl.
+    """
     configs = []
     for folder in run_dirs:
         if not (RunDirectory(str(folder)).status() and (folder / "config.toml").is_file()):
@@ -40,7 +43,10 @@ def compare(run_dirs: Sequence[Path]) -> list[dict[str, Any]]:
 
 
 def _best_evaluation(folder: Path, best: str) -> dict[str, float]:
-    """As for checkpoints: of the steps after the start, and the newest of equals."""
+    """Return a run's evaluation with the best value of the metric `best`, or {} if it has none.
+
+    As for the best checkpoint, the evaluation before training does not count, and the newest of equals wins.
+    """
     scored = [each for each in evaluations(folder) if each["step"] and each.get(f"eval_{best}") is not None]
     line = min(reversed(scored), key=lambda each: as_score(best, each[f"eval_{best}"]), default={})
     return {name: value for name, value in line.items() if name != "samples"}

@@ -19,13 +19,19 @@ _LONGEST_ESTIMATE = timedelta(days=9999).total_seconds()
 
 
 class Console:
-    """`first_step` is the number of steps already done: 0 for a new run."""
+    """A `Console` shows a run's steps and evaluations on standard output.
+
+    `first_step` is the number of steps already done, and `stopping` tells whether the run was asked to stop.
+    """
 
     def __init__(self, first_step: int, total_steps: int, stopping: Callable[[], bool]) -> None:
-        self._step, self._total_steps, self._stopping = first_step, total_steps, stopping
-        self._paced_from: tuple[int, float] | None = None
-        self._left = self._figures = ""
-        self._live: Live | None = None
+        self._step = first_step
+        self._total_steps = total_steps
+        self._stopping = stopping
+        self._paced_from: tuple[int, float] | None = None  # the first step that was shown, and when
+        self._left = ""  # the time left, as it is shown
+        self._metrics_line = ""
+        self._live: Live | None = None  # the progress bar, on a terminal
         terminal = rich.console.Console()
         if sys.stdout.isatty() and terminal.is_interactive:
             self._live = Live(
@@ -38,7 +44,9 @@ class Console:
             terminal.show_cursor()  # a process that is killed could not bring it back
 
     def step(self, metrics: StepMetrics) -> None:
-        self._step, self._left = metrics.step, f"{self._time_left(metrics)} left"
+        """Show a step's metrics: below the bar on a terminal, and otherwise as a longer line of its own."""
+        self._step = metrics.step
+        self._left = f"{self._time_left(metrics)} left"
         parts = [f"loss {metrics.loss:.4f}"]
         if self._live is None:
             parts += [f"grad_norm {metrics.grad_norm:.3g}", f"lr {metrics.lr:.2e}"]
@@ -54,11 +62,12 @@ class Console:
             parts.append(f"MFU {metrics.mfu:.0%}")
         if metrics.skipped:
             parts.append("skipped")
-        self._figures = "  ".join(parts)
+        self._metrics_line = "  ".join(parts)
         if self._live is None:
-            self._print(f"{self._position(metrics.step)}  {self._figures}")
+            self._print(f"{self._position(metrics.step)}  {self._metrics_line}")
 
     def evaluation(self, metrics: EvalMetrics) -> None:
+        """Print an evaluation's metrics, and its replies to eval.prompts."""
         loss = {} if metrics.eval_loss is None else {"eval_loss": metrics.eval_loss}
         self._print("  ".join([self._position(metrics.step), *_named(loss | metrics.extra)]))
         for prompt, reply in metrics.samples.items():
@@ -69,27 +78,32 @@ class Console:
             self._live.stop()
 
     def _draw(self) -> rich.console.Group:
-        """The bar, and the last step's figures below it."""
+        """Lay out the progress bar, with the last step's metrics below it."""
         stopping = self._stopping() and self._step < self._total_steps
         row = Table.grid(Column(), Column(ratio=1), Column(), padding=(0, 2), expand=True)
         bar = ProgressBar(total=self._total_steps, completed=self._step)
         row.add_row(self._position(self._step), bar, "saving and stopping" if stopping else self._left)
-        return rich.console.Group(row, Text(self._figures))
+        return rich.console.Group(row, Text(self._metrics_line))
 
     def _position(self, step: int) -> str:
         return f"step {step}/{self._total_steps}"
 
     def _time_left(self, metrics: StepMetrics) -> timedelta:
-        """From the wall time since the first step ended, to exclude compiling and the first evaluation."""
+        """Estimate the time that the run still needs.
+
+        The pace is measured from the end of the first step, to leave out compiling and the first evaluation.
+        """
         if self._paced_from is None:
             self._paced_from = metrics.step, time.monotonic()
-            pace = metrics.tokens / metrics.tokens_per_s
+            seconds_per_step = metrics.tokens / metrics.tokens_per_s
         else:
             step, moment = self._paced_from
-            pace = (time.monotonic() - moment) / (metrics.step - step)
-        return timedelta(seconds=round(min(pace * (self._total_steps - metrics.step), _LONGEST_ESTIMATE)))
+            seconds_per_step = (time.monotonic() - moment) / (metrics.step - step)
+        seconds = seconds_per_step * (self._total_steps - metrics.step)
+        return timedelta(seconds=round(min(seconds, _LONGEST_ESTIMATE)))
 
     def _print(self, text: str) -> None:
+        """Print a line, above the progress bar if there is one."""
         text = printable(text)
         if self._live is None:
             print(text, flush=True)

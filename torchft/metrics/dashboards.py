@@ -25,6 +25,8 @@ _MLFLOW_EXIT_SECONDS = 60
 
 
 class Dashboard(Protocol):
+    """A `Dashboard` shows a run's metrics as curves, and its replies to eval.prompts as text."""
+
     def scalars(self, step: int, values: Mapping[str, float]) -> None: ...
 
     def samples(self, step: int, replies: Mapping[str, str]) -> None: ...
@@ -35,6 +37,8 @@ class Dashboard(Protocol):
 
 
 class TensorBoard:
+    """`TensorBoard` writes event files in the run's directory. `step` is the step resumed from, or 0."""
+
     def __init__(self, run_dir: Path, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
@@ -58,6 +62,8 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
+    """`WeightsAndBiases` logs to a W&B run, whose id it keeps in the run's directory for a resume."""
+
     def __init__(self, project: str, run_dir: Path, config: Config, step: int) -> None:
         import wandb
 
@@ -97,14 +103,17 @@ class WeightsAndBiases:
         self._run.log({"step": step, **texts})
 
     def flush(self) -> None:
-        """W&B's own process does the writing."""
+        """Do nothing, since W&B's own process does the writing."""
 
     def close(self) -> None:
         self._run.finish()
 
 
 class MLflow:
-    """A thread talks to the server, so that no step waits for it. `state` is asked when the run ends."""
+    """`MLflow` logs to an MLflow run, whose id it keeps in the run's directory for a resume.
+
+    A thread talks to the server, so that no step waits for it. `state` is asked how the run has ended.
+    """
 
     def __init__(
         self, experiment: str, run_dir: Path, config: Config, step: int, state: Callable[[], State]
@@ -113,11 +122,13 @@ class MLflow:
         from mlflow.entities import Param
 
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # it may have credentials
-        id_file, self._state, self._uri = run_dir / "mlflow_id", state, get_tracking_uri()
+        id_file = run_dir / "mlflow_id"
+        self._state = state
+        self._uri = get_tracking_uri()
         address = without_credentials(self._uri)
         logger.info("connecting to MLflow at %s", address)  # its client retries in silence, for minutes
         try:
-            self._client = client = MlflowClient()  # it leaves the calling program's own MLflow run alone
+            client = MlflowClient()  # it leaves the calling program's own MLflow run alone
             found = client.get_experiment_by_name(experiment)
             experiment_id = found.experiment_id if found else client.create_experiment(experiment)
             self._id = id_file.read_text().strip() if step and id_file.exists() else ""
@@ -134,6 +145,7 @@ class MLflow:
                 f"log.mlflow_experiment is set, but MLflow did not start at {address}: "
                 f"{describe_error(error, self._uri)}\nCheck MLFLOW_TRACKING_URI"
             ) from None
+        self._client = client
         self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._send, name="torchft-mlflow", daemon=True)
         self._thread.start()
@@ -149,9 +161,10 @@ class MLflow:
         self._queue.put(lambda: self._client.log_text(self._id, text, f"samples/step-{step:06d}.txt"))
 
     def flush(self) -> None:
-        """The thread sends as fast as it can."""
+        """Do nothing, since the thread sends as fast as it can."""
 
     def close(self) -> None:
+        """Mark the MLflow run as ended, and wait a limited time for the thread to send what is left."""
         status = {"finished": "FINISHED", "stopped": "KILLED"}.get(self._state(), "FAILED")
         self._queue.put(lambda: self._client.set_terminated(self._id, status))
         self._queue.put(None)
@@ -160,7 +173,10 @@ class MLflow:
             logger.warning("MLflow has not taken the last metrics. metrics.jsonl has them all")
 
     def _send(self) -> None:
-        """The queue holds metrics, which go in batches, other calls to make, and None at the end."""
+        """Send all that is queued to the server, until the queue ends with None. This is the thread's loop.
+
+        The queue holds metrics, which are sent in batches, and other calls to make.
+        """
         items: list[Any] = []
         warned = False
         while not items or items[-1] is not None:

@@ -1,19 +1,16 @@
 """What a run reports, and the logger that writes it to metrics.jsonl and the dashboards."""
 
-import json
 import logging
-import math
-import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from torchft.config import Config, LogConfig
-from torchft.errors import ConfigError, StorageError
+from torchft.errors import ConfigError
 from torchft.metrics.dashboards import Dashboard, MLflow, TensorBoard, WeightsAndBiases
+from torchft.metrics.json_lines import JsonLines, Record, read_json_lines
 from torchft.run_dir import State
 
 logger = logging.getLogger("torchft.metrics")
@@ -22,12 +19,10 @@ METRICS_FILE = "metrics.jsonl"
 EVENTS_FILE = "events.jsonl"
 ROLLOUTS_FILE = "rollouts.jsonl"
 
-Record = dict[str, Any]
-
 
 @dataclass(frozen=True)
 class StepMetrics:
-    """One optimizer step, over all ranks."""
+    """`StepMetrics` describes one optimizer step, over all ranks."""
 
     step: int  # from 1
     epoch: int  # from 1
@@ -50,7 +45,7 @@ class StepMetrics:
 
 @dataclass(frozen=True)
 class EvalMetrics:
-    """One evaluation, after `step` steps."""
+    """`EvalMetrics` holds the results of one evaluation, which was taken after `step` steps."""
 
     step: int
     eval_loss: float | None  # None without held-out data, or where that has only prompts
@@ -58,20 +53,24 @@ class EvalMetrics:
     samples: dict[str, str] = field(default_factory=dict)  # the reply to each of eval.prompts
 
     def score(self, metric: str) -> float | None:
-        """The figure that eval.best names, such that lower is better."""
+        """Return a metric as a score, of which lower is better. It is None if it was not measured."""
         value = self.eval_loss if metric == "loss" else self.extra.get(metric)
         return None if value is None else as_score(metric, value)
 
 
 def as_score(metric: str, value: float) -> float:
-    """Checkpoints take the lowest score as the best. This also turns a score back into its figure."""
-    return value if metric.partition("_")[0] == "loss" else 0.0 - value
+    """Turn a metric's value into a score, of which lower is better: all but losses are negated.
+
+    The same call turns a score back into the metric's value.
+    """
+    return value if metric.partition("_")[0] == "loss" else 0.0 - value  # `-value` would make -0.0
 
 
 class MetricsLogger:
-    """For rank 0 only. `step` is the step resumed from, or 0: anything recorded after it is dropped.
+    """A `MetricsLogger` writes a run's metrics, events and rollouts to their files and to the dashboards.
 
-    With `eval_pending`, so is that step's evaluation, which is about to be taken again.
+    Only rank 0 has one. `step` is the step that the run resumes from, or 0, and anything recorded after it is
+    dropped. With `eval_pending`, so is that step's evaluation, which is about to be taken again.
     """
 
     def __init__(self, config: Config, step: int, eval_pending: bool = False) -> None:
@@ -79,7 +78,8 @@ class MetricsLogger:
             return step > 0 and record["step"] <= step
 
         def is_kept_metric(record: Record) -> bool:
-            return is_kept(record) and not (eval_pending and record["step"] == step and "loss" not in record)
+            is_taken_again = eval_pending and record["step"] == step and _is_evaluation(record)
+            return is_kept(record) and not is_taken_again
 
         run_dir = Path(config.run.dir)
         self.state: State = "failed"  # as the dashboards will show the run once this is closed
@@ -100,7 +100,7 @@ class MetricsLogger:
             self._stack = stack.pop_all()
 
     def write(self, metrics: StepMetrics | EvalMetrics) -> Record:
-        """Append a line, and return it."""
+        """Append a line to metrics.jsonl, show it on the dashboards, and return it for `amend`."""
         record = _flatten(metrics)
         self._metrics.append(record)
         self._show(record, record)
@@ -109,8 +109,9 @@ class MetricsLogger:
             return record
         if metrics.eval_loss is not None:
             logger.info("step %d: eval_loss %.4f", metrics.step, metrics.eval_loss)
-        for dashboard in self._dashboards if metrics.samples else []:
-            dashboard.samples(metrics.step, metrics.samples)
+        if metrics.samples:
+            for dashboard in self._dashboards:
+                dashboard.samples(metrics.step, metrics.samples)
         return record
 
     def amend(self, record: Record, values: Record) -> None:
@@ -120,7 +121,7 @@ class MetricsLogger:
         self._show(record, values)
 
     def rollouts(self, records: list[Record]) -> None:
-        """Some of the replies that a step has sampled."""
+        """Append some of the replies that a step has sampled to rollouts.jsonl."""
         for record in records:
             self._rollouts.append(record)
 
@@ -137,7 +138,8 @@ class MetricsLogger:
         self._stack.close()
 
     def _show(self, record: Record, values: Record) -> None:
-        group = "train" if "loss" in record else "eval"
+        """Send `values`, which are fields of `record`, to the dashboards, as train/NAME or eval/NAME."""
+        group = "eval" if _is_evaluation(record) else "train"
         scalars = {
             f"{group}/{name.removeprefix('eval_')}": float(value)
             for name, value in values.items()
@@ -148,7 +150,10 @@ class MetricsLogger:
 
 
 def _flatten(metrics: StepMetrics | EvalMetrics) -> Record:
-    """The fields that are set, plus the objective's metrics, which are renamed if their names clash."""
+    """Return a line of metrics.jsonl: the fields that are set, and beside them the objective's own metrics.
+
+    One of those that has a field's name becomes objective_NAME.
+    """
     fields = asdict(metrics)
     extra = fields.pop("extra")
     fields |= {f"expert_load_{layer}": load for layer, load in fields.pop("expert_load", {}).items()}
@@ -160,91 +165,20 @@ def _flatten(metrics: StepMetrics | EvalMetrics) -> Record:
 
 def check_dashboards(config: LogConfig) -> None:
     """Refuse a dashboard whose package is missing, before any slow work."""
-    for key, package in {
-        "tensorboard": "tensorboard",
-        "wandb_project": "wandb",
-        "mlflow_experiment": "mlflow",
-    }.items():
+    packages = {"tensorboard": "tensorboard", "wandb_project": "wandb", "mlflow_experiment": "mlflow"}
+    for key, package in packages.items():
         if getattr(config, key) and find_spec(package) is None:
             raise ConfigError(f"log.{key} needs a package that is missing: pip install {package}")
 
 
-def read_json_lines(path: Path) -> list[Record]:
-    """The records of a file that may be missing, or end in a partly written line."""
-    return [record for record, _ in _records(path)]
-
-
 def evaluations(run_dir: Path) -> list[Record]:
-    """A run's evaluations since its held-out data or eval.best last changed: those that can be compared."""
-    changes = [
-        each["step"] for each in read_json_lines(run_dir / EVENTS_FILE) if each.get("event") == "new_eval"
-    ]
-    records = (record for record, _ in _records(run_dir / METRICS_FILE))
-    return [each for each in records if "loss" not in each and each["step"] > max(changes, default=-1)]
+    """Read a run's comparable evaluations: those since its held-out data or eval.best last changed."""
+    events = read_json_lines(run_dir / EVENTS_FILE)
+    last_change = max((event["step"] for event in events if event.get("event") == "new_eval"), default=-1)
+    records = read_json_lines(run_dir / METRICS_FILE)
+    return [record for record in records if _is_evaluation(record) and record["step"] > last_change]
 
 
-def _records(path: Path) -> Iterator[tuple[Record, int]]:
-    """Each whole record, and the offset at which it ends, before its newline."""
-    start = 0
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        for line in file:
-            end, start = start + len(line.rstrip()), start + len(line)
-            try:
-                record = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(record, dict) and isinstance(record.get("step"), int):
-                yield record, end
-
-
-class JsonLines:
-    """A file of records in step order. Opening it drops all after the last one that `is_kept`."""
-
-    def __init__(self, path: Path, is_kept: Callable[[Record], bool]) -> None:
-        self.path = path
-        with self._writing():
-            kept = max((end for record, end in _records(path) if is_kept(record)), default=0)
-            path.touch()
-            self._file = path.open("r+b")
-            self._file.seek(self._file.truncate(kept))
-            self._file.write(b"\n" if kept else b"")
-            self._file.flush()
-        self._newest: list[Record] = []  # the records of the newest step
-        self._newest_start = 0
-
-    def append(self, record: Record) -> None:
-        if not self._newest or self._newest[0]["step"] != record["step"]:
-            self._newest, self._newest_start = [], self._file.tell()
-        self._newest.append(record)
-        self._write([record])
-
-    def rewrite_newest(self) -> None:
-        with self._writing():
-            self._file.seek(self._newest_start)
-            self._write(self._newest)
-            self._file.truncate()
-
-    def sync(self) -> None:
-        with self._writing():
-            os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        with self._writing():
-            self._file.close()
-
-    def _write(self, records: list[Record]) -> None:
-        # JSON has no NaN or Infinity, and strict readers refuse Python's spelling of them.
-        finite = [
-            {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
-            for record in records
-        ]
-        with self._writing():
-            self._file.write("".join(json.dumps(record) + "\n" for record in finite).encode())
-            self._file.flush()
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError.writing(self.path, error) from error
+def _is_evaluation(record: Record) -> bool:
+    """Return whether a line of metrics.jsonl is an evaluation's. A training step's line has a "loss"."""
+    return "loss" not in record

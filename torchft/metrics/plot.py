@@ -1,5 +1,6 @@
 """Draws the metrics of runs as one picture."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from torchft.errors import StorageError, UserError, printable
-from torchft.metrics.logger import EVENTS_FILE, METRICS_FILE, Record, read_json_lines
+from torchft.metrics.json_lines import Record, read_json_lines
+from torchft.metrics.logger import EVENTS_FILE, METRICS_FILE
 
 # Field, title, and the unit that values are divided by.
 _PANELS = [
@@ -27,12 +29,13 @@ _OBJECTIVE_PANELS = [  # each is drawn where some run has its field
     ("entropy", "Entropy", 1),
     ("kl", "KL divergence", 1),
 ]
-_DPO_PANELS = [
+_PREFERENCE_PANELS = [  # all are drawn where some run has a reward margin
     ("reward_margin", "Reward margin", 1),
     ("reward_accuracy", "Reward accuracy", 1),
     ("eval_reward_accuracy", "Evaluation reward accuracy", 1),
 ]
-_MOST_METRICS = 15  # further panels, for the other figures of evaluations
+_COLUMNS = 3
+_MOST_METRICS = 15  # further panels, for the other metrics of evaluations
 _FROM_ZERO = {"lr", "grad_norm", "tokens_per_s", "peak_memory_bytes"}
 _NOISY = {"loss", "grad_norm", "tokens_per_s", "reward", "reward_margin", "reward_accuracy"}
 _MARKED_POINTS = 30  # a curve of up to so many points shows each
@@ -64,15 +67,20 @@ _STYLE = {
 
 @dataclass(frozen=True)
 class _Run:
+    """A `_Run` holds the lines of one run's metrics.jsonl and events.jsonl."""
+
     name: str
     metrics: list[Record]
     events: list[Record]
 
     def curve(self, field: str) -> tuple[np.ndarray, np.ndarray]:
-        """Steps and values. A value that was not finite is NaN, which leaves a gap."""
+        """Return the steps that have a field, and its values. NaN, which leaves a gap, stands for null."""
         points = [(record["step"], record[field]) for record in self.metrics if field in record]
         steps, values = np.array(points, dtype=float).reshape(-1, 2).T
         return steps, values
+
+    def has(self, field: str) -> bool:
+        return any(field in record for record in self.metrics)
 
     def steps_of(self, event: str) -> list[int]:
         return [record["step"] for record in self.events if record.get("event") == event]
@@ -97,6 +105,7 @@ def plot(run_dirs: Sequence[Path], to: Path) -> None:
 
 
 def _read_runs(run_dirs: Sequence[Path]) -> list[_Run]:
+    """Read the runs' files. Each run is named by its path below the folder that holds them all."""
     folders = [Path(os.path.abspath(folder)) for folder in run_dirs]
     parent = os.path.commonpath([folder.parent for folder in folders])
     runs = []
@@ -110,24 +119,32 @@ def _read_runs(run_dirs: Sequence[Path]) -> list[_Run]:
     return runs
 
 
+def _choose_panels(runs: list[_Run]) -> list[tuple[str, str, int]]:
+    """List the panels that these runs fill, each as its field, its title and its unit."""
+    fields = dict.fromkeys(field for run in runs for record in run.metrics for field in record)
+    panels = list(_PANELS)
+    if "reward_margin" in fields:
+        panels += _PREFERENCE_PANELS
+    panels += [(field, title, unit) for field, title, unit in _OBJECTIVE_PANELS if field in fields]
+    drawn = {field for field, _, _ in panels} | {"eval_reward_margin"}
+    others = [field for field in fields if field.startswith("eval_") and field not in drawn]
+    return panels + [(field, field.replace("eval_", "Evaluation ", 1), 1) for field in others[:_MOST_METRICS]]
+
+
 def _draw(runs: list[_Run]) -> Any:
+    """Return a matplotlib figure with a grid of panels, and a legend above them."""
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-    panels = _PANELS + _DPO_PANELS * any(len(run.curve("reward_margin")[0]) for run in runs)
-    panels += [panel for panel in _OBJECTIVE_PANELS if any(len(run.curve(panel[0])[0]) for run in runs)]
-    drawn = {field for field, _, _ in panels} | {"eval_reward_margin"}
-    fields = dict.fromkeys(field for run in runs for record in run.metrics for field in record)
-    metrics = [field for field in fields if field.startswith("eval_") and field not in drawn]
-    panels += [(field, field.replace("eval_", "Evaluation ", 1), 1) for field in metrics[:_MOST_METRICS]]
-    rows = -(-len(panels) // 3)
+    panels = _choose_panels(runs)
+    rows = math.ceil(len(panels) / _COLUMNS)
     figure = Figure(figsize=(12, 3.25 * rows), layout="constrained")
-    grid = figure.subplots(rows, 3, sharex=True)
+    grid = figure.subplots(rows, _COLUMNS, sharex=True)
     for axes, panel in zip(grid.flat, panels, strict=False):
         _draw_panel(axes, runs, *panel)
     for axes in grid.flat[len(panels) :]:
         axes.remove()
-    for axes in grid.flat[len(panels) - 3 : len(panels)]:
+    for axes in grid.flat[len(panels) - _COLUMNS : len(panels)]:  # the lowest panel of each column
         axes.set_xlabel("step")
         axes.tick_params(labelbottom=True)
         axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
@@ -143,9 +160,11 @@ def _draw(runs: list[_Run]) -> Any:
 
 
 def _draw_panel(axes: Any, runs: list[_Run], field: str, title: str, unit: int) -> None:
+    """Draw each run's curve of one field, in `unit`s, with marks for its checkpoints and resumes."""
     axes.set_title(printable(title))
     for number, run in enumerate(runs):
-        color, (steps, values) = f"C{number}", run.curve(field)
+        color = f"C{number}"
+        steps, values = run.curve(field)
         values = values / unit
         window = len(steps) // _SMOOTHED_POINTS if field in _NOISY else 0
         if window > 1:
@@ -158,7 +177,7 @@ def _draw_panel(axes: Any, runs: list[_Run], field: str, title: str, unit: int) 
             axes.axvline(step, color=color, alpha=0.7, **_RESUME)
         saved = run.steps_of("checkpoint")
         axes.plot(saved, [0] * len(saved), color=color, transform=axes.get_xaxis_transform(), **_CHECKPOINT)
-    if not any(len(run.curve(field)[0]) for run in runs):
+    if not any(run.has(field) for run in runs):
         axes.text(0.5, 0.5, "none recorded", transform=axes.transAxes, ha="center", color="0.5")
         axes.set_yticks([])
     elif field in _FROM_ZERO:
@@ -168,8 +187,9 @@ def _draw_panel(axes: Any, runs: list[_Run], field: str, title: str, unit: int) 
 
 
 def _moving_mean(values: np.ndarray, window: int) -> np.ndarray:
-    """Centred, and over the finite values only."""
-    finite, ones = np.isfinite(values), np.ones(window)
+    """Average the finite values in a window around each point. A point that is not finite becomes NaN."""
+    finite = np.isfinite(values)
+    ones = np.ones(window)
     counts = np.convolve(finite, ones, mode="same")
     sums = np.convolve(np.where(finite, values, 0), ones, mode="same")
     return np.where(finite, sums / np.maximum(counts, 1), np.nan)

@@ -1,34 +1,34 @@
-"""The progress of a long task, on standard error: a bar on a terminal, and otherwise a line now and then."""
+"""A progress bar for a long task, such as tokenizing, on standard error."""
 
 import logging
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from tqdm import tqdm
+
 logger = logging.getLogger("torchft")
 
-_SECONDS_BETWEEN_LINES = 30
+_SECONDS_ON_A_TERMINAL = 0.1  # between two drawings of the bar
+_SECONDS_IN_A_LOG = 30
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # tqdm's monitor is a thread that would outlive the bar
 
 
 @contextmanager
 def show_progress(label: str, total: int) -> Iterator[Callable[[float], None]]:
-    """Gives a function to call with how much of `total` is done. It is silent if the log is."""
-    if logger.isEnabledFor(logging.INFO) and sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            bar.console.show_cursor()  # a process that is killed could not bring it back
-            task = bar.add_task(label, total=total)
-            yield lambda done: bar.update(task, completed=done)
-        return
-    last = time.monotonic()
-
-    def log_line(done: float) -> None:
-        nonlocal last
-        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
-            last = time.monotonic()
-            logger.info("%s: %d%%", label, 100 * done // total)
-
-    yield log_line
+    """Show a bar, and give a function to call with how much of `total` is done. A quiet log hides the bar."""
+    seconds = _SECONDS_ON_A_TERMINAL if sys.stderr.isatty() else _SECONDS_IN_A_LOG
+    with _Bar(
+        desc=label,
+        total=total,
+        bar_format="{l_bar}{bar}| {remaining} left",
+        delay=seconds,
+        mininterval=seconds,
+        miniters=0,
+        leave=False,
+        disable=not logger.isEnabledFor(logging.INFO),
+    ) as bar:
+        yield lambda done: bar.update(done - bar.n)

@@ -1,20 +1,18 @@
-"""Replies, and records with their replies as lines of JSON."""
+"""A model's replies, and the files that hold records with their replies."""
 
-import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from torchft.atomic_write import replacing
 from torchft.errors import StorageError
+from torchft.metrics.json_lines import as_json_line
 
 FinishReason = Literal["stop", "length"]  # as in OpenAI's API
 
-# JSON leaves these as they are, but a terminal obeys them, or a reader ends the line there.
-_ESCAPES = {code: f"\\u{code:04x}" for code in [*range(0x7F, 0xA0), 0x2028, 0x2029, *range(0xD800, 0xE000)]}
-
 
 class Reply(str):
-    """A reply's text. `finish_reason` is "stop" if it ended by itself, and "length" if a limit cut it."""
+    """A `Reply` is generated text. Its `finish_reason` is "length" if a limit cut it, and else "stop"."""
 
     finish_reason: FinishReason
 
@@ -29,29 +27,29 @@ class Reply(str):
 
 
 def with_reply(record: Mapping[str, Any], reply: Reply | None, **others: Any) -> dict[str, Any]:
-    """A column of the record's own that has a result's name is kept, as original_NAME."""
+    """Return a copy of a record with the columns `reply`, `finish_reason` and `others` added.
+
+    A column of the record's own that has one of those names is kept, as original_NAME.
+    """
     line = dict(record)
     results = {"reply": reply, "finish_reason": None if reply is None else reply.finish_reason} | others
     for name, value in results.items():
-        while name in line:
-            line[name], value, name = value, line[name], f"original_{name}"
-        line[name] = value
+        _add_column(line, name, value)
     return line
 
 
-def as_json_line(record: Mapping[str, Any]) -> str:
-    """JSON has no NaN, which is how pandas writes a missing value, so that becomes null."""
-    values = json.loads(json.dumps(record, default=str), parse_constant=lambda _: None)
-    return json.dumps(values, ensure_ascii=False).translate(_ESCAPES) + "\n"
+def _add_column(line: dict[str, Any], name: str, value: Any) -> None:
+    """Set a column, after moving any value that it has to original_NAME, and so on down the names."""
+    if name in line:
+        _add_column(line, f"original_{name}", line[name])
+    line[name] = value
 
 
 def write_replies(file: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    """The file appears whole or not at all."""
-    staged = file.with_name(f".{file.name}.new")
+    """Write records as a file of JSON lines, which appears whole or not at all."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with staged.open("w", encoding="utf-8") as lines:
+        with replacing(file) as staged, staged.open("w", encoding="utf-8") as lines:
             lines.writelines(map(as_json_line, records))
-        staged.replace(file)
     except OSError as error:
         raise StorageError.writing(file, error) from None

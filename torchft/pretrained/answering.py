@@ -26,8 +26,9 @@ from torchft.generation.limits import longest_reply, with_limit
 from torchft.generation.prompts import prompt_reader
 from torchft.generation.sampling import Sampling
 from torchft.generation.scheduler import MOST_ROWS
+from torchft.metrics.json_lines import as_json_line
 from torchft.metrics.progress_bar import show_progress
-from torchft.metrics.replies import Reply, as_json_line, with_reply
+from torchft.metrics.replies import Reply, with_reply
 from torchft.pretrained.generate import generator_for
 from torchft.pretrained.saved_model import SavedModel
 from torchft.seeds import derive_seed
@@ -40,11 +41,13 @@ _PRINTED_BATCHES = 4
 
 
 class _Question(NamedTuple):
+    """A `_Question` is one record's prompt, with the seed of its reply."""
+
     prompt: Prompt  # with no ids if the record is skipped
     seed: int
 
     def key(self, settings: int = 0) -> int:
-        """A hash of all that decides the reply."""
+        """Hash all that decides the reply. `settings` is the hash of the model and the sampling settings."""
         return derive_seed(settings, self.seed, *self.prompt.ids)
 
 
@@ -65,20 +68,23 @@ def answer_files(
 
 
 class _Job:
-    """Making one reads all the records, so that a bad one is found before any time is spent.
+    """A `_Job` answers the records of some files, and counts what happens to them.
 
+    Making one reads all the records, so that a bad one is found before any time is spent.
     All ranks call its methods together, and only rank 0 has an `output`.
     """
 
     def __init__(
         self, saved: SavedModel, files: list[Path], sampling: Sampling, seed: int, system: str | None
     ) -> None:
-        self._saved, self._files, self._seed = saved, files, seed
-        self._reader, self._counts = prompt_reader(saved.spec.text, system), Counter[str]()
+        self._saved = saved
+        self._files = files
+        self._seed = seed
+        self._reader = prompt_reader(saved.spec.text, system)
+        self._counts = Counter[str]()  # of records, and of those skipped, known from before and cut; tokens
         self._tokens_per_second = 0.0
-        self._sampling = with_limit(
-            sampling, saved.spec.text, longest_reply(saved.spec.text, self._check_records())
-        )
+        longest = longest_reply(saved.spec.text, self._check_records())
+        self._sampling = with_limit(sampling, saved.spec.text, longest)
         if not self._counts["records"]:
             raise DataError(f"{files[0]} is empty: it has no records")
         if self._counts["records"] == self._counts["skipped"]:
@@ -114,7 +120,8 @@ class _Job:
 
     def answer_to_stream(self, output: RepliesFile | None, ranks: Ranks) -> None:
         """Print the lines, a few batches at a time. A pipe that `output` names gets them at the end."""
-        replies, held = dict[int, Reply](), list[dict[str, Any]]()
+        replies: dict[int, Reply] = {}  # by their questions' keys, until they are in a line
+        held: list[dict[str, Any]] = []  # the lines for `output`
 
         def keep(question: _Question, reply: Reply) -> None:
             replies[question.key()] = reply
@@ -131,6 +138,7 @@ class _Job:
             output.write(held)
 
     def log_summary(self) -> None:
+        """Log how many records were answered and how fast, and warn of replies that were cut."""
         counts = self._counts
         logger.info(
             f"answered {counts['records'] - counts['skipped']:,} of {counts['records']:,} records: "
@@ -151,9 +159,14 @@ class _Job:
         keep: Callable[[_Question, Reply], None],
         is_known: Callable[[_Question], bool] = lambda _: False,
     ) -> Iterator[list[_Question]]:
-        """Yield the questions, `size` for each rank at a time, once `keep` has had their new replies."""
-        generator, questions = generator_for(self._saved.open(), ranks), self._questions()
-        done, began = 0, time.perf_counter()
+        """Answer the questions in parts of `size` for each rank, and yield each part when it is done.
+
+        `keep` is given each reply as it ends. A question that `is_known` on rank 0 is not asked again.
+        """
+        generator = generator_for(self._saved.open(), ranks)
+        questions = self._questions()
+        done = 0
+        began = time.perf_counter()
         with show_progress("generating", self._counts["records"]) as report:
 
             def report_from(start: int, count: float) -> None:
@@ -164,7 +177,8 @@ class _Job:
                 asked = [each for each, skip in zip(part, known, strict=True) if each.prompt.ids and not skip]
                 self._counts["known"] += sum(known)
                 done += len(part)
-                ids, seeds = [each.prompt.ids for each in asked], [each.seed for each in asked]
+                ids = [each.prompt.ids for each in asked]
+                seeds = [each.seed for each in asked]
                 on_progress = partial(report_from, done - len(asked))
                 for ended in generator.as_finished(ids, self._sampling, seeds, on_progress):
                     with ranks.sync_errors():
@@ -175,11 +189,13 @@ class _Job:
         self._tokens_per_second = generator.tokens / (time.perf_counter() - began)
 
     def _line(self, question: _Question, reply: Reply | None) -> dict[str, Any]:
-        self._counts["cut"] += reply is not None and reply.is_cut
+        """Return a question's record with its reply, and count the reply if it was cut."""
+        if reply is not None and reply.is_cut:
+            self._counts["cut"] += 1
         return with_reply(question.prompt.record, reply)
 
     def _settings_key(self) -> int:
-        """A hash of all that decides a reply, apart from its prompt and its seed."""
+        """Hash all that decides a reply, apart from its prompt and its seed."""
         spec = self._saved.spec
         policy = self._saved.policy(claim_device())
         facts = (
@@ -196,7 +212,8 @@ class _Job:
         """Count the records, and yield each one's own reply, whose length the default limit follows."""
         for prompt in self._prompts(warn=True):
             self._counts["records"] += 1
-            self._counts["skipped"] += not prompt.ids
+            if not prompt.ids:
+                self._counts["skipped"] += 1
             yield prompt.reference
 
     def _questions(self) -> Iterator[_Question]:
@@ -204,7 +221,7 @@ class _Job:
         return (_Question(prompt, seeds.next_for(prompt.ids)) for prompt in self._prompts())
 
     def _prompts(self, warn: bool = False) -> Iterator[Prompt]:
-        """A record that is skipped keeps its place, with no ids."""
+        """Read every record as a prompt. A bad record that is skipped keeps its place, with no ids."""
         for place, row in numbered_rows(map(FileSource, self._files)):
             try:
                 yield self._reader.read(place, row, check_columns=True)
@@ -220,6 +237,7 @@ class _Job:
 
 
 def _advice(error: BadRecordError) -> str:
+    """Return the command-line options that would get past a bad record, as sentences for its error."""
     skip = "To give such records no reply, add --data.bad_records skip."
     if "column" in str(error):
         return f'To name the prompt\'s column, add --data.prompt "{{COLUMN}}". {skip}'

@@ -7,7 +7,8 @@ from typing import Any, Self
 from torchft.config import Config
 from torchft.distributed.ranks import Ranks
 from torchft.errors import CheckpointError, StorageError, UserError
-from torchft.metrics.logger import EvalMetrics, MetricsLogger, Record, StepMetrics
+from torchft.metrics.json_lines import Record
+from torchft.metrics.logger import EvalMetrics, MetricsLogger, StepMetrics
 from torchft.metrics.replies import write_replies
 from torchft.run_dir import RunDirectory, State
 from torchft.train.progress import Progress
