@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `torchft generate`."""
     add = parser.add_argument
     add("path", metavar="RUN_OR_MODEL", help="a run, checkpoint, adapter, model folder or hub name")
     source = parser.add_mutually_exclusive_group()
@@ -61,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Answer --prompt, the records of --data, or the lines of standard input. Returns the exit code."""
     if args.to and not args.data:
         raise UserError("--to goes with --data, which names the records to answer")
     for key, flag in ("eval.max_tokens", "--max-tokens"), ("eval.stop", "--stop"):
@@ -95,15 +97,18 @@ def _answer_lines(saved: "SavedModel", sampling: "Sampling", args: argparse.Name
     from torchft.pretrained.generate import generator_for
 
     is_chat = args.prompt is None and (args.chat or sys.stdin.isatty())
-    generator, seeds = generator_for(saved.open()), ReplySeeds(args.seed)
-    sampling, history = with_limit(sampling, saved.spec.text), list[dict[str, str]]()
+    generator = generator_for(saved.open())
+    seeds = ReplySeeds(args.seed)
+    sampling = with_limit(sampling, saved.spec.text)
+    history: list[dict[str, str]] = []
     for text in _typed_lines() if args.prompt is None else [args.prompt]:
         messages = [*history, {"role": "user", "content": text}]
         try:
             (prompt,) = read_prompts(saved.spec.text, [messages], args.system)
         except DataError as error:
             raise DataError(f"the prompt cannot be used: {str(error).partition(': ')[2]}") from None
-        reply, cut_before = "", generator.cut
+        reply = ""
+        cut_before = generator.cut
         try:
             for piece in generator.stream(prompt.ids, sampling, seeds.next_for(prompt.ids)):
                 # A pipe gets the text as it is, but for what could command a terminal at its end.
@@ -123,7 +128,7 @@ def _answer_lines(saved: "SavedModel", sampling: "Sampling", args: argparse.Name
 
 
 def _typed_lines() -> Iterator[str]:
-    """The lines of standard input. Only a terminal is prompted: piped output is the replies alone."""
+    """Yield the lines of standard input. Only a terminal is prompted: piped output is the replies alone."""
     on_terminal = sys.stdin.isatty() and sys.stdout.isatty()
     if on_terminal:
         with suppress(ImportError):

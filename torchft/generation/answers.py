@@ -10,11 +10,12 @@ _WORD = re.compile(r"\b(?:[Ii][st]|[Ss]o|[Ww]e|of|to)\b|\b(?!(?:sqrt|sin|cos|tan
 
 
 def last_box(text: str) -> str | None:
-    r"""What the last `\boxed{...}` holds. It is empty if that box is never closed, and None without a box."""
+    r"""Return what a text's last `\boxed{...}` holds: "" if it is never closed, and None without a box."""
     starts = [box.end() for box in _BOX.finditer(text)]
     if not starts:
         return None
-    inside, depth = text[starts[-1] :], 1
+    inside = text[starts[-1] :]
+    depth = 1
     for brace in re.finditer(r"(?<!\\)[{}]", inside):
         depth += 1 if brace[0] == "{" else -1
         if depth == 0:
@@ -23,7 +24,7 @@ def last_box(text: str) -> str | None:
 
 
 def final_answer(text: str) -> str:
-    """What a worked solution marks as its answer, or else the whole text."""
+    """Return what a worked solution marks as its answer, or else the whole text."""
     if "<answer>" in text:
         text = text.rpartition("<answer>")[2].partition("</answer>")[0]
     if (boxed := last_box(text)) is not None:
@@ -34,15 +35,15 @@ def final_answer(text: str) -> str:
 
 
 def unwrap_latex_text(text: str) -> str:
-    r"""The text with `\text{east}` as `east`."""
+    r"""Return the text with `\text{east}` as `east`."""
     return _LATEX_TEXT.sub(r"\1", text)
 
 
 def without_latex_text(text: str) -> str:
-    r"""The text without units such as `\text{ cm}`."""
+    r"""Return the text without units such as `\text{ cm}`."""
     return _LATEX_TEXT.sub(" ", text)
 
 
 def is_prose(text: str) -> bool:
-    """Whether a text has words outside LaTeX's commands, and so is more than a formula."""
+    """Return whether a text has words outside LaTeX's commands, and so is more than a formula."""
     return bool(_WORD.search(_LATEX_COMMAND.sub(" ", without_latex_text(text))))

@@ -29,8 +29,9 @@ _BASE = re.compile(r"\d_\{?(\d+)\}?$")
 
 
 def same_math(reply: str, reference: str) -> bool:
-    r"""Whether the reply's final answer has the reference's value, as 0.5 has that of \frac{1}{2}."""
-    given, expected = _as_text(reply), _as_text(reference)
+    r"""Return whether the reply's final answer has the reference's value, as 0.5 has that of \frac{1}{2}."""
+    given = _as_text(reply)
+    expected = _as_text(reference)
     if not given or not expected:
         return False
     if given == expected:
@@ -47,7 +48,10 @@ def same_math(reply: str, reference: str) -> bool:
 
 
 def _is_words(answer: str) -> bool:
-    """Whether an answer has no value. To math-verify "east" equals "seat", and "May 18, 2018" is a number."""
+    """Return whether an answer is words, which are compared as text, and not a value.
+
+    To math-verify "east" equals "seat", and "May 18, 2018" is a number.
+    """
     words = unwrap_latex_text(answer)
     if not is_prose(words) or re.search(r"[$\\]", words):
         return False
@@ -57,13 +61,16 @@ def _is_words(answer: str) -> bool:
 
 
 def _as_text(text: str) -> str:
-    """The final answer without what only lays it out."""
+    """Return a text's final answer without its spaces, delimiters and other layout."""
     answer = _ANSWER_IS.split(final_answer(text))[-1]
     return _DECORATION.sub("", unwrap_latex_text(answer).strip())
 
 
 def _boxed_if_formula(answer: str) -> str:
-    """math-verify finds LaTeX only between delimiters. Without them it would read 3 out of 3\\sqrt{2}."""
+    r"""Put an answer that is a formula in `\boxed{...}`, and leave prose as it is.
+
+    math-verify finds LaTeX only between delimiters. Without them it would read 3 out of 3\sqrt{2}.
+    """
     for candidate in answer, _ANSWER_IS.split(answer)[-1]:
         if not is_prose(candidate):
             formula = re.sub(r"(?<!\\)(?:\$|\\[()\[\]])", "", candidate).strip().removesuffix(".")
@@ -74,7 +81,7 @@ def _boxed_if_formula(answer: str) -> str:
 
 
 class _Verifier:
-    """The worker process, which starts when it is first needed. Threads take turns with it."""
+    """A `_Verifier` owns the worker process, which starts when first needed. Threads take turns with it."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
@@ -82,6 +89,7 @@ class _Verifier:
         atexit.register(self._end)
 
     def is_equal(self, reply: str, answer: str) -> bool:
+        """Ask the worker whether a reply has an answer's value. One that takes too long counts as wrong."""
         with self._lock:
             try:
                 if result := self._ask(json.dumps([reply, answer])):
@@ -96,7 +104,7 @@ class _Verifier:
         return False
 
     def _ask(self, question: str) -> str:
-        """The worker's line, which is empty if it has ended."""
+        """Send a line to the worker, and return the line that it answers, or "" if the worker has ended."""
         if self._process is None:
             # -P keeps this folder's modules from hiding others. In its own session it gets no Ctrl-C.
             self._process = subprocess.Popen(
@@ -113,7 +121,8 @@ class _Verifier:
 
     def _end(self) -> int | None:
         """End the worker, and return its exit code."""
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process is None:
             return None
         process.kill()
@@ -124,5 +133,5 @@ class _Verifier:
 
 @cache
 def _verifier(process_id: int) -> _Verifier:
-    """One for each process, since a forked child must not share its parent's pipes."""
+    """Return a process's own verifier. A forked child must not share its parent's pipes."""
     return _Verifier()

@@ -14,7 +14,7 @@ import sys
 
 
 def is_equal(reply: str, answer: str) -> bool:
-    """Whether math-verify finds the answer's value in the reply."""
+    """Return whether math-verify finds the answer's value in the reply."""
     from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
 
     def read(text: str) -> list[object]:
@@ -28,13 +28,15 @@ def is_equal(reply: str, answer: str) -> bool:
 
 
 def main(seconds: float) -> None:
+    """Answer each line of standard input, with a limit of `seconds` of processor time for each."""
     # A scheduler signals every process of a job. Stopping is the trainer's decision, and closes our input.
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
         signal.signal(number, signal.SIG_IGN)
     for number in signal.SIGPROF, signal.SIGPIPE:
         signal.signal(number, signal.SIG_DFL)
     logging.disable()  # math-verify warns that its limits are off
-    results, sys.stdout = sys.stdout, sys.stderr
+    results = sys.stdout
+    sys.stdout = sys.stderr  # so that nothing that a library prints passes for a result
     is_equal("$1$", "$1$")  # the imports do not count toward the first limit
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, seconds)

@@ -62,12 +62,14 @@ Reference = str | Sequence[str] | None
 
 @dataclass(frozen=True)
 class Scorer:
+    """A `Scorer` gives a reply a number. It is a user's `function`, or else the built-in scorer `name`."""
+
     name: str
     function: ScorerFunction | None = None  # a user's own
 
     @property
     def compares(self) -> bool:
-        """Whether it needs the record's own reply."""
+        """Whether the scorer compares a reply with the record's own reply."""
         return self.function is None and self.name != "valid_json"
 
     @property
@@ -76,6 +78,7 @@ class Scorer:
         return self.function is None and self.name in ("last_number", "math")
 
     def check(self, place: str, reference: Reference) -> None:
+        """Refuse the record at `place` if the scorer compares with its own reply, and it has none."""
         if self.compares and not _answers(reference):
             raise DataError(
                 f"{place}: it has no reply of its own, which {self.name} compares with. Give it one, name "
@@ -83,27 +86,28 @@ class Scorer:
             )
 
     def cannot_match(self, reference: Reference) -> bool:
-        """Whether this is last_number, and the record's answer is no plain number."""
+        """Return whether no reply could score, as under last_number where the answer is no plain number."""
         is_numeric = self.function is None and self.name == "last_number"
         return is_numeric and all(plain_number(answer) is None for answer in _answers(reference))
 
     def __call__(
         self, place: str, reply: str, record: dict[str, Any], reference: Reference, in_reasoning: bool = False
     ) -> float:
-        """The reply's score. With `in_reasoning`, its prompt has opened the reasoning."""
+        """Score a reply to the record at `place`. With `in_reasoning`, the prompt ended in <think>."""
         if self.function is None:
-            answer, accepted = after_reasoning(reply, in_reasoning), _answers(reference) or [""]
+            answer = after_reasoning(reply, in_reasoning)
+            accepted = _answers(reference) or [""]  # valid_json needs no reference
             return float(bool(answer) and any(_BUILT_IN[self.name](answer, each) for each in accepted))
         try:
             result = self.function(reply, deepcopy(record))
         except (Exception, SystemExit) as error:  # as from a reply's code, which a scorer may run
             cause = f"{type(error).__name__}: {error}"
-            raise UserError(f"{place}: the scorer {self.name} failed with {cause}{_on(reply)}") from error
+            raise UserError(f"{place}: the scorer {self.name} failed with {cause}{_quote(reply)}") from error
         with suppress(TypeError, ValueError, OverflowError, RuntimeError):
             if math.isfinite(result):
                 return float(result)
         raise UserError(
-            f"{place}: the scorer {self.name} gave {result!r:.60}, and not a finite number{_on(reply)}"
+            f"{place}: the scorer {self.name} gave {result!r:.60}, and not a finite number{_quote(reply)}"
         )
 
 
@@ -128,11 +132,13 @@ class Rewards:
             )
 
     def with_total(self, scores: dict[str, float]) -> dict[str, float]:
+        """Return a reply's scores with their weighted sum, "reward", in front."""
         pairs = zip(self.scorers, self._weights, strict=True)
         return {"reward": sum(weight * scores[name] for name, weight in pairs)} | scores
 
 
 def _as_scorers(functions: RewardFunctions) -> list[Scorer]:
+    """Make scorers of a program's reward functions. In a list, each is named after its function."""
     if isinstance(functions, Mapping) and all(map(callable, functions.values())):
         return [Scorer(name, function) for name, function in functions.items()]
     if not isinstance(functions, list | tuple) or not all(callable(x) or x in SCORERS for x in functions):
@@ -147,10 +153,12 @@ def _as_scorers(functions: RewardFunctions) -> list[Scorer]:
 
 
 def open_scorers(entries: Sequence[str]) -> list[Scorer]:
-    """Each is a built-in name or FILE.py:FUNCTION. This runs the files, once each."""
-    scorers, modules = [], dict[str, ModuleType]()
+    """Make a scorer of each entry: a built-in name, or FILE.py:FUNCTION. This runs the files, once each."""
+    scorers = []
+    modules: dict[str, ModuleType] = {}
     for entry in entries:
-        file, name = entry.rpartition(":")[0], scorer_name(entry)
+        file, _, _ = entry.rpartition(":")
+        name = scorer_name(entry)
         if file and file not in modules:
             modules[file] = _run_file(Path(file))
         function = getattr(modules[file], name, None) if file else None
@@ -161,12 +169,14 @@ def open_scorers(entries: Sequence[str]) -> list[Scorer]:
 
 
 def _run_file(file: Path) -> ModuleType:
+    """Import a user's Python file as a module, under a name that no other module has."""
     if not file.is_file():
         raise ConfigError(f"there is no scorer's file {file}: check the path")
     logger.info("running %s, for its scorers", file)
     spec = importlib.util.spec_from_file_location(f"_scorers_{derive_seed(str(file))}", file)
     assert spec and spec.loader
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     if (folder := str(file.absolute().parent)) not in sys.path:
         sys.path.append(folder)  # it may import its neighbours; last, so that they hide no package
     try:
@@ -176,11 +186,12 @@ def _run_file(file: Path) -> ModuleType:
     return module
 
 
-def _on(reply: str) -> str:
+def _quote(reply: str) -> str:
+    """Return a line that shows the start of a reply, for the end of an error message."""
     return f"\nThe reply was {reply!r:.300}"
 
 
 def _answers(reference: Reference) -> list[str]:
-    """The texts that count as right, without their reasoning. A blank one is no answer."""
+    """List the texts that count as right, without their reasoning. A blank one is no answer."""
     texts = [reference] if isinstance(reference, str) else reference or []
     return [answer for answer in map(after_reasoning, texts) if answer]

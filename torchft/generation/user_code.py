@@ -18,7 +18,7 @@ class Interrupted(Exception):
 
 
 class _Abandoned(BaseException):
-    """Raised inside the user's code. A BaseException, so that its `except Exception` does not catch it."""
+    """`_Abandoned` is raised inside the user's code to end it. An `except Exception` does not catch it."""
 
 
 def call_stoppably(work: Callable[[], None], ranks: Ranks, check_stop: Callable[[], None]) -> None:
@@ -28,9 +28,11 @@ def call_stoppably(work: Callable[[], None], ranks: Ranks, check_stop: Callable[
     result or error of `work`: Ctrl-C also reaches the programs that a scorer runs, and so falsifies it.
     `work` stays on the caller's thread, since scorers often set time limits with `signal.alarm`.
     """
-    failure, is_stopping = None, threading.Event()
+    failure = None
+    is_stopping = threading.Event()
 
     def watch() -> None:
+        """Wake the main thread if the run is to stop. The heartbeat's thread calls this."""
         try:
             check_stop()
         except Interrupted:
@@ -49,19 +51,24 @@ def call_stoppably(work: Callable[[], None], ranks: Ranks, check_stop: Callable[
 
 
 def _users_code(work: Callable[[], None]) -> None:
-    """`_Abandoned` is raised only while this function is on the stack, where it is sure to be caught."""
+    """Call `work`. This frame marks the part of the stack in which `_Abandoned` is sure to be caught."""
     work()
 
 
 @contextmanager
 def _abandoning_when(is_stopping: threading.Event) -> Iterator[None]:
-    """Only a signal ends a wait in the main thread, and only that thread may handle one."""
+    """Handle the signal WAKE by raising `_Abandoned` in the user's code, once `is_stopping` is set.
+
+    Only a signal ends a wait in the main thread. Other threads cannot handle one, so there this does nothing.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    heartbeats_handler, next_attempt = signal.getsignal(WAKE), 0.0
+    heartbeats_handler = signal.getsignal(WAKE)
+    next_attempt = 0.0
 
     def on_wake(number: int, frame: FrameType | None) -> None:
+        """Raise `_Abandoned` if the run is stopping and the signal has interrupted the user's code."""
         nonlocal next_attempt
         if callable(heartbeats_handler):  # it raises if another rank is lost
             heartbeats_handler(number, frame)

@@ -57,7 +57,7 @@ _PLAIN_AFTER = re.compile(r"(?: *[^\W\d_]{2}| +[gmsLh])? *[.!]?")
 
 
 def last_number(text: str) -> Fraction | None:
-    """The value of the last number of a text's answer. None if there is none, or it is part of a formula."""
+    """Return the last number of a text's answer, or None if there is none or it is part of a formula."""
     if last_box(text) is not None:
         return plain_number(text)  # all that is in the box is the answer
     match = _last_match(_respelled(final_answer(text)))
@@ -65,11 +65,12 @@ def last_number(text: str) -> Fraction | None:
 
 
 def plain_number(text: str) -> Fraction | None:
-    """As `last_number`, but None too for an answer that is more than its last number: a tuple, or a date."""
+    """Return the number that a text's answer is, or None if the answer is more, as a tuple or a date is."""
     answer = _respelled(final_answer(text))
     if not (match := _last_match(answer)):
         return None
-    before, after = answer[: match.start()], answer[match.end() :]
+    before = answer[: match.start()]
+    after = answer[match.end() :]
     if is_prose(answer):
         is_joined = _JOINS_BEFORE.search(before) or _NUMBER_BEFORE.search(before)
         is_date = _MONTH_BEFORE.search(before) or _MONTH_AFTER.match(after)
@@ -78,6 +79,7 @@ def plain_number(text: str) -> Fraction | None:
 
 
 def _respelled(text: str) -> str:
+    """Rewrite the numbers of a text, such as LaTeX's fractions, into the spelling that `_NUMBER` reads."""
     text = _VULGAR_FRACTION.sub(
         lambda sign: " " + unicodedata.normalize("NFKC", sign[0]).replace("\u2044", "/"), text
     )
@@ -89,6 +91,7 @@ def _respelled(text: str) -> str:
 
 
 def _last_match(text: str) -> re.Match[str] | None:
+    """Find a text's last number. Return None if it is only a part of a value, as an exponent is."""
     matches = list(_NUMBER.finditer(text))
     if not matches:
         return None
@@ -98,6 +101,8 @@ def _last_match(text: str) -> re.Match[str] | None:
 
 
 def _value(match: re.Match[str]) -> Fraction | None:
+    """Compute the value of a number that `_NUMBER` has matched. It is None if it divides by zero."""
+
     def read(group: str, default: str) -> Fraction:
         return Fraction(Decimal(re.sub("[, ]", "", match[group] or default)))
 
