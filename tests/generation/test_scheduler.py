@@ -10,7 +10,7 @@ import torch
 from tests.support.graphs import Tape, counting
 from tests.support.llamas import FUSED, PLAIN, checks_for, random_llama, replies, some_prompts
 from tests.support.reference import reference_of
-from torchft.generation import scheduler
+from torchft.generation import cache, scheduler
 from torchft.kernels import selection
 from torchft.model import kv_cache
 from torchft.model.args import RopeScaling
@@ -21,7 +21,7 @@ STOP_IDS = list(range(8))
 
 @pytest.fixture(autouse=True)
 def _small_steps(monkeypatch):
-    monkeypatch.setattr(kv_cache, "GROWTH", 5)
+    monkeypatch.setattr(cache, "GROWTH", 5)
 
 
 @pytest.mark.slow
@@ -67,13 +67,13 @@ def test_there_is_no_padding_a_prefix_is_computed_once_and_a_free_row_is_filled(
 
 
 def test_the_cache_keeps_to_its_budget_and_one_long_prompt_does_not_shrink_the_batch(monkeypatch):
-    held, layer = [], kv_cache.KVCache._layer
+    held, layer = [], kv_cache.KVCache._storage
 
-    def watched(cache, *args):
-        held.append((tensor := layer(cache, *args)).shape[1::2])
+    def watched(state, *args):
+        held.append((tensor := layer(state, *args)).shape[1::2])
         return tensor
 
-    monkeypatch.setattr(kv_cache.KVCache, "_layer", watched)
+    monkeypatch.setattr(kv_cache.KVCache, "_storage", watched)
     replies(random_llama(), [[1] * 90, *([n] for n in range(30))], 10, budget=(300, 2048))
     assert max(rows * length for rows, length in held) <= 300
     assert max(rows for rows, _ in held) == 300 // 11
@@ -149,13 +149,13 @@ def test_a_replay_follows_weights_that_change_or_move_and_an_adapter_that_is_off
 
 
 def test_recordings_keep_neither_the_cache_nor_the_model(monkeypatch):
-    tensors, layer = [], kv_cache.KVCache._layer
+    tensors, layer = [], kv_cache.KVCache._storage
 
-    def watched(cache, *args):
-        tensors.append(weakref.ref((tensor := layer(cache, *args)).untyped_storage()))
+    def watched(state, *args):
+        tensors.append(weakref.ref((tensor := layer(state, *args)).untyped_storage()))
         return tensor
 
-    monkeypatch.setattr(kv_cache.KVCache, "_layer", watched)
+    monkeypatch.setattr(kv_cache.KVCache, "_storage", watched)
     llama, _, recorded = with_tape()
     replies(llama, [[1, 2], [3]], 3)
     assert recorded and tensors and not any(tensor() is not None for tensor in tensors)

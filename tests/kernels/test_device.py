@@ -21,13 +21,13 @@ from tests.support.llamas import (
 )
 from tests.support.runs import assert_same_run, tiny_config, train
 from torchft import Trainer
+from torchft.generation.cache import GROWTH
 from torchft.kernels.attention import flash_attention
 from torchft.kernels.cuda_graph import CudaGraphs
 from torchft.kernels.efficient_attention import efficient_attention
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import BatchedMM, FusedExperts
 from torchft.kernels.selection import select_kernels
-from torchft.model.kv_cache import GROWTH
 from torchft.precision import POLICIES
 from torchft.train.engine import _sum_of_squares
 

@@ -8,8 +8,8 @@ import torch
 from tests.support.flash import FlashOnTheCpu
 from tests.support.graphs import Tape
 from tests.support.llamas import FUSED, GEMMA, checks_for, random_llama, replies, some_prompts
+from torchft.generation import cache
 from torchft.kernels.flash_cache import FlashCache
-from torchft.model import kv_cache
 
 FLASH = replace(FUSED, cache=FlashCache)
 FAMILIES = {"grouped": {}, "ungrouped": {"n_kv_heads": 4}, "window": GEMMA}
@@ -18,7 +18,7 @@ FAMILIES = {"grouped": {}, "ungrouped": {"n_kv_heads": 4}, "window": GEMMA}
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 @pytest.mark.parametrize("budget, graph", [((10**6, 2048), None), ((400, 7), Tape)])
 def test_replies_are_the_plain_caches(family, budget, graph, monkeypatch):
-    monkeypatch.setattr(kv_cache, "GROWTH", 5)
+    monkeypatch.setattr(cache, "GROWTH", 5)
     llama, options = random_llama(**family), {"stop_ids": range(8), "budget": budget}
     expected = replies(llama, some_prompts(), 9, **options)
     llama.execution.kernels = replace(FLASH, graph=graph)

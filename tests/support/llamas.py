@@ -10,6 +10,7 @@ import torch
 from torchft.config import AdapterConfig
 from torchft.data.examples import Example, TokenSequence
 from torchft.data.loader import build_micro_batch, padding_batch
+from torchft.generation.cache import CacheBudget
 from torchft.generation.sampling import Sampling
 from torchft.generation.scheduler import Request, Scheduler
 from torchft.kernels.attention import cpu_attention
@@ -148,6 +149,8 @@ def replies(llama, prompts, max_tokens=30, *, stop_ids=(), budget=(10**6, 2048),
         for prompt, seed in zip(prompts, seeds or count(), strict=False)
     ]
     device, stops = next(llama.parameters()).device, lambda reply: reply[-1] in stop_ids
-    passes = Scheduler(llama, device, *budget).run(requests, Sampling(**sampling), stops)
+    cache_tokens, prefill_tokens = budget
+    cache = CacheBudget.of(llama, torch.float32, most_tokens=cache_tokens)
+    passes = Scheduler(llama, device, cache, prefill_tokens).run(requests, Sampling(**sampling), stops)
     assert sum(map(len, passes)) == len(prompts)
     return [request.reply for request in requests]

@@ -1,6 +1,5 @@
 """A model's replies as text: to many prompts at once, shared among the ranks, or to one as it is written."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,16 +9,15 @@ from statistics import fmean
 
 import torch
 
-from torchft.distributed.device import total_memory
 from torchft.distributed.ranks import Ranks
 from torchft.errors import UserError
+from torchft.generation.cache import CacheBudget
 from torchft.generation.limits import USUAL_TOKENS
 from torchft.generation.sampling import Sampling
 from torchft.generation.scheduler import PREFILL_TOKENS, Request, Scheduler
 from torchft.generation.text_spec import TextSpec
 from torchft.kernels.matmul import matmul
 from torchft.metrics.replies import Reply
-from torchft.model.kv_cache import bytes_per_token
 from torchft.model.transformer import Llama
 from torchft.seeds import derive_seed
 
@@ -48,7 +46,7 @@ class Generator:
 
     All of `ranks` call its methods together, with the same arguments. A `seed` is one number for all the
     prompts, or one for each. `check_stop` is called before each forward pass, and may raise, on all ranks.
-    For `cache_tokens` and `prefill_tokens`, see `Scheduler`. By default the cache follows the free memory.
+    `budget` limits the cache, and `prefill_tokens` the tokens of prompts in one forward pass.
     """
 
     def __init__(
@@ -56,10 +54,9 @@ class Generator:
         model: Llama,
         text_spec: TextSpec,
         device: torch.device,
+        budget: CacheBudget,
         ranks: Ranks | None = None,
         check_stop: Callable[[], None] = lambda: None,
-        *,
-        cache_tokens: int | None = None,
         prefill_tokens: int = PREFILL_TOKENS,
     ) -> None:
         self._model = model
@@ -71,7 +68,7 @@ class Generator:
         self._scheduler = Scheduler(
             model,
             device,
-            _spare_cache_tokens(model, device) if cache_tokens is None else cache_tokens,
+            budget,
             prefill_tokens,
             vocab_size=text_spec.tokenizer.vocab_size,
             matmul=matmul,
@@ -201,13 +198,3 @@ def _report_progress(mine: Mapping[int, Request], prompt_count: int, on_progress
     if on_progress and mine:
         done = (1.0 if each.stopped else len(each.reply) / each.max_tokens for each in mine.values())
         on_progress(prompt_count * fmean(done))
-
-
-def _spare_cache_tokens(model: Llama, device: torch.device) -> int:
-    """Return how many tokens of cache fit in half of the memory that the weights leave.
-
-    This stands in for the memory plan, which only a training run has.
-    """
-    memory = total_memory(device, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-    spare = memory - sum(weight.nbytes for weight in model.parameters())
-    return spare // 2 // bytes_per_token(model.args, model.lm_head.weight.dtype)

@@ -1,20 +1,23 @@
-"""Generating many sequences at once, with continuous batching."""
+"""Generating many sequences at once, with continuous batching: a request starts when a row falls free."""
 
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchft.generation.cache import Cache, CacheBudget
+from torchft.generation.prefixes import PrefixReuse, PromptKeys
 from torchft.generation.sampling import Sampling, draw_with_generators, draw_with_keys, measure, sample
+from torchft.model.batch import MicroBatch
 from torchft.model.head import Matmul
-from torchft.model.kv_cache import Span, cached_batch
 from torchft.model.replay import recordings_of
+from torchft.model.state import BoundState, Span, cached_batch
 from torchft.model.transformer import Llama
 from torchft.seeds import derive_seed
 
@@ -22,20 +25,36 @@ MOST_ROWS = {"cpu": 64, "cuda": 256}  # sequences at a time; more are no faster
 PREFILL_TOKENS = 2048  # of prompts in one forward pass, by default
 GENERATOR_DEVICES = {"cpu"}  # where a call for each row costs little, so each reply has a torch.Generator
 
+HasEnded = Callable[[list[int]], bool]  # whether a reply ends by itself with its newest token
+
 
 @dataclass(eq=False)
 class Request:
+    """A `Request` is a prompt to be answered. The scheduler fills in its reply."""
+
     prompt: list[int]
     max_tokens: int
     seed: int = 0
+    share_keys: list[int] | None = None  # one for each token of the prompt: see TokenSequence.share_keys
     reply: list[int] = field(default_factory=list)  # as it is generated, with the token that ends it
     stopped: bool = False  # it ended by itself, and was not cut at `max_tokens`
     log_probs: list[float] = field(default_factory=list)  # of the reply's tokens: see Sampling.measured
     entropy: float = 0.0  # summed over them
 
     @property
+    def length(self) -> int:
+        """The tokens of the prompt and of the reply so far."""
+        return len(self.prompt) + len(self.reply)
+
+    @property
     def most_tokens(self) -> int:
+        """The length that the request may reach."""
         return len(self.prompt) + self.max_tokens
+
+    @property
+    def keys(self) -> list[int]:
+        """The share keys of the prompt and of the reply so far."""
+        return (self.prompt if self.share_keys is None else self.share_keys) + self.reply
 
 
 @dataclass(frozen=True)
@@ -44,77 +63,146 @@ class Scheduler:
 
     llama: Llama
     device: torch.device
-    cache_tokens: int  # the most that the cache holds. Room is made for one sequence in any case
+    budget: CacheBudget  # room is made for one sequence in any case
     prefill_tokens: int = PREFILL_TOKENS
     vocab_size: int | None = None  # the tokenizer's: see `sample`
     matmul: Matmul | None = None  # a faster one, for the output layer
 
     def run(
-        self, requests: Sequence[Request], sampling: Sampling, stops: Callable[[list[int]], bool]
+        self, requests: Sequence[Request], sampling: Sampling, has_ended: HasEnded
     ) -> Iterator[list[Request]]:
-        """Fill in the replies. After each forward pass, yield the requests that have just ended."""
+        """Fill in the requests' replies. After each forward pass, yield the requests that have just ended."""
         left = sorted(requests, key=lambda request: -request.most_tokens)
         while left:
-            longest, wanted = left[0].most_tokens, min(len(left), MOST_ROWS[self.device.type])
-            rows = max(1, min(wanted, self.cache_tokens // longest - 1))
-            # All rows are as long as the longest. Where that costs rows, much shorter requests go later.
-            count = len(left) if rows == wanted else sum(2 * each.most_tokens > longest for each in left)
-            group, left = left[: max(count, rows)], left[max(count, rows) :]
-            yield from _Batch(self, group, rows).run(sampling, stops)
+            longest = left[0].most_tokens
+            wanted_rows = min(len(left), MOST_ROWS[self.device.type])
+            rows = max(1, min(wanted_rows, self.budget.rows(longest)))
+            count = len(left)
+            if rows < wanted_rows:
+                # All rows are as long as the longest, so much shorter requests get a cache of their own.
+                count = max(rows, sum(2 * request.most_tokens > longest for request in left))
+            yield from _Batch(self, left[:count], rows).run(sampling, has_ended)
+            left = left[count:]
             if left and self.device.type == "cuda":
                 torch.cuda.empty_cache()  # the next cache has another shape, and may not fit in these blocks
 
 
 class _Batch:
-    """The running requests fill the cache's first rows, in order and with no gap."""
+    """A `_Batch` runs some requests on one cache, which has `rows` rows.
+
+    The running requests fill the cache's first rows, in order and with no gap.
+    """
 
     def __init__(self, scheduler: Scheduler, requests: list[Request], rows: int) -> None:
-        llama, device, matmul = scheduler.llama, scheduler.device, scheduler.matmul
-        self._rows, self._prompt_tokens, self._device = rows, scheduler.prefill_tokens, device
-        self._llama, self._matmul, self._vocab_size = llama, matmul, scheduler.vocab_size
-        self._logits = partial(llama, objective=lambda _, head: head.logits(matmul))
+        self._scheduler = scheduler
+        self._llama = scheduler.llama
+        self._device = scheduler.device
+        self._rows = rows
+        self._long_after = self._llama.args.long_rope_after or math.inf
+        self._recordings = recordings_of(self._llama, self._device)
+
         longest = max(request.most_tokens for request in requests)
-        self._cache = llama.execution.kernels.cache(llama.args, rows, longest, device)
+        self._cache = Cache(self._llama, rows, longest, self._device)
         # A GPU's allocator would hold on to every size that the cache outgrew, so there it starts whole.
-        starts_whole = device.type == "cuda" and (rows + 1) * longest <= scheduler.cache_tokens
+        starts_whole = self._device.type == "cuda" and rows <= scheduler.budget.rows(longest)
         self._cache.reserve(longest if starts_whole else max(len(request.prompt) for request in requests))
+        self._prefixes = PrefixReuse(self._cache.can_rewind)
+
         # In this order, each prompt shares the most with the one before.
-        self._waiting = deque(sorted(requests, key=lambda request: request.prompt))
+        self._waiting = deque(sorted(requests, key=lambda request: request.keys))
         self._running: list[Request] = []
-        self._last_prompt: list[int] = []  # as far as it is computed
-        self._last_length, self._long_after = 0, llama.args.long_rope_after or math.inf
-        self._recordings = recordings_of(llama, device)
         self._generators: dict[Request, torch.Generator] = {}
 
-    def run(self, sampling: Sampling, stops: Callable[[list[int]], bool]) -> Iterator[list[Request]]:
+    def run(self, sampling: Sampling, has_ended: HasEnded) -> Iterator[list[Request]]:
+        """Make forward passes until all requests have ended. After each, yield those that just have."""
         while self._waiting or self._running:
-            # A pass over prompts holds up all the running sequences, so it waits for a few free rows.
-            free = self._rows - len(self._running)
-            admits = self._waiting and free >= min(max(self._rows // 16, 1), len(self._waiting))
             with torch.no_grad():
-                logits = self._prefill() if admits else self._decode()
+                logits = self._prefill() if self._admits_prompts() else self._decode()
                 advanced = self._running[len(self._running) - len(logits) :]
-                tokens = sample(logits, sampling, partial(self._draw, advanced), self._vocab_size)
-                results = tokens[:, None]
-                if sampling.measured:  # in one tensor with the tokens, so that the host waits once
-                    measures = measure(logits, tokens, sampling.temperature)
-                    results = torch.cat([results.double(), measures.double()], 1)
-            for request, (token, *measured) in zip(advanced, results.tolist(), strict=True):
-                request.reply.append(int(token))
-                request.stopped = stops(request.reply)
-                if measured:
-                    log_prob, entropy = measured
-                    request.log_probs.append(log_prob)
-                    request.entropy += entropy
+                self._append_tokens(advanced, logits, sampling)
+            for request in advanced:
+                request.stopped = has_ended(request.reply)
             ended = [each for each in advanced if each.stopped or len(each.reply) == each.max_tokens]
             for request in reversed(ended):
                 self._generators.pop(request, None)
-                self._free(self._running.index(request))
+                self._free_row(request)
             self._restart_if_long(advanced)
             yield ended
 
+    def _admits_prompts(self) -> bool:
+        """Return whether the next pass is over prompts.
+
+        Such a pass holds up all the running sequences, so it waits until a few rows are free.
+        """
+        enough = min(max(self._rows // 16, 1), len(self._waiting))
+        return bool(self._waiting) and self._rows - len(self._running) >= enough
+
+    def _prefill(self) -> Tensor:
+        """Make a pass over waiting prompts, and return the logits, [started, vocabulary], of those it ends.
+
+        Those requests are running from then on. A long prompt takes several passes.
+        """
+        spans: list[Span] = []
+        tokens: list[int] = []
+        positions: list[int] = []
+        lengths: list[int] = []  # of each token's whole sequence, which LongRoPE depends on
+        last_tokens: list[int] = []  # the index of each span's last token
+        running_before = len(self._running)
+        while self._waiting and len(self._running) < self._rows:
+            room = self._scheduler.prefill_tokens - len(tokens)
+            if room <= 0:
+                break
+            request = self._waiting[0]
+            self._cache.reserve(request.length)
+            later = map(self._prompt_keys, islice(self._waiting, 1, None))
+            span = self._prefixes.next_span(self._prompt_keys(request), room, len(self._running), later)
+            if span.row is not None:
+                self._running.append(self._waiting.popleft())
+            spans.append(span)
+            tokens += (request.prompt + request.reply)[span.start : span.stop]
+            positions += range(span.start, span.stop)
+            lengths += [request.length] * (span.stop - span.start)
+            last_tokens.append(len(tokens) - 1)
+        batch = replace(cached_batch(tokens, positions, np.array(last_tokens)), lengths=torch.tensor(lengths))
+        return self._logits(batch, self._cache.for_prompts(spans))[: len(self._running) - running_before]
+
+    def _decode(self) -> Tensor:
+        """Make a pass over each running request's newest token. Returns the logits, [running, vocabulary]."""
+        tokens = [request.reply[-1] for request in self._running]
+        positions = [request.length - 1 for request in self._running]
+        self._cache.reserve(max(positions) + 1)
+        states = self._cache.for_decoding(positions)
+        if self._recordings:
+            head = self._recordings.decode(self._llama, tokens, positions, states)
+            return head.logits(self._scheduler.matmul)[: len(tokens)]
+        return self._logits(cached_batch(tokens, positions, np.arange(len(tokens))), states)
+
+    def _logits(self, batch: MicroBatch, states: Sequence[BoundState]) -> Tensor:
+        matmul = self._scheduler.matmul
+        return self._llama(
+            batch.to(self._device), objective=lambda _, head: head.logits(matmul), states=states
+        )
+
+    def _prompt_keys(self, request: Request) -> PromptKeys:
+        return PromptKeys(request.keys, is_long=request.length > self._long_after)
+
+    def _append_tokens(self, requests: list[Request], logits: Tensor, sampling: Sampling) -> None:
+        """Choose each request's next token from its row of `logits`, and add it to its reply."""
+        tokens = sample(logits, sampling, partial(self._draw, requests), self._scheduler.vocab_size)
+        if not sampling.measured:
+            for request, token in zip(requests, tokens.tolist(), strict=True):
+                request.reply.append(token)
+            return
+        # The measures go in one tensor with the tokens, so that the host waits for the device once.
+        measures = measure(logits, tokens, sampling.temperature)
+        results = torch.cat([tokens[:, None].double(), measures.double()], 1)
+        for request, (token, log_prob, entropy) in zip(requests, results.tolist(), strict=True):
+            request.reply.append(int(token))
+            request.log_probs.append(log_prob)
+            request.entropy += entropy
+
     def _draw(self, requests: list[Request], scores: Tensor) -> Tensor:
-        """Each request's next token. Its noise depends on nothing but its seed and its number of tokens."""
+        """Draw each request's next token, with noise that depends only on its seed and its reply's length."""
         if self._device.type not in GENERATOR_DEVICES:
             return draw_with_keys([derive_seed(each.seed, len(each.reply)) for each in requests], scores)
         for request in requests:
@@ -123,54 +211,19 @@ class _Batch:
         return draw_with_generators([self._generators[request] for request in requests], scores)
 
     def _restart_if_long(self, advanced: list[Request]) -> None:
-        """All keys change when a sequence outgrows LongRoPE's short factors, so it is a prompt again."""
+        """Make a prompt again of each request that has just outgrown LongRoPE's short factors.
+
+        All of its positions turn otherwise from then on, so its state is of no more use.
+        """
         for request in advanced:
-            if len(request.prompt) + len(request.reply) - 1 == self._long_after and request in self._running:
-                self._free(self._running.index(request))
+            if request.length - 1 == self._long_after and request in self._running:
+                self._free_row(request)
                 self._waiting.append(request)
 
-    def _free(self, row: int) -> None:
+    def _free_row(self, request: Request) -> None:
+        """Take a request out of the running ones. The last of them moves into its row, to leave no gap."""
+        row = self._running.index(request)
         last = self._running.pop()
-        if row < len(self._running):
+        if last is not request:
             self._running[row] = last
             self._cache.move(len(self._running), row)
-
-    def _prefill(self) -> Tensor:
-        """Start waiting requests, and give the logits of their first tokens. A long prompt takes several."""
-        spans, tokens, positions, lengths = [], list[int](), list[int](), list[int]()
-        before = len(self._running)
-        while self._waiting and len(self._running) < self._rows and len(tokens) < self._prompt_tokens:
-            prompt = self._waiting[0].prompt + self._waiting[0].reply
-            self._cache.reserve(len(prompt))
-            if (len(prompt) > self._long_after) != (self._last_length > self._long_after):
-                self._last_prompt = []
-            start = _common_length(prompt[:-1], self._last_prompt)  # the last token's logits are needed
-            stop = min(len(prompt), start + self._prompt_tokens - len(tokens))
-            spans.append(Span(start, stop, len(self._running) if stop == len(prompt) else None))
-            if stop == len(prompt):
-                self._running.append(self._waiting.popleft())
-            tokens += prompt[start:stop]
-            positions += range(start, stop)
-            lengths += [len(prompt)] * (stop - start)
-            self._last_prompt, self._last_length = prompt[:stop], len(prompt)
-        ends = np.array(list(accumulate(span.stop - span.start for span in spans)))
-        batch = replace(cached_batch(tokens, positions, ends - 1), lengths=torch.tensor(lengths))
-        batch = batch.to(self._device)
-        return self._logits(batch, states=self._cache.for_prompts(spans))[: len(self._running) - before]
-
-    def _decode(self) -> Tensor:
-        """The logits of every running request's next token."""
-        tokens = [request.reply[-1] for request in self._running]
-        positions = [len(request.prompt) + len(request.reply) - 1 for request in self._running]
-        self._cache.reserve(max(positions) + 1)
-        caches = self._cache.for_decoding(positions)
-        if self._recordings:
-            head = self._recordings.decode(self._llama, tokens, positions, caches)
-            return head.logits(self._matmul)[: len(tokens)]
-        batch = cached_batch(tokens, positions, np.arange(len(tokens)))
-        return self._logits(batch.to(self._device), states=caches)
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))

@@ -11,17 +11,21 @@ from torchft.model.execution import CutPass, Replay
 
 
 class CudaGraphs:
-    """Records the passes of one model. They share their memory, so their replays must not overlap."""
+    """`CudaGraphs` records one model's passes. They share their memory, so replays must not overlap."""
 
     def __init__(self) -> None:
         # The allocator reuses memory only on the stream that it came from, so all passes are recorded on one.
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
         # A pool ends with its last graph. This one, which is never replayed, keeps it for the passes that
         # replace stale ones. They would otherwise take new memory each time.
         self._keeper = self._capture(lambda _: torch.zeros(1, device=self._stream.device))
 
     def record(self, forward: CutPass) -> tuple[list[Replay], Tensor]:
-        """See `GraphRecorder`. Unlike `torch.cuda.graph`, it neither waits nor empties torch's caches."""
+        """Record a pass as `GraphRecorder` says: return each piece's replay, and the result's tensor.
+
+        Unlike `torch.cuda.graph`, this neither waits for the GPU nor empties torch's caches.
+        """
         # Libraries set themselves up at their first call, which cannot be recorded. That call is not on the
         # recording's stream, so that this stream's cuBLAS workspace comes from the graphs' pool. torch 2.13
         # frees it with any graph of the stream, and outside the pool the others would write to freed memory.
@@ -29,6 +33,7 @@ class CudaGraphs:
         return self._capture(forward)
 
     def _capture(self, forward: CutPass) -> tuple[list[Replay], Tensor]:
+        """Capture a call of `forward` as one graph for each piece between its cuts."""
         graphs: list[torch.cuda.CUDAGraph] = []
 
         def begin() -> None:
@@ -51,7 +56,7 @@ class CudaGraphs:
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """A collection could free another model's graphs and their memory, which would break a recording."""
+    """Pause the garbage collector, which could free another model's graphs and so break a recording."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

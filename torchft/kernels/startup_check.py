@@ -1,12 +1,14 @@
 """The start-up check: compares a kernel with the plain model, on the device that will run it."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -15,16 +17,17 @@ from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import FusedExperts
 from torchft.kernels.fused_loss import FusedLoss
 from torchft.model.args import ModelArgs
-from torchft.model.attention import Attend, AttentionKernel, plain_attention
+from torchft.model.attention import AttentionKernel, plain_attention
 from torchft.model.batch import Paths, make_batch, trace_paths
 from torchft.model.execution import BlockKernel, Execution, GraphRecorder, Kernels
 from torchft.model.head import Head
-from torchft.model.kv_cache import GROWTH, KVCache, Span, cached_batch
+from torchft.model.kv_cache import KVCache
 from torchft.model.linear import adapter_off, cast_weights, linears, use_float8
 from torchft.model.mixer import Context
 from torchft.model.moe import Experts, MoE
 from torchft.model.replay import Recordings
 from torchft.model.rope import query_scale, rotation
+from torchft.model.state import Decoding, Prefill, Span, cached_batch
 from torchft.model.token_rows import HeadWithRows, TokenRows, add_token_rows
 from torchft.model.transformer import Block, Llama
 
@@ -174,30 +177,39 @@ class Checks:
         return None
 
     def cache(self, kernel: type[KVCache]) -> str | None:
-        """Prompts of unequal lengths that share prefixes, then decoding, with the model's own heads."""
-        window = _WINDOW if self.args.sliding_window else None
-        args = replace(self.args, n_layers=2, sliding_window=window, sliding_layers=(1,))
-        heads, longest = (args.n_heads, args.n_kv_heads, args.n_kv_heads), 600  # several of flash's tiles
+        """Compare a KV cache with the plain one, with the model's own heads, and with and without a window.
+
+        It is given prompts of unequal lengths that share prefixes, and decodes between them.
+        """
+        args = self.args
+        windows = (None, _WINDOW if args.sliding_window else None)
+        heads = (args.n_heads, args.n_kv_heads, args.n_kv_heads)  # of q, k and v
+        rows = 3
+        longest = 600  # several of flash's tiles
+        small = (rows, 178, self.device)  # a pass's rows, capacity and device
+        grown = (rows, longest + 128, self.device)
 
         def run(kind: type[KVCache], dtype: torch.dtype) -> Results:
-            cache, random, results = kind(args, 3, longest + GROWTH, self.device), self._random(), {}
+            caches = [kind(args.n_heads, args.n_kv_heads, args.head_dim, window) for window in windows]
+            random = self._random()
+            results = {}
 
-            def attend(name: str, tokens: int, blocks: list[Attend]) -> None:
-                for index, block in enumerate(blocks):
-                    q, k, v = (random(tokens, count, args.head_dim).to(dtype) for count in heads)
-                    results[f"block {index}'s attention {name}"] = block(q, k, v)
+            def attend(name: str, step: Prefill | Decoding) -> None:
+                tokens = sum(step.sizes) if isinstance(step, Prefill) else len(step.positions)
+                for index, cache in enumerate(caches):
+                    qkv = [random(tokens, count, args.head_dim).to(dtype) for count in heads]
+                    mixed = (
+                        cache.prefill(step, *qkv) if isinstance(step, Prefill) else cache.decode(step, *qkv)
+                    )
+                    results[f"block {index}'s attention {name}"] = mixed
 
-            def prefill(name: str, *spans: Span) -> None:
-                cache.reserve(max(span.stop for span in spans))
-                attend(name, sum(span.stop - span.start for span in spans), cache.for_prompts(spans))
-
-            prefill("over prompts", Span(0, 37, 0), Span(30, 50, 1), Span(12, 40, None))
-            attend("in decoding", 2, cache.for_decoding([37, 50]))
-            prefill("after the cache grew", Span(40, longest, 2))
-            attend("in decoding a long sequence", 3, cache.for_decoding([38, 51, longest]))
-            cache.move(2, 0)
-            attend("in decoding one sequence", 1, cache.for_decoding([longest + 1]))
-            prefill("over one token of a prompt", Span(70, 71, 1))
+            attend("over prompts", Prefill(*small, [Span(0, 37, 0), Span(30, 50, 1), Span(12, 40, None)]))
+            attend("in decoding", Decoding(*small, [37, 50]))
+            attend("after the cache grew", Prefill(*grown, [Span(40, longest, 2)]))
+            attend("in decoding a long sequence", Decoding(*grown, [38, 51, longest]))
+            kind.move(caches, 2, 0)
+            attend("in decoding one sequence", Decoding(*grown, [longest + 1]))
+            attend("over one token of a prompt", Prefill(*grown, [Span(70, 71, 1)]))
             return results
 
         return self._compare(partial(run, kernel), _with_math(partial(run, KVCache)))
@@ -212,12 +224,8 @@ class Checks:
         self._fill(llama, self._random())
         llama.eval().execution = Execution(kernels)
         recordings, errors = Recordings(recorder, self.device), []
-
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            """Attention is not recorded, so any function of its inputs will do."""
-            return q + (k * v).repeat_interleave(q.shape[1] // k.shape[1], 1)
-
-        caches = [attend] * len(llama.blocks)
+        # A real state would advance twice, and none is recorded, so any function of the operands will do.
+        states = [partial(_fold, state.mixed_shape) for state in llama.execution.new_states(llama.blocks)]
         for step, count in enumerate([4, 1, 3, 1, 4]):
             # The plain call has spare rows too, or it could round otherwise and choose other experts.
             rows = 4 if count > 1 else 1
@@ -225,9 +233,9 @@ class Checks:
                 [7 * step + row for row in range(rows)],
                 [step + 5 * row for row in range(rows)],
             )
-            found = recordings.decode(llama, tokens[:count], positions[:count], caches).logits()[:count]
+            found = recordings.decode(llama, tokens[:count], positions[:count], states).logits()[:count]
             batch = cached_batch(tokens, positions, np.arange(rows)).to(self.device)
-            expected = llama(batch, states=caches)[:count]
+            expected = llama(batch, states=states)[:count]
             errors.append((found - expected).norm() / expected.norm())
             for weight in _trained(llama).values():
                 weight.mul_(1.1)
@@ -293,6 +301,13 @@ def _shrink(args: ModelArgs) -> ModelArgs:
     """For uncompiled kernels, a small block runs the same code paths and is much cheaper to check."""
     narrow = replace(args, dim=min(args.dim, 128), ffn_dim=min(args.ffn_dim, 256), n_heads=4, n_kv_heads=2)
     return replace(narrow, expert_ffn_dim=min(args.expert_ffn_dim, 64))
+
+
+def _fold(shape: tuple[int, ...], *operands: Tensor) -> Tensor:
+    """Sum all of each row's operands, [rows, ...], into a tensor [rows, *shape] that depends on each."""
+    flat = torch.cat([operand.reshape(len(operand), -1).float() for operand in operands], 1)
+    padded = F.pad(flat, (0, -flat.shape[1] % math.prod(shape)))
+    return padded.view(len(flat), -1, *shape).sum(1).to(operands[0].dtype)
 
 
 def _trained(module: nn.Module) -> Results:

@@ -3,7 +3,6 @@
 Queries are [nodes, heads, head_dim], and keys and values [nodes, kv_heads, head_dim].
 """
 
-from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -14,8 +13,6 @@ from torch.utils.checkpoint import checkpoint
 from torchft.model.batch import Paths
 
 WINDOW_TILE = 256  # how many queries attend at a time under a window, so that the masks stay small
-
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # from queries, keys and values
 
 # Where a kernel may leave its results. Given them back, it computes nothing and is ready for backward.
 Kept = list[Tensor] | None

@@ -31,6 +31,7 @@ from torchft.model.recompute import (
     recomputed_block,
     recomputed_indices,
 )
+from torchft.model.state import LayerState
 from torchft.model.token_rows import HeadWithRows
 from torchft.torch_private import has_hooks
 
@@ -101,7 +102,8 @@ class GraphRecorder(Protocol):
     def record(self, forward: CutPass) -> tuple[list[Replay], Tensor]:
         """Return the replay of each piece, and the tensor in which they leave the result if run in order.
 
-        `forward` must be safe to run twice. A replay reads the same memory as it did.
+        This calls `forward` once without recording, and then again to record it. So `forward` must advance
+        no state. A replay reads the same memory as the recorded call did.
         """
 
 
@@ -144,6 +146,13 @@ class Execution:
         """Let the block kernel do its one-time work on the loaded weights, ahead of the first pass."""
         if self.kernels.block:
             self.kernels.block.prepare(blocks)
+
+    def new_states(self, blocks: Sequence[StagedBlock]) -> list[LayerState]:
+        """Make each block's state for generation. The states hold no memory until their first pass."""
+        states: list[LayerState] = []
+        for block in blocks:
+            states.append(block.mixer.new_state(self.kernels.cache, tuple(states)))
+        return states
 
     def embed(self, embedding: nn.Module, batch: MicroBatch) -> Tensor:
         """Look up the batch's tokens. The result, [nodes, dim], is on the batch's device."""

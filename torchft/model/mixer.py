@@ -9,17 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-import torch
 from torch import Tensor, nn
 
 from torchft.model.args import ModelArgs
 from torchft.model.attention import AttentionKernel, Kept, plain_attention
 from torchft.model.batch import ContextSlice, Paths
+from torchft.model.kv_cache import KVCache
 from torchft.model.linear import Linear
-
-# In generation, what a layer knows of earlier tokens. It is called with what `Mixer.project` gave for the new
-# tokens, which it takes in, and it returns what `Mixer.mix` would.
-LayerState = Callable[..., Tensor]
+from torchft.model.state import BoundState, LayerState
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class Context:
     query_scale: Tensor | None = None  # [nodes, 1, 1]
     seed: int = 0  # of the dropout masks
     rows: Tensor | None = None  # in the last block: the only nodes whose output is wanted
-    state: LayerState | None = None  # in generation, where it takes the place of `paths`
+    state: BoundState | None = None  # in generation, where it takes the place of `paths`
     context_slice: ContextSlice | None = None  # under context parallelism, where `paths` spans all slices
 
     # The rest is filled in by execution.py. The defaults are plain PyTorch.
@@ -95,5 +92,8 @@ class Mixer(nn.Module, ABC):
         """List the linear layers that `project` runs. `output` runs the mixer's others."""
 
     @abstractmethod
-    def new_state(self, rows: int, capacity: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Allocate what generation keeps of this layer, for `rows` sequences of up to `capacity` tokens."""
+    def new_state(self, kv_cache: type[KVCache], earlier: Sequence[LayerState]) -> LayerState:
+        """Make what generation keeps of this layer. In generation, `mix` returns `context.state(*projected)`.
+
+        `kv_cache` is the kind of KV cache to use, and `earlier` has the states of the layers before this one.
+        """

@@ -17,11 +17,13 @@ from torchft.model.batch import MicroBatch, plain_batch
 from torchft.model.execution import Execution, StagedBlock, run_by_execution
 from torchft.model.flops import count_flops
 from torchft.model.head import Head
+from torchft.model.kv_cache import KVCache
 from torchft.model.layers import activate, make_norm
 from torchft.model.linear import Linear
-from torchft.model.mixer import Context, LayerState, Mixer
+from torchft.model.mixer import Context, Mixer
 from torchft.model.moe import MoE
 from torchft.model.rope import query_scale, rotate, rotation
+from torchft.model.state import BoundState, LayerState
 
 
 class Attention(Mixer):
@@ -79,10 +81,8 @@ class Attention(Mixer):
     def input_layers(self) -> list[Linear]:
         return [self.qkv_proj] if self.args.fused_projections else [self.q_proj, self.k_proj, self.v_proj]
 
-    def new_state(self, rows: int, capacity: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Allocate a KV cache: [keys and values, rows, kv_heads, capacity, head_dim]."""
-        shape = (2, rows, self.args.n_kv_heads, capacity, self.args.head_dim)
-        return torch.zeros(shape, dtype=dtype, device=device)
+    def new_state(self, kv_cache: type[KVCache], earlier: Sequence[LayerState]) -> LayerState:
+        return kv_cache(self.args.n_heads, self.args.n_kv_heads, self.args.head_dim, self.window)
 
 
 # The kinds of layer, by the names that `ModelArgs.mixers` uses.
@@ -174,7 +174,7 @@ class Decoder(nn.Module):
         self.norm = make_norm(args, args.dim)
 
     def forward(
-        self, batch: MicroBatch, execution: Execution, states: Sequence[LayerState] | None = None
+        self, batch: MicroBatch, execution: Execution, states: Sequence[BoundState] | None = None
     ) -> Tensor:
         """Compute the final hidden states, [rows, dim], of the nodes that predict something."""
         x = execution.embed(self.embed_tokens, batch.local)  # [nodes, dim]
@@ -184,7 +184,7 @@ class Decoder(nn.Module):
             x = block(x, context)  # [nodes, dim], and from the last block [rows, dim]
         return execution.final_norm(self.norm, x)
 
-    def _contexts(self, batch: MicroBatch, states: Sequence[LayerState] | None) -> list[Context]:
+    def _contexts(self, batch: MicroBatch, states: Sequence[BoundState] | None) -> list[Context]:
         """Make each block's context. Layers that have the same RoPE share its tables."""
         args, local = self.args, batch.local
         scale = query_scale(args, local.positions)
@@ -224,7 +224,7 @@ class Llama(nn.Module):
         self,
         batch: MicroBatch,
         objective: Callable[[MicroBatch, Head], Any] | None = None,
-        states: Sequence[LayerState] | None = None,
+        states: Sequence[BoundState] | None = None,
     ) -> Any:
         """Return `objective(batch, head)`, or without an objective the logits, [targets, vocabulary].
 

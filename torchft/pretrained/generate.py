@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
+from torchft.distributed.device import total_memory
 from torchft.distributed.ranks import Ranks
+from torchft.generation.cache import CacheBudget
 from torchft.generation.generator import Generator
 from torchft.generation.prompts import Prompts, prepare_prompts
 from torchft.generation.sampling import Sampling
@@ -42,7 +44,13 @@ def generate(
 
 
 def generator_for(model: Llama, ranks: Ranks | None = None) -> Generator:
-    """Return a generator for a model that was loaded from disk. `ranks` share its work."""
+    """Return a generator for a model that was loaded from disk. `ranks` share its work.
+
+    Outside a run there is no memory plan, so the cache may take half of the memory that the weights leave.
+    """
     spec = spec_of(model)
     device = next(model.parameters()).device
-    return Generator(model, spec.text, device, ranks, cache_tokens=spec.config.eval.cache_tokens)
+    memory = total_memory(device, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    spare = memory - sum(weight.nbytes for weight in model.parameters())
+    budget = CacheBudget.of(model, model.lm_head.weight.dtype, spare // 2, spec.config.eval.cache_tokens)
+    return Generator(model, spec.text, device, budget, ranks)

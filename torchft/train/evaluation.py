@@ -17,6 +17,7 @@ from torchft.data.loader import Batch, Loader
 from torchft.distributed.device import claim_device
 from torchft.distributed.ranks import Ranks
 from torchft.errors import DataError, UserError
+from torchft.generation.cache import CacheBudget
 from torchft.generation.generator import Generator
 from torchft.generation.limits import with_limit
 from torchft.generation.prompts import prompt_reader
@@ -102,9 +103,11 @@ def generating(run: "Run", check_stop: CheckStop = lambda: None) -> Iterator[Gen
             cast(Llama, run.engine.model),
             run.spec.text,
             run.world.device,
+            CacheBudget.of(
+                run.plan.job.model, run.plan.job.policy.compute, most_tokens=run.plan.cache_tokens
+            ),
             run.world.ranks,
             check_stop,
-            cache_tokens=run.plan.cache_tokens,
             prefill_tokens=run.plan.job.prefill_tokens(run.plan),
         )
     torch.cuda.empty_cache()
