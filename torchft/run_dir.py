@@ -34,7 +34,7 @@ class RunDirectory:
         self.path = Path(path)
         self.checkpoints = self.path / "checkpoints"
         self.export = self.path / "export"
-        self._status = self.path / "status.json"
+        self.status_file = self.path / "status.json"
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -66,7 +66,7 @@ class RunDirectory:
     def status(self) -> dict[str, Any]:
         """Empty if the file is missing, another program's, or emptied by a power cut."""
         try:
-            status = json.loads(self._status.read_text())
+            status = json.loads(self.status_file.read_text())
         except (OSError, ValueError):
             return {}
         return (
@@ -105,7 +105,9 @@ class RunDirectory:
     def _is_run(self) -> bool:
         """By what only torchft writes: other trainers use the same names."""
         emptied = (
-            self._status.is_file() and not self._status.stat().st_size and (self.path / ".lock").exists()
+            self.status_file.is_file()
+            and not self.status_file.stat().st_size
+            and (self.path / ".lock").exists()
         )
         saved = any(
             file.with_name("manifest.json").exists() for file in self.checkpoints.glob("*/tensors.json")
@@ -114,7 +116,7 @@ class RunDirectory:
 
     def write_status(self, state: State, step: int, total_steps: int, checkpoint: int | None) -> None:
         status = {"state": state, "step": step, "total_steps": total_steps, "checkpoint": checkpoint}
-        self._replace(self._status, json.dumps(status) + "\n")
+        self._replace(self.status_file, json.dumps(status) + "\n")
 
     def write_config(self, config: Config) -> None:
         self._replace(self.path / "config.toml", config.to_toml())

@@ -22,7 +22,7 @@ from tests.support.runs import assert_same_run, logged, status, tiny_config, tra
 from tests.support.stores import FaultyStore
 from torchft import CheckpointManager, ModelState, Trainer
 from torchft.checkpoint import mirror as mirror_module
-from torchft.checkpoint import store
+from torchft.checkpoint import mirror_access, store
 from torchft.checkpoint.mirror import Mirror
 from torchft.cli.main import main
 from torchft.config.config import shipped_configs
@@ -38,9 +38,9 @@ PASSWORD = "hunter2hunter2"
 def _impatient(monkeypatch):
     fsspec.register_implementation("faulty", FaultyStore, clobber=True)
     monkeypatch.setattr(FaultyStore, "hook", None)
-    monkeypatch.setattr(mirror_module, "_FIRST_PAUSE", 0.01)
-    monkeypatch.setattr(mirror_module, "_LONGEST_PAUSE", 0.01)
-    monkeypatch.setattr(mirror_module, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(mirror_access, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(mirror_access, "_LONGEST_PAUSE", 0.01)
+    monkeypatch.setattr(mirror_access, "_PATIENCE_SECONDS", 0)
     monkeypatch.setattr(mirror_module, "_BEHIND_SECONDS", 0)
     for name, value in s3_environment(free_ports(1)[0]).items():
         monkeypatch.setenv(name, value)
@@ -418,7 +418,7 @@ def test_a_start_does_not_wait_for_ever(run, remote, hangs_at):
 
 
 def test_a_download_is_tried_again(run, remote, monkeypatch, caplog):
-    monkeypatch.setattr(mirror_module, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(mirror_access, "_PATIENCE_SECONDS", 60)
     save_steps(run, remote, 1)
     shutil.rmtree(run)
     faults = iter([True, True])
@@ -445,7 +445,7 @@ def test_no_step_waits_for_a_store_that_hangs(run, remote, caplog):
 
 
 def test_a_failing_store_is_warned_of_once_and_catches_up(run, remote, monkeypatch, caplog):
-    monkeypatch.setattr(mirror_module, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(mirror_access, "_PATIENCE_SECONDS", 60)
     attempts = []
     with saving(run, remote) as saver:
         FaultyStore.hook = lambda *details: attempts.append(details) or fail(*details)
@@ -629,7 +629,8 @@ def test_a_time_limit_leaves_room_for_the_last_upload(run, remote, monkeypatch):
 
 def test_the_upload_is_estimated_from_those_before_it(run, remote, monkeypatch):
     clock = [0]
-    monkeypatch.setattr(mirror_module, "time", SimpleNamespace(monotonic=lambda: clock[-1]))
+    for module in (mirror_module, mirror_access):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock[-1]))
     FaultyStore.hook = lambda operation, path: operation == "put" and ".distcp" in path and clock.append(20)
     with saving(run, remote) as saver:
         saver.save(1)

@@ -112,6 +112,11 @@ class RemoteRun:
         found = (each for each in self.checkpoints.values() if each.summary.resumable)
         return sorted(found, key=lambda each: (each.step, each.path.name), reverse=True)
 
+    def evaluations(self) -> dict[str, int]:
+        """The step of each evaluation's file in the store, by the file's path within the store."""
+        matches = (EVAL_FILE.fullmatch(name) for name in self.files)
+        return {match[0]: int(match[1]) for match in matches if match}
+
     def knows(self, local: Checkpoint) -> bool:
         """Whether the store has this checkpoint's manifest, whatever has become of its other files."""
         ours = self.checkpoints.get(local.path.name)
@@ -184,8 +189,8 @@ class RemoteRun:
         """Drop what a resume from `step` will make again, and the checkpoints that it passed over."""
         later = [each.summary for each in self.checkpoints.values() if each.step > step]
         self._drop([*damaged, *(each.name for each in later if not each.resumable)])
-        evals = filter(None, map(EVAL_FILE.fullmatch, self.files))
-        self._remove("evals", [PurePosixPath(match[0]).name for match in evals if int(match[1]) > step])
+        later_files = [name for name, eval_step in self.evaluations().items() if eval_step > step]
+        self._remove("evals", [PurePosixPath(name).name for name in later_files])
 
     def prune(self, keep: int) -> None:
         """By the rule of the local folder. What interrupted uploads have left goes too."""

@@ -179,6 +179,12 @@ def best_of(checkpoints: Iterable[Summary]) -> Summary | None:
     return min(scored, key=lambda each: each.score or 0.0, default=None)
 
 
+def best_up_to(step: int, checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    """The checkpoint that `best_of` chooses among those of `step` and earlier steps."""
+    best = best_of(each.summary for each in checkpoints if each.step <= step)
+    return next((each for each in checkpoints if each.summary == best), None)
+
+
 def superfluous(checkpoints: Iterable[Summary], keep: int) -> list[Summary]:
     """All but the `keep` newest that can be resumed from, and the best."""
     ordered = sorted(checkpoints, key=lambda each: each.step)
