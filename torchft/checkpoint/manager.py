@@ -35,16 +35,17 @@ class Survey:
     """What a directory of checkpoints has to resume from."""
 
     directory: Path
-    newest: Checkpoint | None  # whose hashes match
-    damaged: dict[Path, str]  # the later ones, each with the reason
-    quarantined: list[Path]  # by earlier resumes
+    newest: Checkpoint | None  # the newest whose hashes match
+    damaged: dict[Path, str]  # the checkpoints of later steps, each with the reason
+    quarantined: list[Path]  # those that earlier resumes have set aside
 
     @property
     def is_empty(self) -> bool:
+        """Whether the directory shows no trace of a checkpoint, good or damaged."""
         return not (self.newest or self.damaged or self.quarantined)
 
     def all_damaged(self, also: str = "") -> CheckpointError:
-        """The error for a directory that has checkpoints, and no good one."""
+        """The error for a directory that has checkpoints and no good one. `also` extends its first line."""
         reasons = [*self.damaged.values(), *(f"{x} was set aside as damaged" for x in self.quarantined)]
         return CheckpointError(
             f"every checkpoint in {self.directory} is damaged{also}:\n"
@@ -75,9 +76,11 @@ class CheckpointManager:
             raise CheckpointError(f"keep is {keep}, and must be 1 or more")
         self.directory = Path(directory).expanduser().absolute()
         self._states = states
-        self._background, self._on_commit = background, on_commit
+        self._background = background
+        self._on_commit = on_commit
         self.keep = keep
         self._known: dict[str, store.Summary] = {}  # saves a pruning from reading manifests again
+        # The fake backend, which simulates many ranks in one process, has no other rank to talk to.
         alone = dist.is_initialized() and dist.get_backend() == "fake"
         self._ranks = Ranks(timeout, alone=alone)
         # The writer thread needs its own group: collectives from two threads would be mismatched.
@@ -85,7 +88,7 @@ class CheckpointManager:
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._buffers = HostBuffers()
         self._in_flight: Future[Checkpoint] | None = None
-        self._verified: Checkpoint | None = None
+        self._verified: Checkpoint | None = None  # what `survey` has just hashed, so `load` need not
         self._closed = False
 
     def save(
@@ -132,7 +135,8 @@ class CheckpointManager:
     def amend(self, step: int, *, metadata: Mapping[str, Any], score: float | None, parts: list[str]) -> None:
         """Give a saved step a new score and metadata, and the present values of `parts` without tensors."""
         self.wait()
-        self._verified = checkpoint = None
+        self._verified = None
+        checkpoint = None
         with self._ranks.sync_errors():
             values = {
                 part: encode(state.state_dict(), (part,)) for part, state in self._select(parts).items()
@@ -154,7 +158,11 @@ class CheckpointManager:
 
     def poll(self) -> None:
         """If the background save has ended, raise its failure or call `on_commit`. Call it at each step."""
-        if self._in_flight is not None and not self._ranks.any(not self._in_flight.done())[0]:
+        if self._in_flight is None:
+            return
+        # The ranks vote, so that all of them learn of the save at the same step.
+        (some_rank_is_writing,) = self._ranks.any(not self._in_flight.done())
+        if not some_rank_is_writing:
             self.wait()
 
     def wait(self) -> None:
@@ -165,7 +173,8 @@ class CheckpointManager:
             return
         # Wait before clearing `_in_flight`, so that a KeyboardInterrupt here does not lose the save.
         self._in_flight.exception()
-        ended, self._in_flight = self._in_flight, None
+        ended = self._in_flight
+        self._in_flight = None
         atexit.unregister(self._wait_alone)
         self._announce(ended.result())
 
@@ -182,14 +191,14 @@ class CheckpointManager:
         return found.newest
 
     def survey(self) -> Survey:
-        """The first half of `latest`, which changes no checkpoint."""
+        """Find the newest good checkpoint and the damaged ones after it. Unlike `latest`, rename none."""
         self.wait()
         found = _survey(self.directory, self._ranks)
         self._verified = found.newest
         return found
 
     def set_aside(self, damaged: Mapping[Path, str], step: int) -> None:
-        """The second half of `latest`: rename the damaged checkpoints, since the run goes on from `step`."""
+        """Rename the `damaged` checkpoints of a survey, with a warning that the run goes on from `step`."""
         with self._ranks.sync_errors(), _may_change(self.directory, self._ranks) as may_change:
             for folder, reason in damaged.items():
                 moved = f", and kept as {store.quarantine(folder).name}" if may_change else ""
@@ -220,7 +229,7 @@ class CheckpointManager:
     def close(self) -> None:
         """Wait for the background save, and free the host buffers and the process groups."""
         try:
-            while self._in_flight is not None:
+            while self._in_flight is not None:  # `on_commit` may begin another save
                 self.wait()
         finally:
             self._release()
@@ -235,6 +244,7 @@ class CheckpointManager:
             self._release()
 
     def _select(self, parts: Iterable[str] | None) -> dict[str, Stateful]:
+        """The states of the named parts, or of all parts, each checked to be one that can be saved."""
         names = list(self._states if parts is None else parts)
         if unknown := [name for name in names if name not in self._states]:
             raise CheckpointError(
@@ -253,11 +263,13 @@ class CheckpointManager:
 
     def _wait_alone(self) -> None:
         """Finish the save without collectives, while an error propagates or on exit without `close`."""
-        if self._in_flight is not None and (error := self._in_flight.exception()) is not None:
+        error = self._in_flight.exception() if self._in_flight else None
+        if error is not None:
             logger.warning("the last checkpoint was not saved: %s", error)
         self._in_flight = None
 
     def _release(self) -> None:
+        """Finish this rank's save, and free the thread, the buffers and the process groups."""
         self._wait_alone()
         atexit.unregister(self._wait_alone)
         self._closed = True
@@ -268,10 +280,12 @@ class CheckpointManager:
 
 
 def _finite(score: float | None) -> float | None:
+    """The score as a float, or None for a NaN or an infinity, which can never be the best."""
     return float(score) if score is not None and math.isfinite(score) else None
 
 
 def _check_stateful(part: str, state: object) -> None:
+    """Refuse a part that cannot be saved and loaded again."""
     if isinstance(state, torch.optim.Optimizer):
         raise CheckpointError(
             f'"{part}" is a bare optimizer, which has no state to load into. '
@@ -282,13 +296,15 @@ def _check_stateful(part: str, state: object) -> None:
 
 
 def _survey(directory: Path, ranks: Ranks) -> Survey:
-    """Collective. Verify the checkpoints from the newest on, until one is intact."""
-    folders, earlier_damage = {}, []
+    """Verify the checkpoints from the newest on, until one is intact. Every rank must call this."""
+    folders: dict[int, Path] = {}
+    earlier_damage: list[Path] = []
     with ranks.sync_errors(), _may_change(directory, ranks) as may_change:
         if may_change:
             store.clear_leftovers(directory)
         if ranks.rank == 0:
-            folders, earlier_damage = committed(directory), quarantined(directory)
+            folders = committed(directory)
+            earlier_damage = quarantined(directory)
     folders, earlier_damage = ranks.broadcast((folders, earlier_damage))
 
     damage: dict[Path, str] = {}
@@ -305,7 +321,10 @@ def _survey(directory: Path, ranks: Ranks) -> Survey:
 
 
 def open_verified(folder: Path, ranks: Ranks, parts: list[str] | None = None) -> Checkpoint:
-    """Collective. Each rank hashes its share of the files, and a failure is raised on all ranks."""
+    """Open the checkpoint in `folder`, and verify all its files or those that `parts` need.
+
+    Every rank must call this. Each hashes its share of the files, and a failure is raised on all ranks.
+    """
     failure = None
     try:
         checkpoint = open_checkpoint(folder)
@@ -323,10 +342,9 @@ def open_verified(folder: Path, ranks: Ranks, parts: list[str] | None = None) ->
 
 @contextmanager
 def _may_change(directory: Path, ranks: Ranks) -> Iterator[bool]:
-    """Whether this rank may change the directory: only rank 0, and not while another manager saves."""
+    """Yield whether this rank may change the directory: only rank 0, and not while another manager saves."""
     with writing(directory), ExitStack() as stack:
-        yield (
-            ranks.rank == 0
-            and directory.is_dir()
-            and stack.enter_context(store.locked(directory, wait=False))
-        )
+        if ranks.rank == 0 and directory.is_dir():
+            yield stack.enter_context(store.locked(directory, wait=False))
+        else:
+            yield False

@@ -27,29 +27,39 @@ class DamagedCheckpointError(CheckpointError):
     """A file of the checkpoint is not as it was written."""
 
 
+class TensorName(str):
+    """The name under which a tensor is stored, standing in the place of that tensor."""
+
+
 class FileEntry(BaseModel):
+    """The size in bytes and the hash of one of a checkpoint's files."""
+
     size: int
     sha256: str
 
 
 class Manifest(BaseModel):
+    """The content of manifest.json. It is written last, so a folder that has one holds a whole checkpoint."""
+
     format: int = FORMAT
     step: int
-    score: float | None
+    score: float | None  # lower is better
     saved_at: str
-    written_by: dict[str, str]
-    ranks: int
+    written_by: dict[str, str]  # the versions of torchft and torch
+    ranks: int  # how many saved it
     files: dict[FileName, FileEntry]
-    metadata: Any
-    parts: dict[str, Any]
+    metadata: Any  # as `encode` gives it
+    parts: dict[str, Any]  # each part's state dict, as `encode` gives it
 
     def to_bytes(self) -> bytes:
         """The file's bytes: a JSON object whose first value is the hash of everything after it."""
-        rest = b'",' + json.dumps(self.model_dump(), indent=1, allow_nan=False).encode()[1:] + b"\n"
+        fields = json.dumps(self.model_dump(), indent=1, allow_nan=False).encode()
+        rest = b'",' + fields.removeprefix(b"{") + b"\n"
         return _HASH_PREFIX + hashlib.sha256(rest).hexdigest().encode() + rest
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read and verify the manifest of the checkpoint in `folder`."""
     try:
         return parse_manifest((folder / MANIFEST).read_bytes(), folder)
     except OSError as error:
@@ -57,6 +67,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def parse_manifest(content: bytes, folder: Path) -> Manifest:
+    """Check a manifest's bytes against their hash, and parse them. `folder` is only named in errors."""
     path = folder / MANIFEST
     if content[:_HASH_END] != _HASH_PREFIX + hashlib.sha256(content[_HASH_END:]).hexdigest().encode():
         raise damage_error(path, "does not match its hash")
@@ -73,11 +84,16 @@ def parse_manifest(content: bytes, folder: Path) -> Manifest:
 
 
 def damage_error(file: Path, problem: str) -> DamagedCheckpointError:
+    """The error for a damaged file. `problem` follows the file's name, as in "is missing"."""
     return DamagedCheckpointError(f"checkpoint {file.parent} is damaged: {file.name} {problem}")
 
 
 def read_error(file: Path, error: OSError) -> CheckpointError:
-    """Distinguish a damaged checkpoint from unrelated errors, such as a missing permission."""
+    """The error for a checkpoint's file that could not be read.
+
+    Only real damage gives a DamagedCheckpointError, which makes a resume go back to an earlier checkpoint. A
+    missing permission, for one, does not.
+    """
     if error.errno == errno.ENOENT and not file.parent.exists():
         return CheckpointError(
             f"checkpoint {file.parent} is gone. If its run is live and pruned it, try again"
@@ -90,6 +106,7 @@ def read_error(file: Path, error: OSError) -> CheckpointError:
 
 
 def refuse(value: object, name: str) -> str:
+    """Raise the error for a value that a checkpoint cannot hold. It fits `encode`'s `keep_tensor`."""
     raise CheckpointError(
         f"{name} is a {type(value).__name__}, which a checkpoint cannot hold there. Use None, booleans, "
         "numbers, strings, lists, tuples and dicts, and in a state also tensors"
@@ -97,7 +114,13 @@ def refuse(value: object, name: str) -> str:
 
 
 def encode(value: Any, path: tuple[Any, ...], keep_tensor: Callable[[Any, str], str] = refuse) -> Any:
-    """A copy of `value` for json.dumps. `keep_tensor` is given each non-JSON value and returns its name."""
+    """Return a copy of `value` that JSON can hold, and from which `decode` restores the types.
+
+    `path` is the keys that lead to `value`. `keep_tensor` is given each value of any other type, with its
+    dotted path, and returns the name that it stores the value under. With `path` ("opt",):
+
+        {"betas": (0.9, 0.99), "m": tensor}  ->  {"betas": {"$tuple": [0.9, 0.99]}, "m": {"$tensor": "opt.m"}}
+    """
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float):
@@ -115,8 +138,8 @@ def encode(value: Any, path: tuple[Any, ...], keep_tensor: Callable[[Any, str], 
     return {"$tensor": keep_tensor(value, ".".join(map(str, path)))}
 
 
-def decode(value: Any, find_tensor: Callable[[str], Any] = str) -> Any:
-    """The inverse of `encode`. By default each tensor's name stands in its place."""
+def decode(value: Any, find_tensor: Callable[[str], Any] = TensorName) -> Any:
+    """Undo `encode`. `find_tensor` gives the tensor for a name, and by default the name stands for it."""
     match value:
         case list():
             return [decode(item, find_tensor) for item in value]

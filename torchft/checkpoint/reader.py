@@ -38,25 +38,25 @@ _DIFFERENCES_SHOWN = 8
 
 
 def load_states(checkpoint: Checkpoint, states: Mapping[str, Stateful], ranks: Ranks) -> None:
-    """Collective. Nothing is changed unless everything matches on all ranks."""
+    """Load each part of a verified checkpoint into the state of that name. Every rank must call this.
+
+    Nothing is changed unless all names, shapes and dtypes match on all ranks.
+    """
     with ranks.sync_errors():
         index = read_index(checkpoint, list(states))
         saved = {part: decode(checkpoint.manifest.parts[part]) for part in states}
-        live = {
-            part: _allocate_missing(
-                state.template(saved[part]) if isinstance(state, AdaptiveState) else state.state_dict(),
-                checkpoint.manifest.parts[part],
-                index,
-            )
-            for part, state in states.items()
-        }
+        live = {}
+        for part, state in states.items():
+            template = state.template(saved[part]) if isinstance(state, AdaptiveState) else state.state_dict()
+            live[part] = _allocate_missing(template, checkpoint.manifest.parts[part], index)
         tensors = take_snapshot(live).tensors
         _refuse_differences(
             checkpoint, [*_tensor_differences(index, tensors), *_key_differences(saved, live)]
         )
     # Reading needs no collective.
     with ranks.sync_errors(), unwrap_dcp_errors(), torch.no_grad():
-        reader, planner = _Reader(checkpoint.path, index), dcp.DefaultLoadPlanner(flatten_state_dict=False)
+        reader = _Reader(checkpoint.path, index)
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
         dcp.load(tensors, storage_reader=reader, planner=planner, no_dist=True)
     with ranks.sync_errors():
         for part, state in states.items():
@@ -66,7 +66,10 @@ def load_states(checkpoint: Checkpoint, states: Mapping[str, Stateful], ranks: R
 def _allocate_missing(
     live: dict[str, Any], encoded: dict[str, Any], index: dict[str, StoredTensor]
 ) -> dict[str, Any]:
-    """Replace each None in `live` with what was saved for it, allocating unsharded CPU tensors."""
+    """Replace each None in the state dict `live` with room for what was saved under its key.
+
+    `encoded` is that part as the manifest holds it. Its tensors are allocated unsharded, on the CPU.
+    """
 
     def allocate(name: str) -> torch.Tensor:
         return torch.empty(index[name].shape, dtype=index[name].torch_dtype, device="cpu")
@@ -77,30 +80,36 @@ def _allocate_missing(
 
 
 def _tensor_differences(index: dict[str, StoredTensor], tensors: dict[str, torch.Tensor]) -> Iterator[str]:
+    """Yield a line for each tensor that is only saved, only live, or of another dtype or shape."""
     yield from _name_differences(list(index), list(tensors))
     for name in sorted(index.keys() & tensors.keys()):
-        saved, live = index[name], StoredTensor.like(tensors[name])
+        saved = index[name]
+        live = StoredTensor.like(tensors[name])
         if (saved.dtype, saved.shape) != (live.dtype, live.shape):
             yield f"{name} is {saved.dtype} {saved.shape} there, and {live.dtype} {live.shape} here"
 
 
 def _key_differences(saved: dict[str, Any], live: dict[str, Any]) -> Iterator[str]:
-    """Only the top level of each part is compared, so that a dict of plain values below it may grow."""
-    saved_keys, live_keys = (
-        [f"{part}.{key}" for part in side for key in side[part]] for side in (saved, live)
-    )
+    """Yield a line for each key of a part that is only saved, or only live.
+
+    Only the top level of each part is compared, so that a dict of plain values below it may grow.
+    """
+    saved_keys = [f"{part}.{key}" for part in saved for key in saved[part]]
+    live_keys = [f"{part}.{key}" for part in live for key in live[part]]
     return _name_differences(saved_keys, live_keys)
 
 
 def _name_differences(saved: list[str], live: list[str]) -> Iterator[str]:
+    """Yield a line for each name that only one of the two lists has."""
     yield from (f"{name} is not in the checkpoint" for name in sorted({*live} - {*saved}))
     yield from (f"{name} is only in the checkpoint" for name in sorted({*saved} - {*live}))
 
 
 def _refuse_differences(checkpoint: Checkpoint, differences: list[str]) -> None:
+    """Raise an error that lists the first few differences, if there are any."""
     if not differences:
         return
-    lines = list(dict.fromkeys(differences))
+    lines = list(dict.fromkeys(differences))  # a missing tensor may also be a missing key
     if len(lines) > _DIFFERENCES_SHOWN:
         lines[_DIFFERENCES_SHOWN:] = [f"and {len(lines) - _DIFFERENCES_SHOWN} more"]
     raise CheckpointError(
@@ -111,16 +120,22 @@ def _refuse_differences(checkpoint: Checkpoint, differences: list[str]) -> None:
 
 
 class _Reader(dcp.FileSystemReader):
-    """DCP plans which pieces this rank needs. They are read as raw bytes, without DCP's `.metadata`."""
+    """A storage reader for torch.distributed.checkpoint (DCP) that unpickles nothing.
+
+    DCP plans which pieces this rank needs. They are found in tensors.json, in place of DCP's `.metadata`, and
+    read as raw bytes.
+    """
 
     def __init__(self, folder: Path, index: dict[str, StoredTensor]) -> None:
         super().__init__(folder)
-        self._folder, self._index = folder, index
+        self._folder = folder
+        self._index = index
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return Metadata({name: _dcp_form(tensor) for name, tensor in self._index.items()}, storage_data={})
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        """Fill this rank's tensors with the slices that `plan` lists, opening each file once."""
         in_file_order = sorted(plan.items, key=self._piece)
         for name, items in itertools.groupby(in_file_order, key=lambda item: self._piece(item).file):
             file = self._folder / name
@@ -136,19 +151,22 @@ class _Reader(dcp.FileSystemReader):
         return done
 
     def _piece(self, item: ReadItem) -> Piece:
+        """The stored piece that one item of DCP's plan reads from."""
         assert item.storage_index.index is not None
         return self._index[item.storage_index.fqn].pieces[item.storage_index.index]
 
 
 def _dcp_form(tensor: StoredTensor) -> TensorStorageMetadata:
+    """An entry of tensors.json, as DCP's planner expects it."""
     chunks = [ChunkStorageMetadata(torch.Size(one.offsets), torch.Size(one.sizes)) for one in tensor.pieces]
     return TensorStorageMetadata(TensorProperties(tensor.torch_dtype), torch.Size(tensor.shape), chunks)
 
 
 class TensorReader:
-    """The tensors of one part, under their names within it. Verify the checkpoint first.
+    """Reads the tensors of one part one at a time, by their names within the part.
 
-    The part's files stay open, so that reading goes on if a live run prunes the checkpoint.
+    Verify the checkpoint first. The part's files stay open, so that reading goes on if a live run prunes the
+    checkpoint.
     """
 
     def __init__(self, checkpoint: Checkpoint, part: str) -> None:
@@ -163,17 +181,22 @@ class TensorReader:
             weakref.finalize(self, os.close, self._descriptors[file])
 
     def read(self, name: str, rows: slice = slice(None)) -> torch.Tensor:
-        """The tensor, or a slice of its rows. Only those rows' bytes are read."""
+        """Read a tensor, or a slice of its rows, onto the CPU. Only those rows' bytes are read."""
         shape = self.shapes[name]
-        first, stop, _ = rows.indices(shape[0] if shape else 1)
-        shape = (max(stop - first, 0), *shape[1:]) if shape else ()
+        first_row = 0
+        if shape:  # a scalar has no rows
+            first_row, stop, _ = rows.indices(shape[0])
+            shape = (max(stop - first_row, 0), *shape[1:])
         result = torch.empty(shape, dtype=self.dtypes[name], device="cpu")
         for piece in self._tensors[name].pieces:
-            target, corner = result, []
-            for dim, (offset, size) in enumerate(zip(piece.offsets, piece.sizes, strict=True)):
-                start = offset - first if dim == 0 else offset
-                target = target[(slice(None),) * dim + (slice(max(start, 0), max(start + size, 0)),)]
-                corner.append(max(-start, 0))
+            # Where the piece begins in `result`. That is negative if it begins above the first row.
+            starts = [offset - first_row if dim == 0 else offset for dim, offset in enumerate(piece.offsets)]
+            overlap = tuple(
+                slice(max(start, 0), max(start + size, 0))
+                for start, size in zip(starts, piece.sizes, strict=True)
+            )
+            target = result[overlap]
+            corner = [max(-start, 0) for start in starts]
             if target.numel():
                 read_slice(self._folder / piece.file, self._descriptors[piece.file], piece, corner, target)
         return result

@@ -32,16 +32,19 @@ _CHECKPOINT_FILE = re.compile(r"__[0-9_]+\.distcp|\.metadata|tensors\.json|\.?ma
 
 
 def check_url(url: str, run_dir: Path) -> None:
-    """Refuse what can never work, without connecting."""
+    """Refuse a mirror's URL that can never work, without connecting."""
     if "://" not in url and ":/" in url:
         raise ConfigError("checkpoint.mirror lacks a slash: a URL begins like s3://")
-    name, (address, _) = without_credentials(url), _split_login(url)
+    name = without_credentials(url)
+    address, _ = _split_login(url)
     try:
+        # Of chained URLs, as in simplecache::s3://bucket/run, the last is the store.
         root = fsspec.core.strip_protocol(address.rpartition("::")[2])
     except (ImportError, ValueError) as error:
         raise ConfigError(f"checkpoint.mirror {name} cannot be used: {describe_error(error, url)}") from None
     is_local = fsspec.core.split_protocol(url)[0] in (None, "file", "local")
-    if "?" in root or ((login := credentials_in(url)) and login in root):  # they would name its files
+    login = credentials_in(url)
+    if "?" in root or (login and login in root):  # they would become part of its files' names
         raise ConfigError(
             f"checkpoint.mirror {name}: this store takes no query or such credentials in its URL. "
             "Give them in its own environment variables"
@@ -53,26 +56,34 @@ def check_url(url: str, run_dir: Path) -> None:
 
 
 def _split_login(url: str) -> tuple[str, dict[str, Any]]:
-    """s3fs does not read credentials from a URL, as other stores do."""
-    if "s3://" not in url or not (login := credentials_in(url)):
+    """Return the URL to give fsspec, and the options to give with it.
+
+    An S3 URL's login moves into the options, since s3fs does not read it from the URL as other stores do.
+    """
+    login = credentials_in(url)
+    if "s3://" not in url or not login:
         return url, {}
     key, _, secret = login.partition(":")
     return url.replace(f"{login}@", ""), {"s3": {"key": unquote(key), "secret": unquote(secret)}}
 
 
 class RemoteRun:
-    """Making one connects, and reads what the store holds. `on_progress` is called as bytes move."""
+    """A connection to the store at `url`, with a listing of the run that it holds.
+
+    Making one connects and lists the store. The listing then follows this object's own changes, and nobody
+    else's. Names are paths within the run, such as "evals/step-000010.jsonl". `on_progress` is called with
+    each request, and as bytes move.
+    """
 
     def __init__(self, url: str, on_progress: Callable[[], None]) -> None:
         url, options = _split_login(url)
         # Past fsspec's cache, so that a lost connection is made anew.
         self._fs, root = fsspec.url_to_fs(url, skip_instance_cache=True, **options)
-        self._root, self._on_progress = root.rstrip("/"), on_progress
+        self._root = root.rstrip("/")
+        self._on_progress = on_progress
         self._callback = Callback(hooks={"progress": lambda *_, **__: on_progress()})
-        protocols = self._fs.protocol
-        self._has_folders = _OBJECT_STORES.isdisjoint(
-            [protocols] if isinstance(protocols, str) else protocols
-        )
+        protocols = [self._fs.protocol] if isinstance(self._fs.protocol, str) else self._fs.protocol
+        self._has_folders = _OBJECT_STORES.isdisjoint(protocols)
 
         self.files: dict[str, int] = {}  # the size of each, by its path within the store
         self.undeleted: list[str] = []  # the files that the store would not delete
@@ -85,30 +96,27 @@ class RemoteRun:
         self.is_empty = not any(members.values()) and self.files.keys().isdisjoint(OWN_NAMES)
         self.checkpoints: dict[str, Checkpoint] = {}  # by folder name; their paths are within the store
         self.damaged: dict[str, str] = {}  # the reason for each
+        # Every checkpoint's folder, also one whose upload never got as far as the manifest.
         self._folders = {
             name
             for name in members["checkpoints"]
             if store.FOLDER_NAME.fullmatch(name.removeprefix(store.REPLACED))
         }
         for name in self._folders:
-            self._list(folder := Path("checkpoints", name))
-            try:
-                if (content := self._read(folder / MANIFEST)) is not None:
-                    self.checkpoints[name] = Checkpoint(folder, parse_manifest(content, folder))
-            except DamagedCheckpointError as error:
-                self.damaged[name] = str(error)
+            self._read_checkpoint(name)
 
     def read_id(self) -> str | None:
+        """Read the id of the run that the store holds now, or None if it has none."""
         return (self._read(MIRROR_ID) or b"").decode(errors="replace").strip() or None
 
     def read_json(self, name: str | Path) -> dict[str, Any]:
-        """Empty if it is missing or damaged."""
+        """Read a JSON file of the store. The result is empty if the file is missing or damaged."""
         with suppress(ValueError):
             return json.loads(self._read(name) or b"{}")
         return {}
 
     def resumable(self) -> list[Checkpoint]:
-        """Newest first."""
+        """The store's checkpoints that a run can resume from, newest first."""
         found = (each for each in self.checkpoints.values() if each.summary.resumable)
         return sorted(found, key=lambda each: (each.step, each.path.name), reverse=True)
 
@@ -127,12 +135,14 @@ class RemoteRun:
         return self.knows(local) and not self._outdated(local, local.path.name)
 
     def get_files(self, names: Iterable[str | Path], folder: Path) -> None:
+        """Download these files to the same paths within the local `folder`."""
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             self._fs.get_file(self._path(name), str(folder / name), callback=self._callback)
             self._on_progress()
 
     def get_checkpoint(self, checkpoint: Checkpoint, folder: Path) -> None:
+        """Download one of the store's checkpoints to the same path within the local `folder`."""
         for file in [*checkpoint.manifest.files, MANIFEST]:
             try:
                 self.get_files([checkpoint.path / file], folder)
@@ -140,14 +150,15 @@ class RemoteRun:
                 raise damage_error(checkpoint.path / file, "is missing") from None
 
     def put_file(self, file: Path, name: str | Path, *, private: bool = False) -> None:
-        """In one step, also where a store shows a file that is half written.
+        """Upload `file` as `name`, so that the store never shows it half written.
 
         In a local folder, a `private` file is closed to other users. Other stores have rules of their own.
         """
         if self._has_folders:
             staged = staged_path(Path(name))
             if private and isinstance(self._fs, LocalFileSystem):
-                (target := Path(self._path(staged))).parent.mkdir(exist_ok=True)
+                target = Path(self._path(staged))
+                target.parent.mkdir(exist_ok=True)
                 make_private(target)
             self._put(file, staged)
             self._fs.mv(self._path(staged), self._path(name))
@@ -156,12 +167,18 @@ class RemoteRun:
             self._put(file, name)
 
     def put_checkpoint(self, local: Checkpoint, prefix: str = "") -> None:
-        """The manifest goes last, and only a folder that has one counts."""
+        """Upload the files of a checkpoint that the store lacks, with `prefix` before its folder's name.
+
+        The manifest goes last, and only a folder that has one counts as a checkpoint.
+        """
         name = prefix + local.path.name
-        folder, changed = Path("checkpoints", name), self._outdated(local, name)
+        folder = Path("checkpoints", name)
+        changed = self._outdated(local, name)
         if changed and name in self._folders and not self.knows(local):
-            if self.resumable() == [self.checkpoints.get(name)] and not prefix:
-                self.put_checkpoint(local, store.REPLACED)  # never leave the store without one
+            # The store has another save of this step, which stops counting before its files are overwritten.
+            is_the_only_one = self.resumable() == [self.checkpoints.get(name)]
+            if is_the_only_one and not prefix:
+                self.put_checkpoint(local, store.REPLACED)  # a spare, so that the store is never without one
             self._remove(folder, [MANIFEST])
         self._folders.add(name)
         for file in changed:
@@ -170,10 +187,15 @@ class RemoteRun:
         self.checkpoints[name] = Checkpoint(folder, local.manifest)
 
     def put_export(self, folder: Path) -> None:
-        """Its record goes last, and marks it as whole. What no export wrote is kept."""
-        record, earlier = folder / EXPORT_RECORD, self.read_json(Path("export", EXPORT_RECORD))
+        """Upload the local export in `folder`, in place of the store's. Files that no export wrote stay.
+
+        The export's record, which lists its files, goes last and marks it as whole.
+        """
+        record = folder / EXPORT_RECORD
+        earlier = self.read_json(Path("export", EXPORT_RECORD))
         files = [file for file in folder.iterdir() if file.is_file() and file != record]
         if record.exists() and earlier == json.loads(record.read_bytes()):
+            # The store has this export already, so only files that it has lost or cut short go again.
             files = [file for file in files if self.files.get(f"export/{file.name}") != file.stat().st_size]
             self._back_up_edits(folder, {file.name for file in files}, earlier)
         else:
@@ -186,16 +208,30 @@ class RemoteRun:
             self.put_file(record, Path("export", EXPORT_RECORD))
 
     def rewind(self, step: int, damaged: Iterable[str]) -> None:
-        """Drop what a resume from `step` will make again, and the checkpoints that it passed over."""
+        """Delete what a resume from `step` will make again, and the `damaged` checkpoints."""
         later = [each.summary for each in self.checkpoints.values() if each.step > step]
         self._drop([*damaged, *(each.name for each in later if not each.resumable)])
         later_files = [name for name, eval_step in self.evaluations().items() if eval_step > step]
         self._remove("evals", [PurePosixPath(name).name for name in later_files])
 
     def prune(self, keep: int) -> None:
-        """By the rule of the local folder. What interrupted uploads have left goes too."""
-        self._drop(self._folders - {name for name in self.checkpoints if store.FOLDER_NAME.fullmatch(name)})
-        self._drop(x.name for x in store.superfluous((x.summary for x in self.checkpoints.values()), keep))
+        """Delete checkpoints by the rule of the local folder, and what interrupted uploads have left."""
+        committed = {name for name in self.checkpoints if store.FOLDER_NAME.fullmatch(name)}
+        self._drop(self._folders - committed)
+        summaries = [checkpoint.summary for checkpoint in self.checkpoints.values()]
+        self._drop(summary.name for summary in store.superfluous(summaries, keep))
+
+    def _read_checkpoint(self, name: str) -> None:
+        """Add the store's folder `name` to `checkpoints` or to `damaged`, unless it has no manifest."""
+        folder = Path("checkpoints", name)
+        self._list(folder)
+        content = self._read(folder / MANIFEST)
+        if content is None:
+            return
+        try:
+            self.checkpoints[name] = Checkpoint(folder, parse_manifest(content, folder))
+        except DamagedCheckpointError as error:
+            self.damaged[name] = str(error)
 
     def _back_up_edits(self, folder: Path, names: set[str], record: dict[str, Any]) -> None:
         """Copy to NAME.bak those of `names` in the store's export/ that somebody has changed there.
@@ -211,8 +247,10 @@ class RemoteRun:
             # An upload that was cut short has left the start of the local file.
             if (folder / name).is_file() and (folder / name).read_bytes().startswith(content):
                 continue
-            spares = (f"{name}.bak{count if count > 1 else ''}" for count in itertools.count(1))
-            spare = next(x for x in spares if f"export/{x}" not in self.files and not (folder / x).exists())
+            spare = f"{name}.bak"
+            numbers = itertools.count(2)
+            while f"export/{spare}" in self.files or (folder / spare).exists():
+                spare = f"{name}.bak{next(numbers)}"
             self._fs.pipe_file(self._path(f"export/{spare}"), content)
             self.files[f"export/{spare}"] = len(content)
 
@@ -226,8 +264,10 @@ class RemoteRun:
         ]
 
     def _drop(self, names: Iterable[str]) -> None:
+        """Delete these checkpoints, each with its manifest first. A user's own files in them stay."""
         for name in self._folders.intersection(names):
-            self._remove(folder := Path("checkpoints", name), [MANIFEST])
+            folder = Path("checkpoints", name)
+            self._remove(folder, [MANIFEST])
             self._remove(folder, filter(_CHECKPOINT_FILE.fullmatch, self._list(folder)))
             if self._has_folders:
                 with suppress(OSError):  # it stays if it holds anything else
@@ -239,7 +279,7 @@ class RemoteRun:
         return f"{self._root}/{name}"
 
     def _list(self, folder: str | Path) -> set[str]:
-        """The names in `folder`. It notes the sizes of those that are files."""
+        """List the names in `folder`, and record in `files` the sizes of those that are files."""
         self._on_progress()
         self._fs.invalidate_cache()
         try:
@@ -255,12 +295,14 @@ class RemoteRun:
         return set(members)
 
     def _read(self, name: str | Path) -> bytes | None:
+        """The content of a file in the store, or None if there is no such file."""
         self._on_progress()
         with suppress(FileNotFoundError):
             return self._fs.cat_file(self._path(name))
         return None
 
     def _put(self, file: Path, name: str | Path) -> None:
+        """Upload `file` straight to `name`, and record it in `files`."""
         self._on_progress()  # not every store calls back
         if self._has_folders:
             self._fs.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
@@ -269,7 +311,10 @@ class RemoteRun:
         self.files[str(name)] = size
 
     def _remove(self, folder: str | Path, names: Iterable[str]) -> None:
-        """Delete those of the files that exist, and look again: s3fs does not report a refusal to delete."""
+        """Delete these files of `folder`, and record in `undeleted` any that are still there afterwards.
+
+        The folder is listed again for that, because s3fs does not report a refusal to delete.
+        """
         present = [name for name in names if f"{folder}/{name}" in self.files]
         if not present:
             return

@@ -10,11 +10,13 @@ from torchft.checkpoint.manifest import encode, refuse
 from torchft.distributed.shards import local_shard
 from torchft.errors import CheckpointError
 
-_ALIGNMENT = 64
+_ALIGNMENT = 64  # in bytes, of each tensor within a buffer
 
 
 @dataclass
 class Snapshot:
+    """What one save writes: the parts' state dicts, split into plain values and named tensors."""
+
     parts: dict[str, Any]
     """Each part as JSON, with names in place of its tensors."""
     tensors: dict[str, torch.Tensor]
@@ -26,8 +28,8 @@ class Snapshot:
 
 
 def take_snapshot(state_dicts: Mapping[str, Any]) -> Snapshot:
-    """A snapshot that refers to the live shards, without copying them."""
-    snapshot = Snapshot({}, {}, {}, {})
+    """Make a snapshot of each part's state dict. It refers to the live shards, and copies none."""
+    snapshot = Snapshot(parts={}, tensors={}, shards={}, owners={})
 
     def keep_tensor(tensor: Any, name: str) -> str:
         if not isinstance(tensor, torch.Tensor):
@@ -58,10 +60,14 @@ class HostBuffers:
     # A buffer allocated in inference mode could not be written by a later save outside that mode.
     @torch.inference_mode(False)
     def copy(self, shards: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Copy `shards` to the host, and return the copies. The next call overwrites them."""
         layout = {(name, shard.shape, shard.dtype) for name, shard in shards.items()}
         if not layout <= self._layout:
-            self._layout, self._copies = set(), {}  # freed before the new ones are made
-            self._layout, self._copies = layout, _allocate_like(shards)
+            # The old buffers are freed before the new ones are made, so that the two never add up.
+            self._layout = set()
+            self._copies = {}
+            self._copies = _allocate_like(shards)
+            self._layout = layout
         for name, shard in shards.items():
             self._copies[name].copy_(shard, non_blocking=shard.is_cuda)
         for device in {shard.device for shard in shards.values() if shard.is_cuda}:
@@ -70,21 +76,31 @@ class HostBuffers:
 
 
 def pinned_size(size: int) -> int:
-    """torch rounds each allocation of pinned memory up to a power of two."""
+    """The bytes that an allocation of pinned memory takes. torch rounds `size` up to a power of two."""
     return 1 << max(size - 1, 0).bit_length()
 
 
 def pack_buffers(sizes: Sequence[int]) -> list[tuple[int, dict[int, int]]]:
-    """Pack `sizes` into a few power-of-two buffers. Returns each buffer's size and its items' offsets."""
-    pending = sorted(((-size % _ALIGNMENT + size, item) for item, size in enumerate(sizes)), reverse=True)
+    """Pack items of these sizes in bytes into a few buffers whose sizes are powers of two.
+
+    A pinned buffer for each item would waste up to half of the memory. The result has, for each buffer, its
+    size and the offset of each of its items, by the item's index in `sizes`.
+    """
+    aligned = [(size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT for size in sizes]
+    pending = sorted(((size, item) for item, size in enumerate(aligned)), reverse=True)
     buffers = []
     while pending:
         total = sum(size for size, _ in pending)
-        capacity = max(pinned_size(pending[0][0]), pinned_size(total + 1) // 2)
-        used, offsets, left = 0, {}, []
+        largest, _ = pending[0]
+        # The largest power of two that the remaining items could fill, or one that holds the largest item.
+        capacity = max(pinned_size(total + 1) // 2, pinned_size(largest))
+        used = 0
+        offsets = {}
+        left = []
         for size, item in pending:
             if used + size <= capacity:
-                offsets[item], used = used, used + size
+                offsets[item] = used
+                used += size
             else:
                 left.append((size, item))
         buffers.append((capacity, offsets))
@@ -93,7 +109,9 @@ def pack_buffers(sizes: Sequence[int]) -> list[tuple[int, dict[int, int]]]:
 
 
 def _allocate_like(shards: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    items, pinned = list(shards.items()), any(shard.is_cuda for shard in shards.values())
+    """Allocate an uninitialized host tensor like each shard. They are pinned if any shard is on a GPU."""
+    items = list(shards.items())
+    pinned = any(shard.is_cuda for shard in shards.values())
     copies = {}
     for capacity, offsets in pack_buffers([shard.nbytes for _, shard in items]):
         buffer = torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=pinned).untyped_storage()

@@ -29,21 +29,17 @@ from torchft.file_lock import file_lock
 
 logger = logging.getLogger(__name__)
 
-# Folder name prefixes: for a checkpoint that is being replaced, and for one found damaged.
-REPLACED = ".replaced-"
-DAMAGED = "damaged-"
-# For what a user had put into a checkpoint that was replaced.
-_KEPT = "kept-"
-# For one that is kept for its score alone, and never resumed from.
-WEIGHTS = "weights-"
-# Scores are compared only between checkpoints whose metadata agree on these.
-_SCORED_ON = ("eval_data", "best_metric")
+# A checkpoint's folder is named like step-000100. A prefix before that name says that the folder is:
+WEIGHTS = "weights-"  # kept for its score alone, and never resumed from
+_WRITING = ".writing-"  # not yet committed
+REPLACED = ".replaced-"  # giving way to a new save of its step
+_REMOVING = ".removing-"  # being deleted
+DAMAGED = "damaged-"  # set aside by a resume
+_KEPT = "kept-"  # what a user had put into a checkpoint that was replaced
 
 FOLDER_NAME = re.compile(f"(?:{WEIGHTS})?step-[0-9]+")
 _HASHING_THREADS = 8
 
-_WRITING = ".writing-"
-_REMOVING = ".removing-"
 # This file marks a folder that is no checkpoint any more, and stays for the user's files in it.
 _PRUNED = ".pruned"
 
@@ -65,24 +61,32 @@ class Checkpoint:
 
     @property
     def parts(self) -> tuple[str, ...]:
+        """The names of the saved parts, such as "model" and "optimizer"."""
         return tuple(self.manifest.parts)
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """What the save was given as `metadata`."""
         return decode(self.manifest.metadata)
 
     @property
     def summary(self) -> "Summary":
         metadata = self.manifest.metadata
-        return Summary(self.path.name, self.step, self.score, tuple(metadata.get(key) for key in _SCORED_ON))
+        return Summary(
+            self.path.name, self.step, self.score, metadata.get("eval_data"), metadata.get("best_metric")
+        )
 
     def verify(self, rank: int = 0, ranks: int = 1, *, files: Iterable[str] | None = None) -> None:
-        """Check the size and hash of every file, or of those named; or one rank's share of them."""
+        """Check the size and hash of every file, or of those named, and raise if one is damaged.
+
+        With `rank` and `ranks`, only that rank's share of the files is checked.
+        """
         entries = self.manifest.files
         largest_first = sorted(
             entries if files is None else files, key=lambda name: (-entries[name].size, name)
         )
         with ThreadPoolExecutor(_HASHING_THREADS) as threads:
+            # Reading the results is what raises a thread's error.
             list(threads.map(self._verify_file, largest_first[rank::ranks]))
 
     def has_all_files(self) -> bool:
@@ -93,9 +97,12 @@ class Checkpoint:
             return False
 
     def _verify_file(self, name: str) -> None:
-        path, expected = self.path / name, self.manifest.files[name]
+        """Raise unless the file `name` has the size and hash that the manifest gives."""
+        path = self.path / name
+        expected = self.manifest.files[name]
         try:
-            if (size := path.stat().st_size) != expected.size:
+            size = path.stat().st_size
+            if size != expected.size:
                 raise damage_error(path, f"has {size} bytes, not {expected.size}")
             if describe_file(path) != expected:
                 raise damage_error(path, "does not match its hash")
@@ -109,20 +116,28 @@ class Summary(NamedTuple):
     name: str
     step: int
     score: float | None
-    scored_on: tuple[Any, ...]
+    eval_data: Any  # identifies the held-out data that the score was measured on
+    best_metric: Any  # the metric that the score is of
 
     @property
     def resumable(self) -> bool:
         return WEIGHTS not in self.name
 
+    @property
+    def scored_on(self) -> tuple[Any, Any]:
+        """What two checkpoints must agree on for their scores to be compared."""
+        return self.eval_data, self.best_metric
+
 
 def describe_file(path: Path) -> FileEntry:
+    """Measure and hash a file, for its entry in a manifest."""
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
         return FileEntry(size=file.tell(), sha256=digest.hexdigest())
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
+    """Open the checkpoint in the folder `path`. Only its manifest is verified."""
     return Checkpoint(path, read_manifest(path))
 
 
@@ -131,7 +146,10 @@ def step_name(step: int) -> str:
 
 
 def committed(directory: Path, prefix: str = "") -> dict[int, Path]:
-    """The folder of each step that can be resumed from, oldest first; or with WEIGHTS, of the others."""
+    """The folder of each checkpoint that can be resumed from, by step and oldest first.
+
+    With the prefix WEIGHTS, it gives those that are kept for their score alone.
+    """
     try:
         names = sorted(os.listdir(directory))
     except FileNotFoundError:
@@ -146,22 +164,23 @@ def committed(directory: Path, prefix: str = "") -> dict[int, Path]:
 
 
 def _is_pruned(folder: Path) -> bool:
+    """Whether `folder` was once a checkpoint, and now stays only for the user's files in it."""
     return os.path.exists(folder / _PRUNED)
 
 
 def all_committed(directory: Path) -> list[Path]:
-    """Of both kinds, oldest first."""
+    """The folders of all checkpoints, whether they can be resumed from or not, oldest first."""
     both = [*committed(directory, WEIGHTS).items(), *committed(directory).items()]
     return [folder for _, folder in sorted(both, key=lambda item: item[0])]
 
 
 def quarantined(directory: Path) -> list[Path]:
-    """The checkpoints that a resume found damaged."""
+    """The folders of the checkpoints that a resume found damaged and set aside."""
     return sorted(directory.glob(f"{DAMAGED}step-*"))
 
 
 def readable(folders: Iterable[Path]) -> list[Checkpoint]:
-    """The checkpoints whose manifests can be read, with a warning for each of the others."""
+    """Open the checkpoints whose manifests can be read, with a warning for each of the others."""
     checkpoints = []
     for folder in folders:
         try:
@@ -172,10 +191,16 @@ def readable(folders: Iterable[Path]) -> list[Checkpoint]:
 
 
 def best_of(checkpoints: Iterable[Summary]) -> Summary | None:
-    """The lowest score, of those measured as the newest one's. Ties go to the newest."""
-    ordered = sorted(checkpoints, key=lambda each: (each.step, each.resumable), reverse=True)
-    current = next((each.scored_on for each in ordered if each.scored_on[0]), None)
-    scored = [each for each in ordered if each.score is not None and current in (None, each.scored_on)]
+    """The checkpoint with the lowest score, or None if none has a score. A tie goes to the newest.
+
+    A run may change its held-out data or its metric, so only scores that were measured as the newest
+    evaluation was are compared.
+    """
+    newest_first = sorted(checkpoints, key=lambda each: (each.step, each.resumable), reverse=True)
+    scored = [each for each in newest_first if each.score is not None]
+    current = next((each.scored_on for each in newest_first if each.eval_data), None)
+    if current is not None:
+        scored = [each for each in scored if each.scored_on == current]
     return min(scored, key=lambda each: each.score or 0.0, default=None)
 
 
@@ -186,11 +211,13 @@ def best_up_to(step: int, checkpoints: list[Checkpoint]) -> Checkpoint | None:
 
 
 def superfluous(checkpoints: Iterable[Summary], keep: int) -> list[Summary]:
-    """All but the `keep` newest that can be resumed from, and the best."""
+    """The checkpoints to delete: all but the best, and the `keep` newest that can be resumed from."""
     ordered = sorted(checkpoints, key=lambda each: each.step)
     newest = [each for each in ordered if each.resumable][-keep:]
-    # A resume drops what came after the newest, and then needs the best up to there.
-    best = [best_of(ordered), best_of(each for each in ordered if newest and each.step <= newest[-1].step)]
+    best = [best_of(ordered)]
+    if newest:
+        # A resume drops what came after the newest, and then needs the best up to there.
+        best.append(best_of(each for each in ordered if each.step <= newest[-1].step))
     kept = {each.name for each in [*newest, *best] if each}
     return [each for each in ordered if each.name not in kept]
 
@@ -201,7 +228,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def checkpoints_folder(path: Path) -> Path:
-    """Where the checkpoints are, given a run's folder or that folder itself."""
+    """The folder that holds the checkpoints, given a run directory or that folder itself."""
     if not path.is_dir():
         problem = "is not a folder" if path.exists() else "does not exist"
         raise CheckpointError(f"{path} {problem}. Name a run's folder or one of its checkpoints")
@@ -221,7 +248,8 @@ def find_checkpoint(path: str | os.PathLike[str], *, best: bool = False) -> Chec
         raise CheckpointError(f"{path} holds no checkpoint. Name a run that has saved one")
     if not best:
         return open_checkpoint(folders[-1])
-    if (chosen := best_of(each.summary for each in readable(folders))) is None:
+    chosen = best_of(each.summary for each in readable(folders))
+    if chosen is None:
         raise CheckpointError(
             f"no checkpoint of {path} has an evaluation on its current held-out data, so none is the "
             "best. Use the newest, or train with evaluation data"
@@ -263,8 +291,13 @@ def staging(directory: Path, step: int) -> Iterator[None]:
 
 
 def commit(directory: Path, step: int, prefix: str = "") -> Path:
-    """Turn the step's staging folder, whose files are all synced, into a checkpoint."""
-    staged, final = staging_folder(directory, step), directory / (prefix + step_name(step))
+    """Rename the step's staging folder, whose files are all synced, and return the checkpoint's folder.
+
+    An earlier checkpoint of that name is moved away first and deleted last, so that a kill at any point
+    leaves one of the two.
+    """
+    staged = staging_folder(directory, step)
+    final = directory / (prefix + step_name(step))
     _sync_folder(staged)
     if final.exists():
         final.rename(directory / f"{REPLACED}{final.name}")
@@ -275,7 +308,11 @@ def commit(directory: Path, step: int, prefix: str = "") -> Path:
 
 
 def prune(saved: Checkpoint, keep: int, known: dict[str, Summary]) -> None:
-    """Delete what is superfluous, up to `saved`, which is good. `known` saves reading manifests again."""
+    """Delete the superfluous checkpoints of steps up to that of `saved`, which has just been committed.
+
+    `known` has the summary of each checkpoint by name. It is brought up to date here, and the caller keeps it
+    between calls so that no manifest is read twice.
+    """
     directory = saved.path.parent
     names = {name for name in os.listdir(directory) if not _is_pruned(directory / name)}
     known[saved.path.name] = saved.summary
@@ -295,16 +332,16 @@ def prune(saved: Checkpoint, keep: int, known: dict[str, Summary]) -> None:
 
 def clear_leftovers(directory: Path) -> None:
     """Finish or undo what a killed save or pruning left."""
-    for folder in sorted(directory.glob(".*step-*"), key=lambda folder: folder.name.startswith(REPLACED)):
-        final = directory / folder.name.removeprefix(REPLACED)
+    for folder in list(directory.glob(".*step-*")):
         if folder.name.startswith((_REMOVING, _WRITING)):
             _delete(folder)
-        elif final == folder:
-            continue
-        elif final.exists():
+    for folder in list(directory.glob(f"{REPLACED}*step-*")):
+        final = directory / folder.name.removeprefix(REPLACED)
+        if final.exists():
             remove(folder)
-        else:
+        else:  # the save that was to replace it never got its name
             folder.rename(final)
+    # A folder that is marked as pruned, and still has its manifest, was only half emptied.
     for marker in directory.glob(f"*step-*/{_PRUNED}"):
         if marker.with_name(MANIFEST).exists():
             remove(marker.parent)
@@ -316,8 +353,12 @@ def quarantine(folder: Path) -> Path:
 
 
 def _set_aside(folder: Path, name: str) -> Path:
-    names = (name + (f"-{count}" if count > 1 else "") for count in itertools.count(1))
-    return folder.rename(next(path for path in map(folder.with_name, names) if not path.exists()))
+    """Rename `folder` to `name`, or to name-2, name-3 and so on if that is taken. Return the new path."""
+    target = folder.with_name(name)
+    numbers = itertools.count(2)
+    while target.exists():
+        target = folder.with_name(f"{name}-{next(numbers)}")
+    return folder.rename(target)
 
 
 def remove(folder: Path) -> None:
@@ -342,14 +383,19 @@ def remove(folder: Path) -> None:
 
 
 def _unchanged_files(folder: Path) -> list[str]:
-    """The files that a save wrote into `folder`, and that are as it wrote them. The manifest comes last."""
+    """The names of the files that a save wrote into `folder`, and that are still as it wrote them.
+
+    The manifest comes last, so that a deletion in this order can be finished after a kill.
+    """
     try:
         entries = read_manifest(folder).files
     except CheckpointError:
         return []
-    saved_at, unchanged = (folder / MANIFEST).stat().st_mtime_ns, []
+    saved_at = (folder / MANIFEST).stat().st_mtime_ns
+    unchanged = []
     for name, entry in entries.items():
-        if not (file := folder / name).is_file() or file.stat().st_size != entry.size:
+        file = folder / name
+        if not file.is_file() or file.stat().st_size != entry.size:
             continue
         # The manifest was written last, so only a newer file is worth hashing.
         if file.stat().st_mtime_ns <= saved_at or describe_file(file) == entry:
@@ -358,6 +404,7 @@ def _unchanged_files(folder: Path) -> list[str]:
 
 
 def _delete(folder: Path) -> None:
+    """Delete a folder with all that it holds, or only the link if it is a symbolic link."""
     if folder.is_symlink():
         folder.unlink()
         return
@@ -368,6 +415,7 @@ def _delete(folder: Path) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
+    """Flush the folder's entries to the disk, so that new names and renames survive a power cut."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import operator
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -30,17 +29,20 @@ class Piece(NamedTuple):
 
     file: str
     start: NonNegativeInt
-    offsets: list[NonNegativeInt]
-    sizes: list[NonNegativeInt]
+    offsets: list[NonNegativeInt]  # the index of its first element in the whole tensor
+    sizes: list[NonNegativeInt]  # its shape
 
 
 class StoredTensor(BaseModel):
+    """One tensor's entry in tensors.json: its dtype, its whole shape, and the pieces that ranks wrote."""
+
     dtype: str
     shape: list[NonNegativeInt]
     pieces: list[Piece]
 
     @classmethod
     def like(cls, tensor: torch.Tensor) -> "StoredTensor":
+        """An entry with the dtype and shape of `tensor`, and no pieces yet."""
         return cls(dtype=str(tensor.dtype).removeprefix("torch."), shape=list(tensor.shape), pieces=[])
 
     @property
@@ -54,8 +56,8 @@ class StoredTensor(BaseModel):
         for piece in self.pieces:
             if not len(piece.offsets) == len(piece.sizes) == len(self.shape):
                 return False
-            ends = map(operator.add, piece.offsets, piece.sizes)
-            if any(map(operator.gt, ends, self.shape)):
+            dimensions = zip(piece.offsets, piece.sizes, self.shape, strict=True)
+            if any(offset + size > length for offset, size, length in dimensions):
                 return False
         return sum(math.prod(piece.sizes) for piece in self.pieces) == math.prod(self.shape)
 
@@ -64,14 +66,14 @@ INDEX_SCHEMA = TypeAdapter(dict[str, StoredTensor])
 
 
 def read_index(checkpoint: Checkpoint, parts: Sequence[str]) -> dict[str, StoredTensor]:
-    """The tensors of these parts, by their full names."""
+    """Read where the tensors of these parts are stored, by full names such as model.norm.weight."""
     names: list[str] = []
     for part in parts:
         if part not in checkpoint.parts:
             raise CheckpointError(
                 f'{checkpoint.path} has no "{part}" part. It holds: {", ".join(checkpoint.parts)}'
             )
-        decode(checkpoint.manifest.parts[part], names.append)
+        decode(checkpoint.manifest.parts[part], find_tensor=names.append)  # only to collect the names
     path = checkpoint.path / INDEX
     try:
         index = INDEX_SCHEMA.validate_json(path.read_bytes())
@@ -81,15 +83,14 @@ def read_index(checkpoint: Checkpoint, parts: Sequence[str]) -> dict[str, Stored
     except (ValidationError, KeyError) as error:
         raise damage_error(path, "is not the index of this checkpoint") from error
     for name, tensor in tensors.items():
-        if not tensor.is_whole() or any(
-            piece.file not in checkpoint.manifest.files for piece in tensor.pieces
-        ):
+        has_its_files = all(piece.file in checkpoint.manifest.files for piece in tensor.pieces)
+        if not (has_its_files and tensor.is_whole()):
             raise damage_error(path, f"does not locate all of {name}")
     return tensors
 
 
 def verify_parts(checkpoint: Checkpoint, parts: Sequence[str], rank: int = 0, ranks: int = 1) -> None:
-    """Verify only what reading these parts needs. The optimizer's files are most of a checkpoint."""
+    """Verify only the files that these parts need, since the optimizer's are most of a checkpoint."""
     checkpoint.verify(files=checkpoint.manifest.files.keys() & {INDEX})
     files = {piece.file for tensor in read_index(checkpoint, parts).values() for piece in tensor.pieces}
     checkpoint.verify(rank, ranks, files=files)
@@ -98,12 +99,20 @@ def verify_parts(checkpoint: Checkpoint, parts: Sequence[str], rank: int = 0, ra
 def read_slice(
     file: Path, descriptor: int, piece: Piece, corner: Sequence[int], target: torch.Tensor
 ) -> None:
-    """Fill `target` with the slice of the piece that has its shape and starts at index `corner`."""
+    """Fill `target` with the slice of `piece` that has the shape of `target` and starts at index `corner`.
+
+    `descriptor` is the piece's `file`, open for reading. `corner` counts from the piece's first element.
+    """
+    # The file is row-major, so whole rows of the piece are read, and any other dimension is cut afterwards.
     rows_shape = (*target.shape[:1], *piece.sizes[1:])
-    in_place = type(target) is torch.Tensor and target.is_cpu and target.is_contiguous()
-    in_place = in_place and target.shape == rows_shape and not target.is_conj()
+    is_plain_memory = (
+        type(target) is torch.Tensor and target.is_cpu and target.is_contiguous() and not target.is_conj()
+    )
+    in_place = is_plain_memory and target.shape == rows_shape
     rows = target if in_place else torch.empty(rows_shape, dtype=target.dtype, device="cpu")
-    position = piece.start + (corner[0] * math.prod(piece.sizes[1:]) * target.itemsize if corner else 0)
+    first_row = corner[0] if corner else 0  # a scalar has no dimensions
+    row_bytes = math.prod(piece.sizes[1:]) * target.itemsize
+    position = piece.start + first_row * row_bytes
     # Not through numpy, which would forbid resizing the tensor's storage from then on.
     unread = memoryview((ctypes.c_char * rows.nbytes).from_address(rows.data_ptr()))
     while unread.nbytes:
@@ -113,7 +122,8 @@ def read_slice(
             raise read_error(file, error) from error
         if count == 0:
             raise damage_error(file, "is cut short")
-        unread, position = unread[count:], position + count
+        unread = unread[count:]
+        position += count
     if not in_place:
         for dim in range(1, target.dim()):
             rows = rows.narrow(dim, corner[dim], target.shape[dim])
@@ -121,6 +131,7 @@ def read_slice(
 
 
 def open_data(file: Path) -> int:
+    """Open one of a checkpoint's data files for reading, and return its descriptor."""
     try:
         return os.open(file, os.O_RDONLY)
     except OSError as error:

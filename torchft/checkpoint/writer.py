@@ -48,9 +48,14 @@ def save_snapshot(
     prefix: str,
     prune: Callable[[Checkpoint], None],
 ) -> Checkpoint:
-    """Collective. Writes, commits and prunes, or fails on all ranks and leaves nothing behind."""
+    """Write `snapshot` as the checkpoint of `step`, commit it, and call `prune` with it on rank 0.
+
+    Every rank must call this. Each writes its own shards into one staging folder, and rank 0 then adds the
+    index and the manifest. A failure is raised on all ranks, and leaves nothing behind.
+    """
     _check_ranks_agree(snapshot, step, ranks)
-    staged, checkpoint = store.staging_folder(directory, step), None
+    staged = store.staging_folder(directory, step)
+    checkpoint = None
     with ExitStack() as cleanup:
         with ranks.sync_errors(), writing(staged):
             if ranks.rank == 0:
@@ -86,7 +91,10 @@ def replace_manifest(checkpoint: Checkpoint) -> None:
 
 
 def _check_ranks_agree(snapshot: Snapshot, step: int, ranks: Ranks) -> None:
-    """DCP assumes that unsharded values are replicated, so differences would be lost silently."""
+    """Refuse a save whose ranks differ in step, parts or tensors, and warn if their plain values differ.
+
+    DCP assumes that unsharded values are replicated, so a difference would be lost silently.
+    """
     tensors = sorted((name, str(tensor.dtype), tensor.shape) for name, tensor in snapshot.tensors.items())
     layout = _digest([step, sorted(snapshot.parts), tensors])
     values = {part: _digest(content) for part, content in snapshot.parts.items()}
@@ -102,10 +110,12 @@ def _check_ranks_agree(snapshot: Snapshot, step: int, ranks: Ranks) -> None:
 
 
 def _digest(value: Any) -> bytes:
+    """A hash of a JSON value, which is cheaper for the ranks to exchange than the value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
 
 
 def _check_files_arrived(staged: Path, files: dict[str, FileEntry]) -> None:
+    """Raise unless this rank sees, at its full size, each file that any rank has written."""
     present = set(os.listdir(staged))
     for name, entry in files.items():
         if name not in present or (staged / name).stat().st_size != entry.size:
@@ -116,6 +126,7 @@ def _check_files_arrived(staged: Path, files: dict[str, FileEntry]) -> None:
 
 
 def _write_index(staged: Path, snapshot: Snapshot, pieces: list[tuple[str, Piece]]) -> None:
+    """Write tensors.json. `pieces` are those of all ranks, each with the name of its tensor."""
     index = {name: StoredTensor.like(tensor) for name, tensor in snapshot.tensors.items()}
     for name, piece in pieces:
         index[name].pieces.append(piece)
@@ -126,6 +137,7 @@ def _write_index(staged: Path, snapshot: Snapshot, pieces: list[tuple[str, Piece
 
 
 def _write_synced(path: Path, content: bytes) -> None:
+    """Write a small file, and return only once it is on the disk."""
     with writing(path), path.open("wb") as file:
         file.write(content)
         file.flush()
@@ -135,7 +147,10 @@ def _write_synced(path: Path, content: bytes) -> None:
 def write_tensors(
     snapshot: Snapshot, folder: Path, ranks: Ranks
 ) -> tuple[dict[str, FileEntry], list[tuple[str, Piece]]]:
-    """Collective. Returns the files that this rank wrote and synced, and the pieces of tensors in them."""
+    """Write and sync this rank's shards into `folder`. Every rank must call this.
+
+    It returns the files that this rank wrote, and the pieces in them, each with the name of its tensor.
+    """
     writer = _Writer(folder, snapshot, ranks.rank)
     planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
     with unwrap_dcp_errors(), torch.no_grad():
@@ -151,6 +166,7 @@ def write_tensors(
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError in the block into a StorageError that names `path` and the way on."""
     try:
         yield
     except OSError as error:
@@ -159,11 +175,17 @@ def writing(path: Path) -> Iterator[None]:
 
 
 class _Writer(dcp.FileSystemWriter):
-    """DCP plans who writes what, from the live tensors' shapes. The data comes from the snapshot."""
+    """A storage writer for torch.distributed.checkpoint (DCP) that hashes and indexes what it writes.
+
+    DCP plans which rank writes what, from the live tensors' shapes. The data comes from the snapshot's
+    shards, so training may go on meanwhile.
+    """
 
     def __init__(self, folder: Path, snapshot: Snapshot, rank: int) -> None:
         super().__init__(folder)
-        self._folder, self._snapshot, self._own_rank = folder, snapshot, rank
+        self._folder = folder
+        self._snapshot = snapshot
+        self._own_rank = rank
         self.files: dict[str, FileEntry] = {}
         self.pieces: list[tuple[str, Piece]] = []
 
@@ -172,6 +194,7 @@ class _Writer(dcp.FileSystemWriter):
         return StorageMeta()
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        """Limit what this rank offers to write: its own shards, and on rank 0 the unsharded tensors."""
         if self._own_rank > 0:
             # Plain tensors all come from rank 0. DCP would mix the ranks' copies, which may have drifted.
             plan = replace(plan, items=[item for item in plan.items if item.type == WriteItemType.SHARD])
@@ -179,6 +202,7 @@ class _Writer(dcp.FileSystemWriter):
             return super().prepare_local_plan(plan)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        """Write this rank's items into synced files, and record each file's size and hash."""
         results = []
         for number, items in enumerate(self._split_into_files(plan.items)):
             path = self._folder / f"__{self._own_rank}_{number}.distcp"
@@ -192,23 +216,34 @@ class _Writer(dcp.FileSystemWriter):
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        """Write and record DCP's own `.metadata`, with which torch's tools can read the checkpoint."""
         with writing(self._folder / _DCP_METADATA):
             super().finish(metadata, results)
             self.files[_DCP_METADATA] = describe_file(self._folder / _DCP_METADATA)
 
     def _split_into_files(self, items: list[WriteItem]) -> list[list[WriteItem]]:
-        """No file mixes parts, so that reading the weights leaves the optimizer's files alone."""
+        """Group the items into files of about FILE_BYTES.
+
+        No file mixes parts, so that reading the weights leaves the optimizer's files alone.
+        """
         files: list[list[WriteItem]] = []
-        part, size = None, 0
+        file_part = None
+        file_bytes = 0
         for item in items:
-            if self._snapshot.owners[item.index.fqn] != part or size >= FILE_BYTES:
+            part = self._snapshot.owners[item.index.fqn]
+            if part != file_part or file_bytes >= FILE_BYTES:
                 files.append([])
-                part, size = self._snapshot.owners[item.index.fqn], 0
+                file_part = part
+                file_bytes = 0
             files[-1].append(item)
-            size += self._snapshot.shards[item.index.fqn].nbytes
+            file_bytes += self._snapshot.shards[item.index.fqn].nbytes
         return files
 
     def _write_item(self, item: WriteItem, file: str, stream: Any, written: BinaryIO) -> WriteResult:
+        """Append one shard to `stream`, and record in `pieces` where its raw bytes begin.
+
+        `stream` writes to the file named `file`, and `written` is that same file, open for reading.
+        """
         shard = self._snapshot.shards[item.index.fqn].cpu().resolve_conj()
         # torch.save writes a tensor's whole storage, in memory order.
         if not shard.is_contiguous() or shard.untyped_storage().nbytes() != shard.nbytes:
@@ -218,6 +253,7 @@ class _Writer(dcp.FileSystemWriter):
         stream.flush()
         if shard.numel():
             assert item.tensor_data is not None
+            # torch.save writes a zip archive without compression, whose record data/0 is the raw bytes.
             written.seek(start)
             data_start = start + FileReader(written).get_record_offset("data/0")
             offsets = list(item.tensor_data.chunk.offsets)
@@ -226,7 +262,10 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class _HashingStream:
-    """Hashes what is written. Errors wait for `flush`, since torch.save would report "unexpected pos"."""
+    """A file wrapper that counts and hashes what is written through it.
+
+    A failed write is raised only by `flush`, since torch.save would report it as "unexpected pos".
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
