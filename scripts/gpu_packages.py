@@ -25,6 +25,7 @@ FLASH_4_VERSION = "4.0.0b15"
 
 
 def main() -> None:
+    """Print pip's arguments for torch under "torch", and for each FlashAttention under "attention"."""
     driver = None if gpus_are_hidden() else find_driver()
     try:
         installed = metadata.version("torch")
@@ -44,7 +45,11 @@ def build_of(version: str) -> Build | None:
 
 
 def torch_to_install(driver: Driver, installed: str | None) -> list[str]:
-    """Nothing if the installed torch runs here, if PyPI's will, or if no build does."""
+    """pip's arguments for the build of torch that this driver and its GPUs need.
+
+    `installed` is the version of torch that is there, if any. The result is empty if that one runs here, if
+    PyPI's will, or if no build does.
+    """
     wanted = best_build(driver)
     if wanted is None:
         return []
@@ -58,8 +63,9 @@ def torch_to_install(driver: Driver, installed: str | None) -> list[str]:
 
 
 def attention_to_install(driver: Driver, installed: str) -> dict[str, list[str]]:
-    """For Hopper and Blackwell, the versions of FlashAttention to try in turn until one installs."""
-    build, generations = build_of(installed), {major for major, _ in driver.capabilities}
+    """pip's arguments for each FlashAttention to try in turn. Only Hopper and Blackwell GPUs have any."""
+    build = build_of(installed)
+    generations = {major for major, _ in driver.capabilities}  # 9 is Hopper, and 10 Blackwell
     if build is None or not any(build.runs_on(driver, gpu) for gpu in driver.capabilities):
         return {}
     versions = {}

@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 VENV_PYTHON = VENV / "bin" / "python"
 LOCK = VENV / ".lock"
-UNFINISHED = VENV / ".unfinished"
+UNFINISHED = VENV / ".unfinished"  # exists while an install runs, and after one was interrupted
 MADE_HERE = VENV / ".made-by-run-train"  # without it, .venv is the user's own
 TRIED_ATTENTION = VENV / ".tried-flash-attention"
 OLDEST_PYTHON = (3, 11)
@@ -30,6 +30,10 @@ CONSTRAINTS = ["--constraint", ROOT / "constraints.txt"]
 
 
 def main() -> None:
+    """Choose or make the environment, and replace this process with its Python.
+
+    With the one argument --check, only tell by the exit code whether this interpreter has the dependencies.
+    """
     if sys.argv[1:] == ["--check"]:
         sys.exit(bool(lacking()))
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
@@ -60,9 +64,11 @@ def lacking() -> "list[str]":
 
 
 def is_met(requirement: str) -> bool:
+    """Whether a requirement such as "tokenizers>=0.21,<1" is installed. Only >= and < are understood."""
     from importlib import metadata
 
     def numbers(version: str) -> "list[int]":
+        """The leading numbers of a version: [2, 13, 0] for "2.13.0+cpu"."""
         return [int(part) for part in re.split(r"[^\d.]", version)[0].split(".") if part]
 
     try:
@@ -74,12 +80,14 @@ def is_met(requirement: str) -> bool:
 
 
 def venv_is_ready() -> bool:
+    """Whether .venv exists, has the dependencies, and is not being installed into."""
     # The mark is looked at last, because another node may begin while the check runs.
     check = [str(VENV_PYTHON), __file__, "--check"]
     return VENV_PYTHON.exists() and subprocess.call(check) == 0 and not UNFINISHED.exists()
 
 
 def make_venv() -> None:
+    """Make .venv or complete it, unless another node does so first. Exit with a message if that fails."""
     if sys.version_info < OLDEST_PYTHON:
         leave(2, f"error: {sys.executable} is too old. Set PYTHON to a Python of version 3.11 or newer")
     try:
@@ -95,6 +103,7 @@ def make_venv() -> None:
 
 
 def install(lock: int) -> None:
+    """Install torchft and its dependencies into .venv. `lock` is the descriptor that `locked` gives."""
     # An interrupted install is not to be trusted. A .venv of the user's own is only added to.
     torch = []
     if UNFINISHED.exists() or not VENV_PYTHON.exists():
@@ -111,7 +120,10 @@ def install(lock: int) -> None:
 
 
 def fit_to_gpus() -> None:
-    """No failure here is fatal: the launcher refuses a torch that cannot run, and names what to install."""
+    """Install the torch and the FlashAttention that this node's GPUs need, if .venv was made here.
+
+    No failure here is fatal: the launcher refuses a torch that cannot run, and names what to install.
+    """
     if not (MADE_HERE.exists() and os.access(VENV, os.W_OK) and os.access(LOCK, os.W_OK)):
         return
     needs = gpu_needs()
@@ -126,6 +138,7 @@ def fit_to_gpus() -> None:
 
 
 def replace_torch(lock: int, torch: "list[str]") -> None:
+    """Install another build of torch. `torch` is pip's arguments for it, starting with the requirement."""
     say(f"the torch in {VENV} cannot use this node's GPUs: installing {torch[0]}")
     UNFINISHED.touch()
     try:
@@ -138,6 +151,7 @@ def replace_torch(lock: int, torch: "list[str]") -> None:
 
 
 def install_attention(lock: int, versions: "dict[str, list[str]]") -> None:
+    """Install the first of `versions` that pip can install, and record that this was tried."""
     for name, arguments in versions.items():
         say(f"installing {name}, which is faster on this node's GPUs")
         try:
@@ -161,13 +175,14 @@ def gpu_needs() -> dict:
 
 @contextmanager
 def locked() -> "Iterator[int]":
-    """Nodes that share the clone take turns. It gives the lock's file descriptor."""
+    """Hold the lock by which nodes that share the clone take turns, and yield its file descriptor."""
     with LOCK.open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield lock.fileno()
 
 
 def run(lock: int, *command: object) -> None:
+    """Run a command with its output on stderr, and raise if it fails."""
     # The lock goes along, in case pip outlives this process.
     subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr, pass_fds=[lock])
 

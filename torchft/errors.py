@@ -67,6 +67,7 @@ class StorageError(TorchftError):
 
     @classmethod
     def writing(cls, path: os.PathLike[str], error: OSError) -> "StorageError":
+        """The error for an OSError that came while `path` was being written."""
         cause = "disk full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror or str(error)
         return cls(f"cannot write {path}: {cause}")
 

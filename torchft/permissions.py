@@ -8,15 +8,20 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-OWNER_ONLY_FOLDER, _OWNER_ONLY_FILE = 0o700, 0o600
+OWNER_ONLY_FOLDER = 0o700
+_OWNER_ONLY_FILE = 0o600
+_READABLE = stat.S_IRGRP | stat.S_IROTH
+_PASSABLE = stat.S_IXGRP | stat.S_IXOTH
 
 
 def is_public(file: Path) -> bool:
     """Whether every user can read this file, and pass through the folders above it."""
     file = file.resolve()
-    readable, passable = stat.S_IRGRP | stat.S_IROTH, stat.S_IXGRP | stat.S_IXOTH
-    needs = [(file, readable), *((folder, passable) for folder in file.parents)]
-    return all(path.stat().st_mode & bits == bits for path, bits in needs)
+    return _has_bits(file, _READABLE) and all(_has_bits(folder, _PASSABLE) for folder in file.parents)
+
+
+def _has_bits(path: Path, bits: int) -> bool:
+    return path.stat().st_mode & bits == bits
 
 
 def make_private(path: Path) -> None:

@@ -7,12 +7,16 @@ import torch
 from torchft.config import PrecisionConfig
 from torchft.errors import ConfigError
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_FP32, _BF16, _FP16 = DTYPES.values()
+_FP32 = torch.float32
+_BF16 = torch.bfloat16
+_FP16 = torch.float16
+DTYPES = {"fp32": _FP32, "bf16": _BF16, "fp16": _FP16}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    return {value: name for name, value in DTYPES.items()}.get(dtype, str(dtype).removeprefix("torch."))
+    """A dtype's name as the config spells it, such as "bf16". Any other dtype has torch's name."""
+    return _NAMES.get(dtype, str(dtype).removeprefix("torch."))
 
 
 def narrows(source: torch.dtype, target: torch.dtype) -> bool:
@@ -31,6 +35,7 @@ class DtypeSupport:
 
     @staticmethod
     def of(device: torch.device | str) -> "DtypeSupport":
+        """What a device of this machine supports."""
         if torch.device(device).type != "cuda":
             return DtypeSupport("CPU", is_gpu=False, bf16=True, float8=True)
         name = torch.cuda.get_device_name(device)
@@ -42,6 +47,7 @@ class DtypeSupport:
 
     @staticmethod
     def of_nvidia(name: str, capability: tuple[int, int]) -> "DtypeSupport":
+        """What an NVIDIA GPU of this compute capability supports. It need not be in this machine."""
         return DtypeSupport(name, is_gpu=True, bf16=capability >= (8, 0), float8=capability >= (8, 9))
 
     @property
@@ -57,15 +63,16 @@ class DtypePolicy:
     """The dtypes of a run. RoPE angles, norm statistics and the loss are fp32 in every policy."""
 
     name: str
-    frozen: torch.dtype
-    trainable: torch.dtype
-    compute: torch.dtype
-    reduce: torch.dtype
-    optimizer: torch.dtype
+    frozen: torch.dtype  # in which the weights that do not train are kept
+    trainable: torch.dtype  # in which those that train are kept
+    compute: torch.dtype  # of the forward and backward passes
+    reduce: torch.dtype  # in which gradients are summed over the ranks
+    optimizer: torch.dtype  # of the optimizer's state
     loss_scaling: bool
     float8: bool = False  # the blocks' forward and input-gradient matmuls
 
     def __post_init__(self) -> None:
+        """Refuse a combination of dtypes that cannot train."""
         for impossible, reason in [
             (self.trainable == _FP16, "updates underflow fp16 weights: set precision.trainable to fp32"),
             (self.optimizer == _FP16, "Adam's moments underflow fp16: set precision.optimizer to fp32"),
@@ -101,7 +108,8 @@ class DtypePolicy:
 
     def __str__(self) -> str:
         dtypes = ", ".join(f"{field} {dtype_name(getattr(self, field))}" for field in _DTYPE_FIELDS)
-        dtypes += ", float8 matmuls" * self.float8
+        if self.float8:
+            dtypes += ", float8 matmuls"
         return f"{self.name}: {dtypes}, {'with' if self.loss_scaling else 'no'} loss scaling"
 
 
@@ -123,7 +131,7 @@ POLICIES = {
 def resolve_policy(config: PrecisionConfig, device: torch.device | str) -> DtypePolicy:
     """The configured policy, with the dtypes that the config overrides."""
     row = DtypePolicy.named(config.policy, device)
-    dtypes = {field: DTYPES[name] for field in _DTYPE_FIELDS if (name := getattr(config, field))}
+    dtypes = {field: DTYPES[getattr(config, field)] for field in _DTYPE_FIELDS if getattr(config, field)}
     scaling = config.loss_scaling
     if scaling is None:
         scaling = dtypes.get("compute", row.compute) == _FP16

@@ -15,16 +15,17 @@ from torchft.permissions import OWNER_ONLY_FOLDER, make_private
 
 logger = logging.getLogger(__name__)
 
-MIRROR_ID = "mirror_id"
+MIRROR_ID = "mirror_id"  # the file whose content pairs a run with its mirror
 # In an export: the files that it wrote, their hashes, and the run's step.
 EXPORT_RECORD = ".torchft-export.json"
+# What a run writes into its folder, under names that other programs use too.
 OWN_NAMES = ("config.toml", "metrics.jsonl", "events.jsonl", "rollouts.jsonl", "status.json", "export")
 
 State = Literal["running", "finished", "stopped", "failed"]
 
 
 class RunDirectory:
-    """Only rank 0 locks it and writes to it through this class."""
+    """The folder run.dir, and the files in it. Any process may read it, but only rank 0 locks and writes."""
 
     def __init__(self, path: str) -> None:
         if "://" in path:  # it would become a local folder, with any password in its name
@@ -38,7 +39,10 @@ class RunDirectory:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Lock the folder. The OS releases the lock when the process ends, even if it is killed."""
+        """Create and lock the folder for the length of the block. Refuse one that is in use, or is no run's.
+
+        The OS releases the lock when the process ends, even if it is killed.
+        """
         if not self._is_run():
             for name in OWN_NAMES:
                 if (self.path / name).exists():
@@ -64,23 +68,23 @@ class RunDirectory:
             yield
 
     def status(self) -> dict[str, Any]:
-        """Empty if the file is missing, another program's, or emptied by a power cut."""
+        """The content of status.json, or {} if that is missing, empty or another program's."""
         try:
             status = json.loads(self.status_file.read_text())
         except (OSError, ValueError):
             return {}
-        return (
-            status if isinstance(status, dict) and status.keys() >= {"state", "step", "total_steps"} else {}
-        )
+        is_ours = isinstance(status, dict) and status.keys() >= {"state", "step", "total_steps"}
+        return status if is_ours else {}
 
     def exported_step(self) -> int | None:
-        """The step at which the run ended when it wrote export/. The first release did not record it."""
+        """The step at which the run ended when it wrote export/, or None if that is not recorded."""
         try:
             return json.loads((self.export / EXPORT_RECORD).read_text()).get("step")
         except (OSError, ValueError):
             return None
 
     def replies_file(self, step: int) -> Path:
+        """The file for the completions that the evaluation at `step` generates."""
         return self.path / "evals" / f"step-{step:06d}.jsonl"
 
     def keep_data_private(self, config: Config) -> None:
@@ -97,13 +101,15 @@ class RunDirectory:
             raise StorageError.writing(self.path, error) from None
 
     def drop_replies(self, first_step: int) -> None:
-        """Those of the evaluations that will be taken again, or never."""
+        """Delete the files in evals/ from `first_step` on, which a resume makes anew or never reaches."""
         for file in self.path.glob("evals/step-*.jsonl"):
-            if (step := file.stem.removeprefix("step-")).isdecimal() and int(step) >= first_step:
+            step = file.stem.removeprefix("step-")
+            if step.isdecimal() and int(step) >= first_step:
                 file.unlink()
 
     def _is_run(self) -> bool:
-        """By what only torchft writes: other trainers use the same names."""
+        """Whether the folder holds a torchft run. Names do not show it: other trainers use the same ones."""
+        # A power cut can leave status.json empty, since it is never synced.
         emptied = (
             self.status_file.is_file()
             and not self.status_file.stat().st_size
@@ -115,6 +121,7 @@ class RunDirectory:
         return bool(self.status()) or emptied or saved or (self.path / MIRROR_ID).exists()
 
     def write_status(self, state: State, step: int, total_steps: int, checkpoint: int | None) -> None:
+        """Write status.json. `checkpoint` is the step of the newest checkpoint, if there is one."""
         status = {"state": state, "step": step, "total_steps": total_steps, "checkpoint": checkpoint}
         self._replace(self.status_file, json.dumps(status) + "\n")
 
@@ -122,6 +129,7 @@ class RunDirectory:
         self._replace(self.path / "config.toml", config.to_toml())
 
     def _replace(self, path: Path, text: str) -> None:
+        """Write a text file so that a reader never sees half of it."""
         try:
             # No fsync: it would wait behind a background save at every step.
             with replacing(path) as staged:

@@ -1,6 +1,7 @@
 """`torchft checkpoints`: list a run's checkpoints, and verify them."""
 
 import argparse
+from datetime import datetime
 from pathlib import Path
 
 from torchft.checkpoint import store
@@ -19,13 +20,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print a table of the run's checkpoints, and then the error of each that cannot be used."""
     refuse_overrides(args)
     directory = store.checkpoints_folder(args.path)
-    folders, aside = store.all_committed(directory), store.quarantined(directory)
+    folders = store.all_committed(directory)
+    aside = store.quarantined(directory)
     if not folders and not aside:
+        # The path is one checkpoint, or else find_checkpoint raises the error that says what it is.
         folders = [args.path if store.is_checkpoint(args.path) else store.find_checkpoint(args.path).path]
 
-    good, errors = {}, {}
+    good: dict[Path, store.Checkpoint] = {}
+    errors: dict[Path, CheckpointError] = {}
     for folder in folders:
         try:
             checkpoint = store.open_checkpoint(folder)
@@ -37,10 +42,13 @@ def run(args: argparse.Namespace) -> int:
             if folder.exists():
                 errors[folder] = error
 
-    best, rows = store.best_of(each.summary for each in good.values()), []
+    best = store.best_of(each.summary for each in good.values())
+    rows = []
     for folder in folders:
         if folder in good:
-            notes = ["ok"] * args.verify + ["best"] * (good[folder].summary == best)
+            notes = ["ok"] if args.verify else []
+            if good[folder].summary == best:
+                notes.append("best")
             rows.append((folder.name, *_describe(good[folder]), ", ".join(notes)))
         elif folder in errors:
             damaged = isinstance(errors[folder], DamagedCheckpointError)
@@ -52,12 +60,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _describe(checkpoint: store.Checkpoint) -> tuple[str, ...]:
+    """A checkpoint's cells in the table, between its name and its status."""
     from rich.filesize import decimal
 
-    manifest, metric = checkpoint.manifest, checkpoint.metadata.get("best_metric")
+    manifest = checkpoint.manifest
+    metric = checkpoint.metadata.get("best_metric")
     score = "-" if manifest.score is None else f"{as_score(metric or 'loss', manifest.score):.4f}"
     return (
-        manifest.saved_at[:19].replace("T", " "),
+        f"{datetime.fromisoformat(manifest.saved_at):%Y-%m-%d %H:%M:%S}",
         decimal(sum(entry.size for entry in manifest.files.values())),
         str(manifest.ranks),
         f"{metric} {score}" if metric and manifest.score is not None else score,
@@ -66,4 +76,5 @@ def _describe(checkpoint: store.Checkpoint) -> tuple[str, ...]:
 
 
 def _bare_row(folder: Path, status: str) -> tuple[str, ...]:
+    """The table's row for a checkpoint that cannot be read: only its name and its status."""
     return (folder.name, *["-"] * (len(_HEADINGS) - 2), status)

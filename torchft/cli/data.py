@@ -6,6 +6,7 @@ import argparse
 import itertools
 import json
 import logging
+import math
 import sys
 from typing import TYPE_CHECKING
 
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Tokenize the data as a run would, and print its counts and its first examples, or its JSON."""
     if args.show is not None and args.show < 0:
         raise UserError("--show takes a number of examples, 0 or more")
     config = load_config(args)
@@ -48,7 +50,8 @@ def run(args: argparse.Namespace) -> int:
 
     spec = open_spec(as_it_would_start(config))
     config = spec.config
-    form, context = config.needs.form, spec.args.max_positions
+    form = config.needs.form
+    context = spec.args.max_positions
     data = open_datasets(config.data, spec.tokenizer, seed=config.run.seed, form=form, context=context)
     if args.json:
         logger.info("train: %s", data.train.summary())
@@ -62,6 +65,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _as_json(example: Example) -> str:
+    """An example as one line of JSON, with `input_ids` and `labels` as transformers takes them.
+
+    A preference pair has those under "chosen" and "rejected".
+    """
     import numpy as np
 
     from torchft.data.records import IGNORED_LABEL
@@ -79,21 +86,24 @@ def _as_json(example: Example) -> str:
 
 
 def _print_counts(data: Datasets, config: Config) -> None:
+    """Print the size of the training and the held-out data, and the steps in an epoch."""
     _print_dataset("train", data.train)
     mix = data.train.mix
-    for entry, (size, quota, share) in enumerate(mix if len(mix) > 1 else [], 1):
-        drawn = f"{quota:,} drawn an epoch, {share:.0%} of its tokens"
-        print(f"  entry {entry} of data.train: {size:,} examples, {drawn}")
+    if len(mix) > 1:
+        for entry, (size, quota, share) in enumerate(mix, 1):
+            drawn = f"{quota:,} drawn an epoch, {share:.0%} of its tokens"
+            print(f"  entry {entry} of data.train: {size:,} examples, {drawn}")
     if data.eval is not None:
         _print_dataset("eval", data.eval)
     if data.eval_names:
         for name, entry_data in data.eval_sets.items():
             print(f"  {name}: {entry_data.summary()}")
     batch = config.train.global_batch_size
-    print(f"steps an epoch: {-(-len(data.train) // batch):,}, at train.global_batch_size = {batch}")
+    print(f"steps an epoch: {math.ceil(len(data.train) / batch):,}, at train.global_batch_size = {batch}")
 
 
 def _print_dataset(name: str, dataset: Dataset) -> None:
+    """Print a dataset's summary, and percentiles of its sequences' lengths."""
     import numpy as np
 
     points = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
@@ -103,6 +113,7 @@ def _print_dataset(name: str, dataset: Dataset) -> None:
 
 
 def _print_example(example: Example, tokenizer: Tokenizer) -> None:
+    """Print each sequence of an example under a heading, with its supervised tokens marked."""
     sides = [f", {side}" for side in _SIDES] if len(example.sequences) == 2 else [""]
     if "label" in example.extras:
         sides = [", good" if example.extras["label"].item() else ", bad"]
@@ -113,13 +124,16 @@ def _print_example(example: Example, tokenizer: Tokenizer) -> None:
 
 
 def _marked(sequence: TokenSequence, tokenizer: Tokenizer) -> str:
-    opening, closing = ("\x1b[32m⟦", "⟧\x1b[0m") if sys.stdout.isatty() else "⟦⟧"
-    parts, end = [], 0
+    """A sequence's text, with each stretch of supervised tokens in ⟦brackets⟧, green on a terminal."""
+    opening, closing = ("\x1b[32m⟦", "⟧\x1b[0m") if sys.stdout.isatty() else ("⟦", "⟧")
+    parts = []
+    end = 0
     for supervised, group in itertools.groupby(sequence.supervised):
-        start, end = end, end + len(list(group))
+        start = end
+        end = start + len(list(group))
         # Decoded with the token before it, because SentencePiece drops a space at the front of a text.
         before = max(start - 1, 0)
-        shown = len(tokenizer.decode(sequence.tokens[before:start]))
-        part = printable(tokenizer.decode(sequence.tokens[before:end])[shown:])
+        already_shown = len(tokenizer.decode(sequence.tokens[before:start]))
+        part = printable(tokenizer.decode(sequence.tokens[before:end])[already_shown:])
         parts.append(opening + part + closing if supervised else part)
     return "".join(parts)

@@ -1,4 +1,4 @@
-"""`torchft export`."""
+"""`torchft export`: write a run as a Hugging Face folder, a PEFT adapter or a GGUF file."""
 
 import argparse
 import shlex
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Export the model, and print where it went."""
     from torchft.pretrained.destination import modelfile_path
     from torchft.pretrained.export import export
 

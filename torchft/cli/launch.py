@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run this node's part of the job with the stop signals handled, and return the job's exit code."""
     stop = StopRequest()
     with ignore_broken_pipes(), on_stop_signals(stop.handle):
         try:
@@ -42,7 +43,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _launch(args: argparse.Namespace, stop: StopRequest) -> int:
-    config, job = load_config(args), read_settings(os.environ)
+    """Check the config and the environment, and only then import torch and run the agent."""
+    config = load_config(args)
+    job = read_settings(os.environ)
     # Silence torch's C++ stack trace for each lost connection. torch reads this variable on import, and it is
     # restored afterwards for the ranks.
     level = os.environ.get("TORCH_CPP_LOG_LEVEL")
@@ -57,5 +60,5 @@ def _launch(args: argparse.Namespace, stop: StopRequest) -> int:
 
 
 def _quit(*_: object) -> None:
-    """The agent ends its ranks on the way out."""
+    """Handle SIGQUIT by exiting. The agent ends its ranks on the way out."""
     sys.exit("error: ended by SIGQUIT")

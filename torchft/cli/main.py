@@ -33,6 +33,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, by default the process's own arguments, and return its exit code."""
     show_logs()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # data and replies may not fit the locale
@@ -58,6 +59,11 @@ def _exit_code(argv: list[str]) -> int:
 
 
 def _dispatch(argv: list[str]) -> int:
+    """Parse the arguments, and run the command that they name.
+
+    Beside its own flags, a command gets `args.overrides`, the parsed `--section.key` flags, and `args.argv`,
+    the words after its name.
+    """
     parser = argparse.ArgumentParser(
         prog="torchft",
         description="Fine-tune Llama models in plain PyTorch, from one TOML file.",
@@ -74,7 +80,7 @@ def _dispatch(argv: list[str]) -> int:
             allow_abbrev=False,
             formatter_class=parser.formatter_class,
         )
-        if argv[:1] == [name]:
+        if argv[:1] == [name]:  # only the chosen command is imported, which keeps the start quick
             module = importlib.import_module(f"torchft.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
@@ -85,6 +91,8 @@ def _dispatch(argv: list[str]) -> int:
 
 
 class _Handler(logging.Handler):
+    """Prints each log message as a plain line on stderr, with no credentials or control characters."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         # sys.stderr is looked up each time, because a progress bar swaps it to print above itself.

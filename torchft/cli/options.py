@@ -14,6 +14,7 @@ _OVERRIDE = re.compile(r"--([\w-]+\.[\w.-]+)(?:=(.*))?", re.DOTALL)
 
 
 def add_config_argument(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    """Give a command the flag --config, and list every config key in its help."""
     parser.add_argument(
         "--config", metavar="FILE", default=default, help="a TOML file, or the name of a shipped one"
     )
@@ -21,6 +22,7 @@ def add_config_argument(parser: argparse.ArgumentParser, default: str | None = N
 
 
 def load_config(args: argparse.Namespace) -> Config:
+    """The config that --config and the `--section.key` flags give together. Either may be left out."""
     if args.config is None and not args.overrides:
         raise ConfigError("give a config file with --config, such as --config quickstart.toml")
     if args.config is None:
@@ -29,15 +31,18 @@ def load_config(args: argparse.Namespace) -> Config:
 
 
 def split_overrides(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """The `--section.key VALUE` arguments, parsed, and all the others."""
-    overrides, others, pending = {}, [], list(argv)
+    """Split a command line into its parsed `--section.key VALUE` flags, by key, and all the other words."""
+    overrides = {}
+    others = []
+    pending = list(argv)
     while pending:
         word = pending.pop(0)
         match = _OVERRIDE.fullmatch(word)
         if match is None:
             others.append(word)
             continue
-        key, text = find_key(match[1].replace("-", "_")), match[2]
+        key = find_key(match[1].replace("-", "_"))
+        text = match[2]  # what follows "=", if anything does
         if text is None and pending and not pending[0].startswith("--"):
             text = pending.pop(0)
         if text is None and bool not in key.kinds:
@@ -48,17 +53,20 @@ def split_overrides(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
 
 
 def refuse_unknown(words: list[str], command: str) -> None:
+    """Raise for the first of the `words` that argparse did not know, with a guess at what was meant."""
     if not words:
         return
+    word = words[0]
+    name = word.partition("=")[0]
     takes_config = command in ("train", "launch", "data", "plan")
-    if words[0].startswith("--") and takes_config:
-        find_key(words[0].removeprefix("--").partition("=")[0].replace("-", "_"))
+    if word.startswith("--") and takes_config:
+        find_key(name.removeprefix("--").replace("-", "_"))  # raises, with the key that was probably meant
     fix = f"See torchft {command} --help"
-    if words[0].endswith(".toml") and takes_config:
-        fix = f"Write --config {words[0]}"
-    elif words[0].partition("=")[0] in all_keys():
-        fix = f"Write --{words[0]}"
-    raise UserError(f"torchft {command} does not take {words[0]}. {fix}")
+    if word.endswith(".toml") and takes_config:
+        fix = f"Write --config {word}"
+    elif name in all_keys():
+        fix = f"Write --{word}"
+    raise UserError(f"torchft {command} does not take {word}. {fix}")
 
 
 def refuse_overrides(args: argparse.Namespace) -> None:
@@ -69,6 +77,7 @@ def refuse_overrides(args: argparse.Namespace) -> None:
 
 
 def keys_help() -> str:
+    """The help text that lists every config key, wrapped to the terminal's width."""
     lines = ["config keys, in the TOML file or as --section.key VALUE:"]
     width = max(shutil.get_terminal_size((110, 0)).columns, 72)
     for key in all_keys().values():
@@ -80,7 +89,7 @@ def keys_help() -> str:
 
 
 def print_table(rows: list[tuple[str, ...]]) -> None:
-    """Not a rich table, which would cut or fold the cells when piped."""
+    """Print rows in aligned columns. A rich table would cut or fold the cells when it is piped."""
     cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Draw the runs' curves into the file that --to names."""
     from torchft.metrics.plot import plot
 
     refuse_overrides(args)

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_LEAST_SET_UP_SECONDS = 30  # that run.max_minutes allows
+_LEAST_SET_UP_SECONDS = 30  # set-up gets this long, however low run.max_minutes is
 _INSISTED = ExitStatus(
     exit_codes.STOPPED, "stopped by a second Ctrl-C; the same command resumes from the last checkpoint"
 )
@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Train, and return the exit code. A failure is reported once for all the ranks of a node."""
     with ignore_broken_pipes(), ExitStack() as stack:
         try:
             return _train(_with_runs_keep(load_config(args), args), stack)
@@ -55,7 +56,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _with_runs_keep(config: Config, args: argparse.Namespace) -> Config:
-    """Only a flag lowers a run's checkpoint.keep: the run may have begun with a flag that is forgotten."""
+    """Raise the config's checkpoint.keep to that of the run it resumes, unless a flag sets the key.
+
+    The run may have begun with a flag that has since been forgotten, and a lower number deletes checkpoints.
+    """
     stored = Path(config.run.dir, "config.toml")
     if "checkpoint.keep" in args.overrides or not (RunDirectory(config.run.dir).status() and stored.exists()):
         return config
@@ -67,6 +71,10 @@ def _with_runs_keep(config: Config, args: argparse.Namespace) -> Config:
 
 
 def _train(config: Config, stack: ExitStack) -> int:
+    """Set up the Trainer and fit it, and return the exit code. `stack` gets all that must be closed.
+
+    Until training has begun, a stop signal or run.max_minutes ends the process at once.
+    """
     progress = _Progress()
 
     def quit_unless_started(_: int = 0) -> None:
@@ -78,10 +86,8 @@ def _train(config: Config, stack: ExitStack) -> int:
 
     stack.enter_context(on_stop_signals(quit_unless_started))  # the Trainer takes over for its loop
     if config.run.max_minutes:
-        timer = threading.Timer(
-            min(max(60 * config.run.max_minutes, _LEAST_SET_UP_SECONDS), threading.TIMEOUT_MAX),
-            quit_unless_started,
-        )
+        seconds = max(60 * config.run.max_minutes, _LEAST_SET_UP_SECONDS)
+        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), quit_unless_started)
         stack.callback(timer.cancel)
         timer.start()
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -131,14 +137,20 @@ class _Progress:
 
 
 def _stop_when_orphaned(parent: int) -> None:
-    """torchrun gives each rank a session of its own, so a rank would train on after torchrun is killed."""
+    """Wait until the process `parent` has died, and then send this process SIGTERM.
+
+    A launcher gives each rank a session of its own, so a rank would train on after its launcher is killed.
+    """
     while os.getppid() == parent:
         time.sleep(0.2)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def closing_lines(config: Config, finished: bool, *, best: bool) -> str:
-    """What the user is told last. With `best`, the run's result is its best step, and not its last."""
+    """The last lines of a run's output: where its result is, and how to resume it or talk to it.
+
+    With `best`, the run's result is its best step, and not its last.
+    """
     run = Path(config.run.dir)
     if not finished:
         return f"The run is in {_short(run)}. The same command resumes it."
@@ -163,4 +175,5 @@ def _program() -> str:
 
 
 def _short(path: Path) -> str:
+    """`path` relative to the working directory if it lies inside that, and otherwise as it is."""
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

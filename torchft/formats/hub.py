@@ -1,4 +1,4 @@
-"""From a folder or hub name to a local folder, and the JSON files in it."""
+"""Finds the local folder of a model, given as a folder or a hub name, and reads the JSON files in it."""
 
 import difflib
 import json
@@ -18,6 +18,7 @@ from torchft.hub_download import hub_failure, hub_snapshot
 logger = logging.getLogger(__name__)
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of a model that also reads images
+# All that describes a model, a tokenizer or an adapter. The weights are fetched later, and only if needed.
 _SMALL_FILES = (
     *PROCESSOR_FILES,
     "config.json",
@@ -62,7 +63,11 @@ class Location:
 
 
 def locate(name: str, revision: str | None = None) -> Location:
-    """A folder as it is; for a hub name, its config and tokenizer files at `revision`."""
+    """Find the files of `name`, which is a local folder or a hub name.
+
+    For a hub name, the config and tokenizer files at `revision` are downloaded. The weights are not, so that
+    a bad setting is refused before a large download: `Location.fetch` gets those.
+    """
     path = Path(name).expanduser()
     if path.is_dir():
         if revision:
@@ -76,13 +81,15 @@ def locate(name: str, revision: str | None = None) -> Location:
         folder = _download(name, revision, _SMALL_FILES, progress=False)
     except ModelError as error:
         folders = [str(other) for other in path.parent.glob("*") if other.is_dir()]
-        for alike in difflib.get_close_matches(name, folders, n=1, cutoff=0.8):
-            raise ModelError(f"did you mean the folder {alike}? {error}") from None
+        alike = difflib.get_close_matches(name, folders, n=1, cutoff=0.8)
+        if alike:
+            raise ModelError(f"did you mean the folder {alike[0]}? {error}") from None
         raise
-    return Location(name, folder, folder.name)
+    return Location(name, folder, revision=folder.name)  # the hub's cache names a folder after its commit
 
 
 def _download(name: str, revision: str | None, files: Sequence[str], *, progress: bool) -> Path:
+    """Download a model's `files` and return their folder. A failure becomes an error that names the fix."""
     # Imported here: it takes a while, and a local folder does not need it.
     from huggingface_hub import errors
 
@@ -114,6 +121,7 @@ def _download(name: str, revision: str | None, files: Sequence[str], *, progress
 
 
 def read_json(file: Path) -> dict[str, Any]:
+    """Read a model's JSON file, which must hold an object."""
     try:
         values = json.loads(file.read_bytes())
     except (OSError, ValueError) as error:
@@ -128,7 +136,7 @@ def write_json(file: Path, values: dict[str, Any]) -> None:
 
 
 def validate(schema: type[Schema], values: dict[str, Any], file: Path) -> Schema:
-    """`values` as a `schema`, or an error that names the file and its wrong keys."""
+    """Parse `values`, which were read from `file`, as a `schema`. An error names the file and the keys."""
     try:
         return schema.model_validate(values)
     except ValidationError as error:

@@ -50,38 +50,56 @@ _ABANDONED = ExitStatus(STOPPED, "stopped without saving; the same command resum
 
 
 class Agent:
+    """Runs one node's part of a job: `torchft train` with `arguments`, once for each of the node's ranks.
+
+    A job is a series of rounds. A new round begins after a crash, while restarts remain, and when another
+    node joins. The nodes tell each other about a round through these keys of its store:
+
+        "status":   how the round has failed, from the first node to know
+        "stop":     a node was asked to stop, so no round follows
+        "regroup":  the ranks were stopped to let a new node in
+        "informed": how many nodes know how the round has ended
+    """
+
     def __init__(self, job: LaunchSettings, config: Config, arguments: list[str], stop: StopRequest) -> None:
-        self._job, self._config, self._stop = job, config, stop
+        self._job = job
+        self._config = config
+        self._stop = stop
         self._command = [sys.executable, "-u", "-m", "torchft", "train", *arguments]
-        self._started, self._rounds, self._crashes = time.monotonic(), 0, 0
+        self._started = time.monotonic()
+        self._rounds = 0
+        self._crashes = 0
         self._processes: list[Popen] = []
         self._first_saved_step = self._saved_step()
 
         refuse_unusable_gpus()
-        gpus, replicate = torch.cuda.device_count(), config.parallel.replicate
+        gpus = torch.cuda.device_count()
+        replicate = config.parallel.replicate
         self._ranks = job.ranks_here or gpus or 1
         if 0 < gpus < self._ranks:
             raise UserError(f"NPROC={job.ranks_here}, but this node has {gpus} visible GPUs")
         if job.max_nodes == 1:
-            Mesh.of(config.parallel, self._ranks)
-        # Nodes may have different numbers of ranks, so only the ranks can check this. Just warn.
+            Mesh.of(config.parallel, self._ranks)  # refuses a layout that does not fit, before a rank starts
         elif job.min_nodes < job.max_nodes and self._ranks % replicate:
+            # Nodes may have different numbers of ranks, so only the ranks can check this. Just warn.
             logger.warning(
                 f"parallel.replicate = {replicate} does not fit every node count in NNODES: "
                 "the job will fail if it does not divide the total number of ranks"
             )
 
     def run(self) -> int:
-        """Returns the job's exit code."""
+        """Run rounds until the job ends, and return its exit code."""
         job = self._job
         nodes = f"{job.min_nodes} nodes" if job.min_nodes > 1 else "the nodes"
         if job.max_nodes > 1:
             logger.info("waiting for %s to meet at %s:%s", nodes, job.host, job.port)
         try:
             rendezvous = Rendezvous(job, timedelta(seconds=self._config.parallel.timeout_seconds))
-            while (code := self._run_round(rendezvous.next_round(self._ranks))) is None:
+            while True:
+                code = self._run_round(rendezvous.next_round(self._ranks))
+                if code is not None:
+                    return code
                 self._stop.ranks_running = False
-            return code
         except RendezvousTimeoutError:
             raise TrainingError(
                 f"fewer than {nodes} joined at {job.host}:{job.port}. Start the same command on each, "
@@ -91,7 +109,7 @@ class Agent:
             raise TrainingError(f"lost contact with the job at {job.host}:{job.port}") from error
 
     def _run_round(self, round_: Round) -> int | None:
-        """The exit code, or None if another round follows."""
+        """Start the ranks and wait for their end. Return the job's exit code, or None for another round."""
         self._stop.ranks_running = True
         self._rounds += 1
         if self._job.max_nodes > 1:
@@ -108,27 +126,33 @@ class Agent:
                 self._end_ranks()
         retrying = status.code == CRASHED and self._crashes < self._job.max_restarts
         if self._stop.signal or not round_.reachable or not (regrouping or retrying):
-            if round_.node == 0:
-                self._correct_status_file(status.code)
-                _wait_until(lambda: round_.count("informed") == round_.nodes)
-                if status.code == STOPPED and self._has_stalled():
-                    logger.warning("no new step has been saved since this start")
-                    return self._job.stalled_code or STOPPED
-            if status.code == CRASHED and not round_.reachable:
-                logger.warning("%s, which hosts the job, is unreachable", self._job.host)
-            return status.code
+            return self._end_job(round_, status.code)
         if retrying:
             self._crashes += 1
             logger.info("restart %s of %s, from the last checkpoint", self._crashes, self._job.max_restarts)
         return None
 
+    def _end_job(self, round_: Round, code: int) -> int:
+        """Wind up after the last round, which ended with `code`, and return this node's exit code."""
+        if round_.node == 0:
+            self._correct_status_file(code)
+            # This node hosts the store, which the others need until they have read how the round ended.
+            _wait_until(lambda: round_.count("informed") == round_.nodes)
+            if code == STOPPED and self._has_stalled():
+                logger.warning("no new step has been saved since this start")
+                return self._job.stalled_code or STOPPED
+        if code == CRASHED and not round_.reachable:
+            logger.warning("%s, which hosts the job, is unreachable", self._job.host)
+        return code
+
     def _start_ranks(self, round_: Round, scratch: Path) -> str:
-        """Start the ranks with the environment that torchrun sets. Returns one rank's error file."""
-        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
+        """Start the ranks with the environment that torchrun sets, and return one rank's error file."""
+        defaults: dict[str, object] = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
         if self._ranks > 1:
             defaults["OMP_NUM_THREADS"] = max(1, torch.get_num_threads() // self._ranks)
-        on_loopback = self._job.host in LOOPBACK and sys.platform == "linux"
-        variables = {**defaults, **({"GLOO_SOCKET_IFNAME": "lo"} if on_loopback else {}), **os.environ}
+        if self._job.host in LOOPBACK and sys.platform == "linux":
+            defaults["GLOO_SOCKET_IFNAME"] = "lo"
+        variables = {**defaults, **os.environ}
         variables |= {
             "WORLD_SIZE": round_.world_size,
             "LOCAL_WORLD_SIZE": self._ranks,
@@ -142,16 +166,27 @@ class Agent:
         }
         self._processes = []
         for local_rank in range(self._ranks):
-            (folder := scratch / str(local_rank)).mkdir()
-            variables |= {"RANK": round_.first_rank + local_rank, "LOCAL_RANK": local_rank}
-            variables["TORCHELASTIC_ERROR_FILE"] = error_file = str(folder / "error.json")
+            folder = scratch / str(local_rank)
+            folder.mkdir()
+            error_file = str(folder / "error.json")
+            variables |= {
+                "RANK": round_.first_rank + local_rank,
+                "LOCAL_RANK": local_rank,
+                "TORCHELASTIC_ERROR_FILE": error_file,
+            }
             environment = {name: str(value) for name, value in variables.items()}
             # In a session of its own, so that Ctrl-C reaches it once, through this process.
             self._processes.append(Popen(self._command, env=environment, start_new_session=True))
         return error_file
 
     def _watch(self, round_: Round, report: Path) -> ExitStatus:
-        stopping = regrouping = False
+        """Wait until this node's ranks have ended or any node has failed, and return how the round ended.
+
+        Meanwhile, pass on a request to stop, and stop the ranks if a new node waits to join. `report` is the
+        file in which this node's ranks describe a failure. A second Ctrl-C kills the ranks.
+        """
+        stopping = False
+        regrouping = False
         all_alive_at = time.monotonic()
         while not self._stop.force:
             codes = [process.poll() for process in self._processes]
@@ -180,21 +215,30 @@ class Agent:
         return ExitStatus.from_json(round_.post("status", _ABANDONED.to_json()))
 
     def _saved_step(self) -> int | None:
+        """The step of the run's newest checkpoint according to status.json, or None."""
         return RunDirectory(self._config.run.dir).status().get("checkpoint")
 
     def _has_stalled(self) -> bool:
+        """Whether the job has saved no new step since this agent started."""
         # A checkpoint that came from the mirror is new to this disk, but was not saved by this start.
         events = read_json_lines(Path(self._config.run.dir, EVENTS_FILE))
         only_resumed = self._rounds == 1 and bool(events) and events[-1].get("event") != "checkpoint"
         return only_resumed or self._saved_step() == self._first_saved_step
 
     def _out_of_time(self) -> bool:
-        """Restarted ranks count run.max_minutes from their own start, which is too late."""
+        """Whether run.max_minutes have passed in a job that has restarted.
+
+        In the first round the ranks keep that limit themselves. Restarted ranks would count it from their own
+        start, which is too late.
+        """
         minutes = self._config.run.max_minutes
         return self._rounds > 1 and minutes is not None and time.monotonic() - self._started > 60 * minutes
 
     def _correct_status_file(self, code: int) -> None:
-        """A killed rank 0 leaves the status at "running". Taking the lock proves no other run is live."""
+        """Write how the job ended into status.json, which a killed rank 0 leaves at "running".
+
+        Taking the lock proves that no other run is live in the folder.
+        """
         directory = RunDirectory(self._config.run.dir)
         with suppress(TorchftError, OSError):
             if directory.status().get("state") == "running" and code in (CRASHED, STOPPED):
@@ -204,11 +248,13 @@ class Agent:
                     directory.write_status(**status)
 
     def _end_ranks(self) -> None:
+        """End the ranks that are still alive: with SIGTERM, and after a grace period with SIGKILL."""
         for number in (signal.SIGTERM, signal.SIGKILL):
             self._signal_ranks(number)
             _wait_until(lambda: all(process.poll() is not None for process in self._processes))
 
     def _signal_ranks(self, number: int) -> None:
+        """Send the signal `number` to each of this node's ranks."""
         for process in self._processes:
             if number == signal.SIGKILL:
                 # Kill its children too, such as compile workers, even if the rank itself is gone.
@@ -221,7 +267,12 @@ class Agent:
 def _local_failure(
     report: Path, first_rank: int, codes: list[int | None], overdue: bool
 ) -> ExitStatus | None:
-    """What went wrong on this node. A rank that is killed or stuck cannot say so itself."""
+    """How this node's ranks have failed, or None if none has.
+
+    A rank's own `report` comes first. A rank that is killed or stuck cannot write one, and is judged by its
+    entry in `codes`: None while it runs, and minus the signal's number if a signal ended it. `overdue` says
+    that the ranks that still run should have exited by now.
+    """
     with suppress(FileNotFoundError):
         return ExitStatus.from_json(report.read_text())
     for rank, code in enumerate(codes, first_rank):
@@ -229,7 +280,7 @@ def _local_failure(
         if code is None:
             if overdue:
                 return ExitStatus(CRASHED, f"{who} did not exit with the others")
-        elif -code in STOP_SIGNALS:  # before Python had installed its handlers
+        elif -code in STOP_SIGNALS:  # it came before the rank had installed its handlers
             return STOPPED_EARLY
         elif code < 0:
             hint = ", perhaps for lack of host memory" if code == -signal.SIGKILL else ""
@@ -240,6 +291,7 @@ def _local_failure(
 
 
 def _wait_until(condition: Callable[[], bool]) -> None:
+    """Wait until `condition()` holds, but no longer than the grace period."""
     deadline = time.monotonic() + _GRACE_SECONDS
     while not condition() and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)

@@ -8,20 +8,24 @@ from urllib.parse import urlsplit
 from torchft.errors import UserError
 
 DEFAULT_PORT = 29400  # as torchrun's
+_ANY_LOCAL_PORT = ("127.0.0.1", 0)
 
 
 @dataclass(frozen=True)
 class LaunchSettings:
+    """The shape of a job: its nodes, this node's ranks, where the nodes meet, and when to restart."""
+
     ranks_here: int | None  # None: one for each visible GPU
     min_nodes: int
     max_nodes: int
-    host: str
-    port: int  # 0: any
+    host: str  # of the rendezvous
+    port: int  # 0: any free one
     max_restarts: int
     stalled_code: int | None = None  # the exit code of a start that stops with no new step saved
 
 
 def read_settings(environment: Mapping[str, str]) -> LaunchSettings:
+    """Read the job's settings from environment variables. Slurm's fill in those that the user left out."""
     given = {name: value.strip() for name, value in environment.items() if value.strip()}
     values = _slurm_defaults(given) | given
     ranks_name = "NPROC" if "NPROC" in values else "NGPU"
@@ -30,7 +34,7 @@ def read_settings(environment: Mapping[str, str]) -> LaunchSettings:
         raise UserError(
             "with several nodes, set RDZV_ENDPOINT=host:port on each, naming the same one of them"
         )
-    host, port = _endpoint(values["RDZV_ENDPOINT"]) if max_nodes > 1 else ("127.0.0.1", 0)
+    host, port = _endpoint(values["RDZV_ENDPOINT"]) if max_nodes > 1 else _ANY_LOCAL_PORT
     return LaunchSettings(
         ranks_here=_count(values, ranks_name, least=1),
         min_nodes=min_nodes,
@@ -43,7 +47,10 @@ def read_settings(environment: Mapping[str, str]) -> LaunchSettings:
 
 
 def _slurm_defaults(values: Mapping[str, str]) -> dict[str, str]:
-    """A Slurm step's variables take precedence, since the step may have fewer nodes than its job."""
+    """NNODES and RDZV_ENDPOINT as Slurm's variables imply them, or nothing outside a Slurm job.
+
+    A Slurm step's variables take precedence, since the step may have fewer nodes than its job.
+    """
 
     def first_of(*names: str) -> str:
         return next((values[name] for name in names if name in values), "")
@@ -63,6 +70,7 @@ def _slurm_defaults(values: Mapping[str, str]) -> dict[str, str]:
 
 
 def _count(values: Mapping[str, str], name: str, least: int) -> int | None:
+    """The variable `name` as a whole number of at least `least`, or None if it is not set."""
     if name not in values:
         return None
     if not values[name].isdecimal() or int(values[name]) < least:
@@ -71,17 +79,22 @@ def _count(values: Mapping[str, str], name: str, least: int) -> int | None:
 
 
 def _node_range(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d+)(?::(\d+))?", text)
-    if match is None or not 1 <= int(match[1]) <= int(match[2] or match[1]):
-        raise UserError(f"NNODES={text}: it should be a number of nodes, or the fewest and most, as in 1:4")
-    return int(match[1]), int(match[2] or match[1])
+    """Parse NNODES into the fewest and the most nodes: "2" is (2, 2), and "1:4" is (1, 4)."""
+    if match := re.fullmatch(r"(\d+)(?::(\d+))?", text):
+        fewest = int(match[1])
+        most = int(match[2] or fewest)
+        if 1 <= fewest <= most:
+            return fewest, most
+    raise UserError(f"NNODES={text}: it should be a number of nodes, or the fewest and most, as in 1:4")
 
 
 def _endpoint(text: str) -> tuple[str, int]:
+    """Parse RDZV_ENDPOINT into a host and a port. The port may be left out."""
     mistake = UserError(f"RDZV_ENDPOINT={text}: it should be host:port, as in node1:{DEFAULT_PORT}")
     try:
         address = urlsplit(f"//{text}")
-        host, port = address.hostname, address.port
+        host = address.hostname
+        port = address.port  # raises if it is no number
     except ValueError:
         raise mistake from None
     if not host or port == 0 or address.path:

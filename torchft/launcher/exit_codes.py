@@ -44,20 +44,27 @@ STOPPED_EARLY = ExitStatus(STOPPED, "stopped before training began; the same com
 
 
 def report_file(error_file: str) -> Path:
-    """One file for all ranks of a node, in the folder that its launcher makes for each attempt."""
+    """The file in which the first of a node's ranks to fail describes its failure.
+
+    `error_file` is any rank's TORCHELASTIC_ERROR_FILE. The launcher, like torchrun, gives each rank a folder
+    for it, inside one folder for each attempt.
+    """
     return Path(error_file).parents[1] / "torchft.json"
 
 
 def report_error(error: Exception) -> int:
-    """Report an error, unless another rank of this node already has. Returns the exit code."""
+    """Word the error that ends this rank, hand it to `report`, and return the exit code."""
     several = int(os.environ.get("WORLD_SIZE", "1")) > 1
     who = f"rank {os.environ.get('RANK')} (on {socket.gethostname()})" if several else "training"
     lost = _lost_contact(error) if several else None
-    if lost or re.match(r"rank \d+: ", str(error)):
+    is_another_ranks = re.match(r"rank \d+: ", str(error))  # as Ranks.sync_errors words it
+    if lost or is_another_ranks:
         time.sleep(_RELAY_DELAY)
     if lost:
         message = f"{who} lost contact with another rank, which died or exceeded parallel.timeout_seconds"
-        detail = re.split(r"\. |\n", re.sub(r"^\[.*?\] ", "", str(lost)))[0]  # without source line and advice
+        # torch's message is like "[gloo/pair.cc:547] Connection closed by peer. This is typically ...".
+        without_source_line = re.sub(r"^\[.*?\] ", "", str(lost))
+        detail = re.split(r"\. |\n", without_source_line)[0]
         status = ExitStatus(CRASHED, f"error: {message} ({detail})")
     elif isinstance(error, UserError):
         status = ExitStatus(USER_ERROR, f"error: {error}")
@@ -70,6 +77,11 @@ def report_error(error: Exception) -> int:
 
 
 def report(status: ExitStatus) -> int:
+    """Make `status` the node's cause of failure, unless another rank came first. Return its exit code.
+
+    The message is printed once a node: by `torchft launch` if that started the ranks, and otherwise by the
+    first rank.
+    """
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", os.devnull)
     should_print = True
     if error_file != os.devnull:

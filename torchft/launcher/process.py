@@ -15,15 +15,18 @@ from typing import Any, TextIO
 
 from torchft.train.stopping import STOP_SIGNALS, handling_stop_signals, is_second_ctrl_c
 
+# The numbers of two parameters of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
 
 def reuse_host_memory() -> None:
-    """Fewer page faults: large tensors get huge pages, and glibc keeps freed memory for the next tensor."""
+    """Cut page faults: give large tensors huge pages, and make glibc keep freed memory for the next one."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it at its first allocation
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # mallopt's parameter numbers
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 2**30)
-        libc.mallopt(trim_threshold, -1)  # never
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**30)  # smaller blocks come from the heap, where they are reused
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # the heap never shrinks
 
 
 @contextmanager
@@ -39,6 +42,7 @@ def freeze_gc_after_imports() -> Iterator[None]:
 
 @contextmanager
 def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    """Call `handle` with each stop signal during the block, and ignore those that come as Python exits."""
     with handling_stop_signals(handle):
         try:
             yield
@@ -49,13 +53,18 @@ def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
 
 
 def exit_within(seconds: float, code: int) -> None:
-    """End the process if Python's own exit takes longer. That waits for all threads and child processes."""
+    """End the process with `code` after `seconds`, if it has not exited by then.
+
+    Python's own exit waits for all threads and child processes, and one of those may hang.
+    """
     timer = threading.Timer(seconds, os._exit, [code])
     timer.daemon = True
     timer.start()
 
 
 class _UnbreakableStream:
+    """An output stream that discards what is written to it once a write has failed."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -70,6 +79,7 @@ class _UnbreakableStream:
         self._attempt(self._stream.flush)
 
     def _attempt(self, action: Callable[[], object]) -> None:
+        """Run a write or a flush. If that fails, point the stream's descriptor at /dev/null."""
         try:
             action()
         except OSError:
@@ -84,11 +94,14 @@ def ignore_broken_pipes() -> Iterator[None]:
 
 
 class StoppedEarly(BaseException):
-    """Aborts a waiting rendezvous. A BaseException, so that `except Exception` does not catch it."""
+    """Raised by a stop signal while no ranks run, to end a wait at the rendezvous.
+
+    It is a BaseException, so that `except Exception` does not catch it.
+    """
 
 
 class StopRequest:
-    """On a signal, exits at once if no ranks are running. Otherwise records the signal to forward it."""
+    """The launcher's record of a stop signal, which the agent forwards to the ranks."""
 
     def __init__(self) -> None:
         self.ranks_running = False
@@ -97,8 +110,10 @@ class StopRequest:
         self._since = 0.0
 
     def handle(self, number: int) -> None:
+        """Record the signal `number`. With no ranks running there is nothing to save, so raise at once."""
         if self.signal is None:
-            self.signal, self._since = number, time.monotonic()
+            self.signal = number
+            self._since = time.monotonic()
             if not self.ranks_running:
                 raise StoppedEarly
         elif is_second_ctrl_c(number, self._since):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
@@ -31,7 +31,7 @@ _RUN_ID = "torchft"
 
 
 def _ask_host(request: Callable[[], T]) -> T:
-    """Run a store request with a timeout. The store's own does not cover an unresponsive host."""
+    """Make a request of the host's store, with a time limit. The store's own misses a frozen host."""
     try:
         return call_with_time_limit(request, MIN_JOIN_TIMEOUT.total_seconds())
     except (TimeoutError, dist.DistError) as error:
@@ -39,6 +39,8 @@ def _ask_host(request: Callable[[], T]) -> T:
 
 
 class _Backend(C10dRendezvousBackend):
+    """torch's rendezvous backend, with a time limit on each of its requests."""
+
     def get_state(self) -> Any:
         return _ask_host(super().get_state)
 
@@ -46,15 +48,27 @@ class _Backend(C10dRendezvousBackend):
         return _ask_host(partial(super().set_state, state, token))
 
 
+class _Node(NamedTuple):
+    """What a node tells the others about itself. In sorted order, the host comes first."""
+
+    is_guest: bool
+    torch_number: int
+    ranks: int
+
+
 class Rendezvous:
-    """torchrun's c10d rendezvous. This node hosts it if the endpoint is its own and free."""
+    """The meeting of a job's nodes, by torchrun's c10d rendezvous.
+
+    This node hosts it if the endpoint is its own and free. Otherwise it waits for the host.
+    """
 
     def __init__(self, job: LaunchSettings, timeout: timedelta) -> None:
         join_timeout = max(timeout, MIN_JOIN_TIMEOUT)
         listener = _listen(job.host, job.port)
         if listener is None:
             _await_host(job, join_timeout)
-        self._is_host, self._port = listener is not None, listener.getsockname()[1] if listener else job.port
+        self._is_host = listener is not None
+        self._port = listener.getsockname()[1] if listener else job.port
         store = dist.TCPStore(
             job.host,
             self._port,
@@ -84,40 +98,56 @@ class Rendezvous:
         while it holds the run directory's lock.
         """
         info = self._handler.next_rendezvous()
-        info.store.set(f"node/{info.rank}", json.dumps([not self._is_host, info.rank, ranks_here]))
-        nodes = sorted(map(json.loads, info.store.multi_get([f"node/{n}" for n in range(info.world_size)])))
-        node, ranks = [number for _, number, _ in nodes].index(info.rank), [count for *_, count in nodes]
-        raise_open_file_limit(sum(ranks))  # every rank connects to the host's store
-        return Round(node, len(nodes), sum(ranks[:node]), sum(ranks), self._port, info.store, self._handler)
+        # torch has numbered the nodes in its own order. They exchange what is needed to number them again.
+        this_node = _Node(is_guest=not self._is_host, torch_number=info.rank, ranks=ranks_here)
+        info.store.set(f"node/{info.rank}", json.dumps(this_node))
+        entries = info.store.multi_get([f"node/{number}" for number in range(info.world_size)])
+        nodes = sorted(_Node(*json.loads(entry)) for entry in entries)
+        position = nodes.index(this_node)
+        world_size = sum(node.ranks for node in nodes)
+        raise_open_file_limit(world_size)  # every rank connects to the host's store
+        return Round(
+            node=position,
+            nodes=len(nodes),
+            first_rank=sum(node.ranks for node in nodes[:position]),
+            world_size=world_size,
+            port=self._port,
+            _store=info.store,
+            _handler=self._handler,
+        )
 
 
 @dataclass
 class Round:
     """One start of the job's ranks, with a key-value store that its nodes share while the host is up."""
 
-    node: int
+    node: int  # this node's number
     nodes: int
     first_rank: int  # of this node
     world_size: int
     port: int
     _store: dist.Store
     _handler: DynamicRendezvousHandler
-    reachable: bool = True
+    reachable: bool = True  # False once the host has failed to answer
 
     def post(self, key: str, value: str = "yes") -> str:
-        """Set the key unless it is already set, and return its value."""
+        """Set `key` unless a node has set it already, and return the value that stands."""
         return self._try(lambda: self._store.compare_set(key, "", value).decode()) or value
 
     def read(self, key: str) -> str | None:
+        """The value of `key`, or None if it is not set or the host is unreachable."""
         return self._try(lambda: self._store.get(key).decode() if self._store.check([key]) else None)
 
     def count(self, key: str, more: int = 0) -> int:
+        """Add `more` to the counter `key`, and return the sum, or 0 if the host is unreachable."""
         return self._try(lambda: self._store.add(key, more)) or 0
 
     def has_waiting_nodes(self) -> bool:
+        """Whether a new node is waiting to join the next round."""
         return bool(self._try(self._handler.num_nodes_waiting))
 
     def _try(self, request: Callable[[], T]) -> T | None:
+        """Return the host's answer to `request`, or None. A host that has failed once is not asked again."""
         try:
             return _ask_host(request) if self.reachable else None
         except RendezvousConnectionError:
@@ -126,15 +156,21 @@ class Round:
 
 
 def _listen(host: str, port: int) -> socket.socket | None:
+    """Open the socket that makes this node the host, or return None if `host` is not this node's address.
+
+    The result is also None if the port is taken, as by another launcher on the same machine.
+    """
     try:
         family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
         if host in LOOPBACK:
             return socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
         socket.create_server(address, family=family).close()  # fails unless the address is this node's
         # On every interface, since a node's own name often resolves to loopback for itself.
-        both = socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else family
-        return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
+        dual_stack = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if dual_stack else family
+        return socket.create_server(
+            ("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=dual_stack
+        )
     except OSError:
         return None
 
