@@ -64,13 +64,19 @@ def lacking() -> "list[str]":
 
 
 def is_met(requirement: str) -> bool:
-    """Whether a requirement such as "tokenizers>=0.21,<1" is installed. Only >= and < are understood."""
+    """Whether a requirement such as "tokenizers>=0.21,<1" is installed, or is not needed here.
+
+    Only what pyproject.toml uses is understood: the bounds >= and <, and the marker `python_version <`.
+    """
     from importlib import metadata
 
     def numbers(version: str) -> "list[int]":
         """The leading numbers of a version: [2, 13, 0] for "2.13.0+cpu"."""
         return [int(part) for part in re.split(r"[^\d.]", version)[0].split(".") if part]
 
+    only_before = re.search(r"; python_version < '([\d.]+)'", requirement)
+    if only_before and list(sys.version_info[:2]) >= numbers(only_before[1]):
+        return True
     try:
         installed = numbers(metadata.version(re.split(r"[^\w.-]", requirement)[0]))
     except metadata.PackageNotFoundError:

@@ -26,6 +26,13 @@ def test_an_interpreter_that_has_the_dependencies_is_used_as_it_is(clone):
     assert not (clone / ".venv").exists()
 
 
+def test_a_dependency_of_older_pythons_is_not_missed(clone):
+    require(clone, "needed; python_version < '3.11'")
+    assert outcome(start(clone))[1][0] == sys.prefix
+    require(clone, "needed; python_version < '3.100'")
+    assert outcome(start(clone))[1][0] == str(clone / ".venv")
+
+
 def test_a_version_out_of_range_does_not_count(clone):
     require(clone, "torch>=2.2,<2.9")
     assert outcome(start(clone))[1][0] == str(clone / ".venv")
