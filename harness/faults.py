@@ -141,7 +141,7 @@ def start(run: Path, ranks: int, phases: list[str], fault: Fault | None = None) 
 
 
 def check_outcome(run: Path, url: str, codes: list[int], fault: Fault | None) -> None:
-    """The exit codes and status.json must be true of the disk and of the mirror."""
+    """Assert that the exit codes and status.json are true of the disk and of the mirror at `url`."""
     said = RunDirectory(str(run)).status()
     if fault and fault.number == signal.SIGKILL:
         assert codes == [-signal.SIGKILL if rank in fault.victims else 1 for rank in range(len(codes))], codes
@@ -168,7 +168,7 @@ def download(url: str, folder: Path) -> Path:
 
 
 def make_config(run: Path, steps: int, overrides: dict[str, object]) -> Config:
-    """The debug model on 22 records, so that an epoch's last step is short."""
+    """Make the config of the debug model on 22 records, so that an epoch's last step is short."""
     lines = (shipped_configs() / "data" / "harbour_train.jsonl").read_text().splitlines(keepends=True)
     run.with_name("train.jsonl").write_text("".join(lines[:22]))
     run.with_name("eval.jsonl").write_text("".join(lines[-3:]))
@@ -185,7 +185,7 @@ def make_config(run: Path, steps: int, overrides: dict[str, object]) -> Config:
 def torment(
     scratch: Path, variant: str, aims: list[str], rng: random.Random, steps: int = 16, mirrors: str = ""
 ) -> list[Fault]:
-    """A run with a fault in each of the phases `aims`, checked against a calm one. Returns those that hit."""
+    """Disturb a run in each phase of `aims`, and check it against a calm one. Returns the faults that hit."""
     ranks, overrides = VARIANTS[variant]
     calm, run, mirrors = scratch / "calm", scratch / "run", mirrors or str(scratch / "mirrors")
     for each in (calm, run):

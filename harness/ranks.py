@@ -15,12 +15,14 @@ PROCESSES.set_forkserver_preload(PRELOADED)
 
 
 def free_port():
+    """Return a port on loopback that was free a moment ago."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
 def _rank_main(payload, environment, folder, join, connection):
+    """Be one rank: run the pickled function, and send back whether it succeeded with its result or error."""
     import torch
     import torch.distributed as dist
 
@@ -59,7 +61,7 @@ def start_ranks(size, function, *args, join=True):
 
 
 def run_ranks(size, function, *args, join=True, timeout=240):
-    """Each rank's result of `function(*args)`. With `join`, the ranks are in a process group already."""
+    """Return each rank's result of `function(*args)`. With `join`, the ranks have a process group."""
     started = start_ranks(size, function, *args, join=join)
     pending, results = {reader: rank for rank, (_, reader) in enumerate(started)}, [None] * size
     try:

@@ -8,7 +8,7 @@ from torchft.checkpoint.store import find_checkpoint
 
 
 def logged(run_dir, field="loss"):
-    """A field's values in metrics.jsonl."""
+    """Return a field's values in the run's metrics.jsonl, from the lines that have it."""
     lines = map(json.loads, (Path(run_dir) / "metrics.jsonl").read_text().splitlines())
     return [line[field] for line in lines if field in line]
 
@@ -18,14 +18,14 @@ def status(run_dir):
 
 
 def saved_tensors(path):
-    """Every tensor of a run's newest checkpoint, by (part, name)."""
+    """Read every tensor of a run's newest checkpoint, by (part, name)."""
     checkpoint = find_checkpoint(path)
     readers = {part: TensorReader(checkpoint, part) for part in checkpoint.parts}
     return {(part, name): reader.read(name) for part, reader in readers.items() for name in reader.shapes}
 
 
 def assert_same_run(one, other):
-    """The same losses, weights and optimizer state, bit for bit."""
+    """Assert that two runs have the same losses, weights and optimizer state, bit for bit."""
     assert logged(one) == logged(other) != []
     first, second = saved_tensors(one), saved_tensors(other)
     assert first.keys() == second.keys() and first

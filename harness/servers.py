@@ -31,7 +31,7 @@ def s3_environment(port):
 
 
 class Server:
-    """It can be stopped, and started again on the same ports and data."""
+    """A server's process, which can be stopped and then started again on the same ports and data."""
 
     def __init__(self, command, folder, environment):
         self._command, self._folder, self.environment = command, folder, environment
@@ -71,7 +71,7 @@ class Server:
 
 
 class S3Server(Server):
-    """`program` is seaweedfs's `weed`. It has one bucket, named "bucket"."""
+    """An S3 server with one bucket, named "bucket". `program` is the path of seaweedfs's `weed`."""
 
     def __init__(self, program, folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -100,7 +100,7 @@ class S3Server(Server):
 
 
 class MLflowServer(Server):
-    """`program` is the `mlflow` command of a full MLflow."""
+    """A tracking server of MLflow. `program` is the `mlflow` command of a full MLflow."""
 
     def __init__(self, program, folder):
         folder.mkdir(parents=True, exist_ok=True)

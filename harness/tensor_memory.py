@@ -11,11 +11,15 @@ from torch.utils._pytree import tree_leaves
 
 
 class TensorMemory(TorchDispatchMode):
-    """It sees what operators return, and not the scratch space inside one."""
+    """A dispatch mode that counts the bytes of live tensors, `now` and at their `peak`.
+
+    It sees what operators return, and not the scratch space inside one.
+    """
 
     def __init__(self):
         super().__init__()
-        self.now = self.peak = 0
+        self.now = 0
+        self.peak = 0
         self._sizes = {}
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
@@ -39,7 +43,7 @@ class TensorMemory(TorchDispatchMode):
             self.peak = max(self.peak, self.now)
 
     def exclude(self, tensor):
-        """It stands for one in host memory."""
+        """Stop counting a tensor, because it stands for one in host memory."""
         key = id(tensor.untyped_storage())
         self.now -= self._sizes.get(key, 0)
         self._sizes[key] = None
@@ -51,7 +55,11 @@ class TensorMemory(TorchDispatchMode):
 
 @contextmanager
 def tensor_memory():
-    """FSDP frees and refills gathered weights by resizing their storage, which is no operator."""
+    """Count the tensors that are made inside the block, in the TensorMemory that this yields.
+
+    FSDP frees and refills gathered weights by resizing their storage, which is no operator, so that is
+    watched too.
+    """
     memory, resize = TensorMemory(), torch.UntypedStorage.resize_
 
     def measured_resize(storage, size):

@@ -11,7 +11,7 @@ LEAST_ON_PAPER = {"bf16": 15_500, "float8": 21_000}  # tokens a second
 
 
 def held_bytes(result):
-    """What the plan predicts: the most that torch's allocator reserves, and NCCL's buffers."""
+    """Return what a plan predicts: the most bytes that torch's allocator reserved, and NCCL's buffers."""
     return result["totals"]["peak_reserved_bytes"] + result["totals"]["nccl_bytes"]
 
 
@@ -24,7 +24,7 @@ def chosen_kernels(result):
 
 
 def faults(part, result):
-    """A sentence for each thing that is not as it should be."""
+    """Return a sentence for each count of a part's result that is not as it should be."""
     totals, rounds = result["totals"], result["rounds"]
     found = [line for line in result["log"] if "failed its check" in line]
     must_be_zero = {
@@ -48,6 +48,7 @@ def faults(part, result):
 
 
 def _training_faults(part, result):
+    """Yield the faults of any training run: memory off the plan, and too many syncs or matmul calls."""
     # On shorter records the plan is only a bound.
     error = max(0, plan_error(result)) if part.varied else plan_error(result)
     if abs(error) > PLAN_TOLERANCE:
@@ -64,6 +65,7 @@ def _training_faults(part, result):
 
 
 def _lora_faults(result):
+    """Yield the faults of the 8B LoRA step, against its targets for time on paper, launches and traffic."""
     step, work = result["rounds"][-1], paper.work(result["kernel_list"])
     least = LEAST_ON_PAPER["float8" if work["float8_flops"] else "bf16"]
     if max(paper.tokens_per_second(work, step).values()) < least:

@@ -60,7 +60,7 @@ def _read_experts_without_copying(weights, name, rows):
 
 
 def make_config(part, folder):
-    """The part's config, with a model of its shape in `folder`. One step is left over, to spare the save."""
+    """Make the part's config, with a model of its shape in `folder`. Spare steps keep it from saving."""
     settings = {"run.dir": str(folder / "run"), "train.steps": part.steps + 2} | part.overrides
     config = Config.from_toml(part.config, settings)
     if config.model.source not in SHAPES:
@@ -131,6 +131,7 @@ def _decoding_launches(kinds):
 
 
 def take_steps(trainer, part):
+    """Count the part's steps. Returns the result, and the steps' iterator, which must outlive the count."""
     steps, rounds, backward = trainer.steps(), [], torch.autograd.backward
 
     def counted_backward(*args, **kwargs):
@@ -151,11 +152,13 @@ def take_steps(trainer, part):
 
 
 def steps(part, config):
+    """Open a supervised run. Returns its Trainer, and a function that takes and counts the steps."""
     trainer = Trainer(config, train_data=token_records(part, config))
     return trainer, lambda: take_steps(trainer, part)
 
 
 def grpo(part, config):
+    """Open a GRPO run. Returns its Trainer, and a function that takes and counts the steps."""
     draw = random.Random(0)
 
     def varying_reward(reply, record):
@@ -169,7 +172,7 @@ def grpo(part, config):
 
 
 def generation(part, config):
-    """As an evaluation does: 256 prompts, greedily at first and then sampled."""
+    """Open a run, and return it with a function that counts rounds of 256 replies: greedy, then sampled."""
     trainer = Trainer(config, train_data=token_records(part, config))
 
     def generate():

@@ -13,7 +13,7 @@ FEW_OPERATIONS, SHORT_IDLE_SECONDS, LONG_IDLE_SECONDS = 100, 0.010, 0.060
 
 
 def work(kernels):
-    """A step's totals. What a large matmul's addend moves counts among the other kernels' bytes."""
+    """Add up a step's FLOPs and bytes by kind. A large matmul's addend counts among the other bytes."""
     flops, moved = Counter(), Counter()
     for kernel in kernels:
         flops[kernel["kind"]] += kernel["flops"]
@@ -27,6 +27,7 @@ def work(kernels):
 
 
 def seconds_without_attention(work, operations_before_matmul):
+    """Return the seconds that each kind of a step's work takes at the assumed rates."""
     return {
         "large matmuls": work["large_flops"] / LARGE_MATMUL_FLOPS,
         "float8 matmuls": work["float8_flops"] / FLOAT8_MATMUL_FLOPS,
@@ -37,6 +38,6 @@ def seconds_without_attention(work, operations_before_matmul):
 
 
 def tokens_per_second(work, step):
-    """By the version of FlashAttention."""
+    """Return the step's rate on paper, for each version of FlashAttention."""
     rest = sum(seconds_without_attention(work, step["operations_before_matmul"]).values())
     return {name: step["tokens"] / (rest + seconds) for name, seconds in ATTENTION_SECONDS.items()}

@@ -34,12 +34,11 @@ def number(pattern, output):
     return float(re.search(pattern.replace("N", r"([\d,.]+)"), output)[1].replace(",", ""))
 
 
-def command(*words):
-    """The exit code, and each part's row of the summary."""
-    line = [sys.executable, "-m", "benchmarks.gpu", "--tiny", *words]
-    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
-    rows = done.stdout.partition("== summary\n")[2].partition("\n\n")[0].splitlines()
-    return done.returncode, dict(row.split(maxsplit=1) for row in rows)
+def summary_of_failure(*words):
+    """Give the whole command, which must exit with 1. Returns each part's row of the summary."""
+    (output,) = run_module("benchmarks.gpu", ["--tiny", *words], exit_code=1)
+    rows = output.partition("== summary\n")[2].partition("\n\n")[0].splitlines()
+    return dict(row.split(maxsplit=1) for row in rows)
 
 
 def test_each_training_part_measures_the_run_that_it_names(tmp_path):
@@ -65,9 +64,8 @@ def test_the_peers_have_the_loss_of_a_random_model(tmp_path):
         )
 
 
-def test_generation_and_grpo_run_every_reply_to_its_limit(tmp_path):
-    outputs = run_parts(tmp_path, "generate", "grpo")
-    assert number("N tokens at", outputs["generate"]) == 4 * 4  # sequences, and new tokens in each
+def test_grpo_trains_on_every_reply_with_the_samplers_probabilities(tmp_path):
+    outputs = run_parts(tmp_path, "grpo")
     assert logged(tmp_path / "grpo" / "run", "supervised_tokens") == pytest.approx([2 * 8 * 4] * 4, rel=0.1)
     assert float(re.search(r"log-probabilities (\S+) from", outputs["grpo"])[1]) < 1e-4
 
@@ -86,19 +84,23 @@ def test_both_starts_take_a_step_on_the_weights_on_disk(tmp_path):
     assert cold == warm == pytest.approx(math.log(VOCABULARY), rel=0.02)
 
 
+def test_two_ranks_and_a_resume_follow_an_undisturbed_run(tmp_path):
+    outputs = run_parts(tmp_path, "ranks", "resume")
+    assert "gloo: losses within" in outputs["ranks"]
+    assert "bit-identical" in outputs["resume"]
+
+
 def test_a_failing_part_hides_no_later_one(tmp_path):
     chats = tmp_path / "chats.jsonl"
     chats.write_text('{"messages": 1}\n')
-    code, rows = command("--chats", str(chats), "chats", "ranks", "resume")
-    assert code == 1
+    rows = summary_of_failure("--chats", chats, "chats", "generate")
     assert rows["chats"].startswith("FAILED") and "chats.jsonl" in rows["chats"]
-    assert rows["ranks"].startswith("ok") and "losses within" in rows["ranks"]
-    assert rows["resume"].startswith("ok") and "bit-identical" in rows["resume"]
+    assert rows["generate"].startswith("ok") and "16 tokens at" in rows["generate"]  # 4 replies of 4
 
 
 def test_a_part_is_ended_at_its_time_limit():
-    code, rows = command("--minutes", "0.001", "lora")
-    assert code == 1 and rows["lora"].startswith("FAILED") and "not done in" in rows["lora"]
+    row = summary_of_failure("--minutes", "0.001", "lora")["lora"]
+    assert row.startswith("FAILED") and "not done in" in row
 
 
 def test_the_examples_of_the_summary_and_its_verdicts_hold():

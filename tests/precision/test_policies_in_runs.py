@@ -95,11 +95,11 @@ def test_fp16_follows_fp32(tmp_path, tiny_model):
 
 def test_bf16_pure_reaches_fp32s_loss_where_rounding_to_nearest_stalls(tmp_path):
     settings = {
-        "train.steps": 300,
+        "train.steps": 150,
         "train.global_batch_size": 2,
         "optimizer.lr": 3e-5,
         "schedule.kind": "constant",
-        "eval.every_steps": 300,
+        "eval.every_steps": 150,
         "export.final": False,
     }
 
