@@ -12,9 +12,10 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
+from torchft.atomic_write import replacing
 from torchft.errors import StorageError, UserError
 from torchft.formats.hub import read_json, write_json
 from torchft.run_dir import EXPORT_RECORD
@@ -146,26 +147,20 @@ def check_gguf_destination(file: Path, *, replace: bool) -> None:
 @contextmanager
 def staged_gguf(file: Path, modelfile: str, *, replace: bool) -> Iterator[Path]:
     """Yield a name to write under. If the block succeeds that becomes `file`, with `modelfile` beside it."""
-    partial = {each: each.with_name(f".{each.name}{_PARTIAL}") for each in (file, modelfile_path(file))}
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        yield partial[file]
-        check_gguf_destination(file, replace=replace)  # again, since writing may take minutes
-        text = modelfile.encode()
-        hashes = f"{_HASHES} {_hash(partial[file])} {hashlib.sha256(text).hexdigest()}\n"
-        partial[modelfile_path(file)].write_bytes(text + hashes.encode())
-        for staged in partial.values():
+        with replacing(modelfile_path(file)) as staged_modelfile, replacing(file) as staged:
+            yield staged
+            check_gguf_destination(file, replace=replace)  # again, since writing may take minutes
+            text = modelfile.encode()
+            hashes = f"{_HASHES} {_hash(staged)} {hashlib.sha256(text).hexdigest()}\n"
+            staged_modelfile.write_bytes(text + hashes.encode())
             _sync(staged)
-        for changed in _changed_gguf_files(file):
-            _set_aside(changed)
-        for target, staged in partial.items():
-            staged.replace(target)
+            _sync(staged_modelfile)
+            for changed in _changed_gguf_files(file):
+                _set_aside(changed)
     except OSError as error:
         raise StorageError.writing(file, error) from None
-    finally:
-        for staged in partial.values():
-            with suppress(OSError):
-                staged.unlink()
 
 
 def _changed_gguf_files(file: Path) -> list[Path]:
