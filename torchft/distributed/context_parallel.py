@@ -1,6 +1,6 @@
 """Ulysses context parallelism: the ranks of a group share a micro-batch, and each computes a slice of it.
 
-Around attention they trade "all heads of my nodes" for "my heads of all nodes". After the head they put the
+Around a mixer they trade "all heads of my nodes" for "my heads of all nodes". After the head they put the
 targets' values together, so that every rank runs the objective on the whole micro-batch.
 """
 
@@ -68,12 +68,16 @@ class Slice(Movable):
 
 
 def with_slice(batch: MicroBatch, group: dist.ProcessGroup) -> MicroBatch:
-    """The micro-batch, marked so that a model computes this rank's slice of it. It is no collective."""
+    """Mark a micro-batch so that a model computes only this rank's slice of it. It is no collective."""
     length = math.ceil(batch.nodes / group.size())
     first = group.rank() * length
 
     def own(x: Tensor | None) -> Any:
-        return x if x is None else _pad(part := x[first : first + length], 0, length - len(part))
+        """Cut this rank's nodes out of a tensor that has a row for each node."""
+        if x is None:
+            return None
+        rows = x[first : first + length]
+        return _pad(rows, 0, length - len(rows))
 
     # Targets are ordered by node, so a slice's are consecutive.
     targets = range(*np.searchsorted(batch.target_nodes.numpy(), [first, first + length]).tolist())
@@ -94,10 +98,15 @@ def with_slice(batch: MicroBatch, group: dist.ProcessGroup) -> MicroBatch:
 
 
 class _WholeHead(Head):
-    """Gives the whole micro-batch's values, from a head that has a slice's. The methods are collectives."""
+    """A head that gives the whole micro-batch's values, from one that has only a slice's.
+
+    All its methods but `logits_of` are collectives.
+    """
 
     def __init__(self, head: Head, part: Slice):
-        self._head, self._part, self._first = head, part, part.own_targets.start
+        self._head = head
+        self._part = part
+        self._first = part.own_targets.start
 
     @property
     def hidden(self) -> Tensor:
@@ -119,13 +128,14 @@ class _WholeHead(Head):
         return _AllReduce.apply(total, self._part.group)
 
     def logits_of(self, targets: slice) -> Tensor:
-        """No collective: the slices that `sum_over_logits` gives are this rank's own."""
+        """Compute the logits of a slice that `sum_over_logits` gave, whose targets are this rank's own."""
         own = self._part.own_targets or range(1)  # the target that stands in for none
         if targets.start not in own or targets.stop is None or targets.stop > own.stop:
             raise UserError("under parallel.context, logits_of takes only a slice that sum_over_logits gave")
         return self._head.logits_of(_shift(targets, -self._first))
 
     def _gather(self, values: Tensor) -> Tensor:
+        """Put all ranks' values for their own targets together: [own targets, ...] -> [targets, ...]."""
         own = self._part.own_targets
         placed = _pad(values[: len(own)], own.start, self._part.targets - own.stop)
         return _AllReduce.apply(placed, self._part.group)
@@ -136,17 +146,22 @@ def _shift(targets: slice, by: int) -> slice:
 
 
 def _pad(x: Tensor, before: int, after: int) -> Tensor:
-    """With rows of zeros."""
-    return F.pad(x, (0, 0) * (x.ndim - 1) + (before, after)) if before or after else x
+    """Add rows of zeros before and after those of `x`."""
+    if not before and not after:
+        return x
+    other_dimensions = [0, 0] * (x.ndim - 1)  # F.pad counts from the last
+    return F.pad(x, [*other_dimensions, before, after])
 
 
 class _AllToAll(torch.autograd.Function):
-    """Row i goes to rank i, and is replaced by one from it. That is its own transpose."""
+    """An exchange in which row i goes to rank i, and is replaced by one from it. It is its own backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group, x = group, x.contiguous()
-        dist.all_to_all_single(received := torch.empty_like(x), x, group=group)
+        ctx.group = group
+        sent = x.contiguous()
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=group)
         return received
 
     @staticmethod
@@ -155,12 +170,13 @@ class _AllToAll(torch.autograd.Function):
 
 
 class _AllReduce(torch.autograd.Function):
-    """A sum over the ranks, which is its own transpose too."""
+    """A sum over the ranks, which every rank gets. It is its own backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group = group
-        dist.all_reduce(total := x.clone(memory_format=torch.contiguous_format), group=group)
+        total = x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
         return total
 
     @staticmethod

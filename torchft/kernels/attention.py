@@ -1,4 +1,8 @@
-"""Attention kernels for the CPU and for CUDA. Each computes what `plain_attention` does."""
+"""Attention kernels for the CPU and for CUDA. Each computes what `plain_attention` does.
+
+Queries and the output are [nodes, heads, head_dim], and keys and values [nodes, kv_heads, head_dim]. "lse" is
+the log-sum-exp of each query's scores, which is all that backward needs to know of the softmax.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -16,72 +20,103 @@ from torchft.model.recompute import LARGEST_TILE
 
 aten = torch.ops.aten
 
-# Fastest first: each version's name in torch, and the major compute capabilities that it runs on.
+
+class FlashVersion(NamedTuple):
+    name_in_torch: str | None  # None: torch's own, which needs no package
+    capabilities: range  # the major compute capabilities that it runs on
+
+
+# The fastest comes first.
 FLASH_VERSIONS = {
-    "FlashAttention 3": ("FA3", range(9, 10)),
-    "FlashAttention 4": ("FA4", range(9, 11)),
-    "FlashAttention 2": (None, range(8, 100)),  # torch's own
+    "FlashAttention 3": FlashVersion("FA3", range(9, 10)),
+    "FlashAttention 4": FlashVersion("FA4", range(9, 11)),
+    "FlashAttention 2": FlashVersion(None, range(8, 100)),
 }
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    """Turn each [nodes, heads, ...] into [1, heads, nodes, ...] in fp32, as the CPU's operator takes it."""
     return [x.float().transpose(0, 1)[None] for x in tensors]
 
 
+def _nodes_first(x: Tensor) -> Tensor:
+    """Turn a result of the CPU's operator, [1, heads, nodes, ...], into [nodes, heads, ...]."""
+    return x[0].transpose(0, 1)
+
+
 class _Tile(NamedTuple):
-    queries: slice
+    """A rectangle of the attention matrix, which one call of the CPU's operator computes."""
+
+    queries: slice  # of the nodes
     keys: slice
     first: bool  # whether these queries have no result yet
     mask: Tensor | None = None  # additive. None: causal, aligned to the first key
 
 
 def _tiles(paths: Paths, window: int | None) -> Iterator[_Tile]:
-    """Rectangles that cover every (query, key) pair once. In each, every query sees a key."""
+    """Yield rectangles that cover every (query, key) pair once. In each, every query sees a key."""
     if window is None:
         # A segment's keys are seen by it and its descendants, which follow it directly.
         for start, stop, end, position in paths.segments:
-            yield _Tile(slice(start, end), slice(start, stop), position == 0)
+            yield _Tile(slice(start, end), slice(start, stop), first=position == 0)
         return
-    ancestors: list[Segment] = []
+    lineage: list[Segment] = []  # a segment and its ancestors, nearest first
     for segment in paths.segments:
-        ancestors = [segment, *(each for each in ancestors if each.end > segment.start)]
+        lineage = [segment, *(each for each in lineage if each.end > segment.start)]
         for start in range(segment.start, segment.stop, WINDOW_TILE):
-            size, position = min(WINDOW_TILE, segment.stop - start), segment.position + start - segment.start
-            for seen in ancestors:  # nearest first
-                low = max(position - window + 1, seen.position)
-                high = min(position + size, seen.position + seen.stop - seen.start)
-                if low >= high:
-                    break
-                count, shift = min(size, high - 1 + window - position), seen.start - seen.position
-                mask = _additive_mask(count, high - low, position - low, window)
-                yield _Tile(
-                    slice(start, start + count), slice(low + shift, high + shift), seen is segment, mask
-                )
+            yield from _windowed_tiles(start, lineage, window)
+
+
+def _windowed_tiles(start: int, lineage: list[Segment], window: int) -> Iterator[_Tile]:
+    """Yield a tile for each segment of `lineage` that the queries from node `start` on can see.
+
+    The queries lie in the first segment, and there are at most `WINDOW_TILE` of them.
+    """
+    own = lineage[0]
+    size = min(WINDOW_TILE, own.stop - start)
+    position = own.position + start - own.start  # of the first query
+    for segment in lineage:
+        # The segment's keys at the positions from `low` to `high` are seen by some of the queries.
+        low = max(position - window + 1, segment.position)
+        high = min(position + size, segment.position + segment.stop - segment.start)
+        if low >= high:
+            return
+        queries = min(size, high - 1 + window - position)  # later ones have slid past all these keys
+        to_node = segment.start - segment.position
+        mask = _additive_mask(queries, high - low, position - low, window)
+        yield _Tile(slice(start, start + queries), slice(low + to_node, high + to_node), segment is own, mask)
 
 
 def _additive_mask(queries: int, keys: int, offset: int, window: int) -> Tensor:
+    """Make `causal_mask` as what is added to the scores: 0 where a query sees a key, and else -inf."""
     return torch.where(causal_mask(queries, keys, offset, window, torch.device("cpu")), 0.0, -torch.inf)
 
 
 def kept_results(compute: Callable[[], Sequence[Tensor]], kept: Kept) -> Sequence[Tensor]:
-    """The results of `compute`, which is not called if `kept` has them already."""
+    """Return the results of `compute`. An empty `kept` is filled with them, and a full one replaces it."""
     if kept is None:
         return compute()
-    kept[:] = kept or compute()
+    if not kept:
+        kept.extend(compute())
     return [x.detach() for x in kept]
 
 
 def _attend_by_segments(q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None) -> list[Tensor]:
-    """The output and its log-sum-exps, by which a query's results from several segments are merged."""
+    """Compute attention's output and its lse, [nodes, heads], a tile at a time.
+
+    A query's results from two sets of keys merge exactly. The second has the share
+    exp(lse_2) / (exp(lse_1) + exp(lse_2)) = sigmoid(lse_2 - lse_1) of the output.
+    """
     out = torch.empty_like(q, dtype=torch.float32)
     lse = out.new_empty(q.shape[:2])
     for queries, keys, first, mask in _tiles(paths, window):
         results = aten._scaled_dot_product_flash_attention_for_cpu(
             *_heads_first(q[queries], k[keys], v[keys]), is_causal=mask is None, attn_mask=mask
         )
-        part, part_lse = (x[0].transpose(0, 1) for x in results)
+        part, part_lse = map(_nodes_first, results)
         if first:
-            out[queries], lse[queries] = part, part_lse
+            out[queries] = part
+            lse[queries] = part_lse
         else:
             out[queries].lerp_(part, (part_lse - lse[queries]).sigmoid_()[..., None])
             lse[queries] = torch.logaddexp(lse[queries], part_lse)
@@ -89,66 +124,76 @@ def _attend_by_segments(q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: i
 
 
 class _SegmentAttention(torch.autograd.Function):
-    """The CPU's flash kernel on the segments of the prefix tree, with no gather."""
+    """The CPU's flash kernel on the segments of the prefix tree. Shared keys are read where they lie."""
 
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None, kept: Kept
     ) -> Tensor:
         out, lse = kept_results(partial(_attend_by_segments, q, k, v, paths, window), kept)
-        ctx.paths, ctx.window = paths, window
+        ctx.paths = paths
+        ctx.window = window
         ctx.save_for_backward(q, k, v, out, lse)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Sum the tiles' gradients. Given the merged output and lse, each tile's are exact."""
         q, k, v, out, lse = ctx.saved_tensors
-        grad_q, grad_k, grad_v = grads = [torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v)]
-        group = q.shape[1] // k.shape[1]
-        step = cpu_backward_kv_heads(len(q), q.shape[1], k.shape[1])
-        for (queries, keys, _, mask), first in product(
-            _tiles(ctx.paths, ctx.window), range(0, k.shape[1], step)
-        ):
-            at, kv_at = (
-                (queries, slice(first * group, (first + step) * group)),
-                (keys, slice(first, first + step)),
-            )
+        grad_q, grad_k, grad_v = (torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v))
+        heads, kv_heads = q.shape[1], k.shape[1]
+        group = heads // kv_heads  # query heads for each KV head
+        step = cpu_backward_kv_heads(len(q), heads, kv_heads)
+        for tile, first_head in product(_tiles(ctx.paths, ctx.window), range(0, kv_heads, step)):
+            q_at = (tile.queries, slice(first_head * group, (first_head + step) * group))
+            kv_at = (tile.keys, slice(first_head, first_head + step))
             # The kernel parallelizes over KV heads. Repeat them, or there are too few to use all threads.
             repeated = (x[kv_at].repeat_interleave(group, 1) for x in (k, v))
-            results = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *_heads_first(grad[at], q[at], *repeated, out[at], lse[at]), 0.0, mask is None, attn_mask=mask
+            tile_q, tile_k, tile_v = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *_heads_first(grad[q_at], q[q_at], *repeated, out[q_at], lse[q_at]),
+                dropout_p=0.0,
+                is_causal=tile.mask is None,
+                attn_mask=tile.mask,
             )
-            grad_q[at].add_(results[0][0].transpose(0, 1))
-            for total, index in (grad_k, 1), (grad_v, 2):
-                total[kv_at].add_(results[index][0].transpose(0, 1).unflatten(1, (-1, group)).sum(2))
-            del results
-        return *(x.to(q.dtype) for x in grads), None, None, None
+            grad_q[q_at].add_(_nodes_first(tile_q))
+            grad_k[kv_at].add_(_nodes_first(tile_k).unflatten(1, (-1, group)).sum(2))
+            grad_v[kv_at].add_(_nodes_first(tile_v).unflatten(1, (-1, group)).sum(2))
+            del tile_q, tile_k, tile_v  # before the next tile's are made
+        return grad_q.to(q.dtype), grad_k.to(q.dtype), grad_v.to(q.dtype), None, None, None
 
 
 def cpu_backward_kv_heads(nodes: int, heads: int, kv_heads: int) -> int:
-    """How many go through backward at a time. Of a long micro-batch, just enough for all threads."""
+    """Choose how many KV heads go through the CPU's backward at a time.
+
+    All do, except in a long micro-batch: there just enough to keep all threads busy, to save memory.
+    """
     enough = math.ceil(torch.get_num_threads() * kv_heads / heads)
     return min(enough, kv_heads) if nodes > LARGEST_TILE["cpu"] else kv_heads
 
 
 def if_it_slides(window: int | None, paths: Paths) -> int | None:
-    """The window, or None if no path is longer than it."""
+    """Return the window, or None if no path is longer than it, so that it would hide nothing."""
     return window if window and window < max(paths.lengths) else None
 
 
 def cpu_attention(
     q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None, kept: Kept = None
 ) -> Tensor:
+    """Compute attention over a prefix tree with the CPU's flash kernel."""
     return _SegmentAttention.apply(q, k, v, paths, if_it_slides(window, paths), kept)
 
 
 def _flash_arguments(paths: Paths) -> tuple:
-    """Query and key offsets, their longest spans, no dropout, and a causal mask aligned to the last key."""
+    """Give the flash operators' positional arguments that follow the tensors.
+
+    They are the paths' query and key offsets, their longest spans, no dropout, and a causal mask, which these
+    operators align to the last key.
+    """
     return paths.cu_seqlens_q, paths.cu_seqlens_k, max(paths.own_lengths), max(paths.lengths), 0.0, True
 
 
 def flash_window(window: int | None) -> dict[str, int]:
-    """A window as the flash operators' arguments. Theirs does not count the query itself."""
+    """Spell a window as the flash operators' arguments. Theirs does not count the query itself."""
     return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
 
 
@@ -166,27 +211,30 @@ class _FlashAttention(torch.autograd.Function):
         ctx.window = flash_window(window)
 
         def compute() -> Sequence[Tensor]:
-            operands = q, *paths.gather(k, v)
-            return aten._flash_attention_forward(*operands, *_flash_arguments(paths), False, **ctx.window)[:4]
+            out, lse, seed, offset, _debug_mask = aten._flash_attention_forward(
+                q, *paths.gather(k, v), *_flash_arguments(paths), False, **ctx.window
+            )
+            return out, lse, seed, offset
 
-        ctx.paths, results = paths, kept_results(compute, kept)
-        ctx.save_for_backward(q, k, v, *results)
-        return results[0]
+        out, lse, *random_state = kept_results(compute, kept)
+        ctx.paths = paths
+        ctx.save_for_backward(q, k, v, out, lse, *random_state)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, *random_state = ctx.saved_tensors
         paths = ctx.paths
         operands = grad.contiguous(), q, *paths.gather(k, v), out, lse
-        grad_q, *grads = aten._flash_attention_backward(
+        grad_q, grad_k, grad_v = aten._flash_attention_backward(
             *operands, *_flash_arguments(paths), *random_state, **ctx.window
         )
-        del operands
-        return grad_q, *(sum_over_paths(part, k, paths) for part in grads), None, None, None
+        del operands  # the gathered keys and values, before the sums are made
+        return grad_q, sum_over_paths(grad_k, k, paths), sum_over_paths(grad_v, v, paths), None, None, None
 
 
 def sum_over_paths(grad: Tensor, x: Tensor, paths: Paths) -> Tensor:
-    """The gradient of `x`, from that of `paths.gather(x)`. A shared node's is summed in fp32."""
+    """Turn the gradient of `paths.gather(x)` into that of `x`. A shared node's is summed in fp32."""
     if not paths.shares:
         return grad
     return torch.zeros_like(x, dtype=torch.float32).index_add_(0, paths.nodes, grad.float()).to(x.dtype)
@@ -195,15 +243,20 @@ def sum_over_paths(grad: Tensor, x: Tensor, paths: Paths) -> Tensor:
 def flash_attention(
     q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None, kept: Kept = None
 ) -> Tensor:
+    """Compute attention over a prefix tree with the GPU's active version of FlashAttention."""
     return _FlashAttention.apply(q, k, v, paths, if_it_slides(window, paths), kept)
 
 
 def flash_is_active(version: str) -> bool:
-    return FLASH_VERSIONS[version][0] == torch_attention.current_flash_attention_impl()
+    """Whether torch's flash operators run this version now."""
+    return FLASH_VERSIONS[version].name_in_torch == torch_attention.current_flash_attention_impl()
 
 
 def activate_flash(version: str, capability: int) -> bool:
-    """Switch the whole process to this version. False if the GPU is unsupported or the package missing."""
+    """Switch the whole process to a version of FlashAttention, on a GPU of this major capability.
+
+    Returns False if the version does not run on the GPU, or its package is missing.
+    """
     name, capabilities = FLASH_VERSIONS[version]
     if capability not in capabilities:
         return False

@@ -21,20 +21,23 @@ _INDUCTOR_SETTINGS = {
 
 @cache
 def _compiled(function: Callable, backend: str | Callable) -> Callable:
+    """Wrap a function in torch.compile, once, so that all callers share its graphs."""
     return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
 
 
 def call_compiled(function: Callable, *args: Any, varying: Iterable[Tensor | None]) -> Any:
     """Call `function(*args)` compiled. The first dimension of the tensors in `varying` is dynamic."""
+    # These take seconds to import, which a run that compiles nothing should not pay.
     import torch._dynamo
     import torch._functorch.config
     import torch._inductor.config
 
     for tensor in varying:
-        if tensor is not None:
-            if len(tensor) < 2:  # dynamic shapes do not cover lengths 0 and 1
-                return function(*args)
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        if tensor is None:
+            continue
+        if len(tensor) < 2:  # dynamic shapes do not cover lengths 0 and 1
+            return function(*args)
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
     with (
         # CSE would keep tensors that backward is meant to recompute, such as unpacked weights.
         torch._functorch.config.patch(cse=False),
@@ -52,7 +55,10 @@ def call_compiled(function: Callable, *args: Any, varying: Iterable[Tensor | Non
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only torch's CUDA allocator raises OutOfMemoryError. Other sources are recognized by their message."""
+    """Whether an error means that memory ran out.
+
+    Only torch's CUDA allocator raises OutOfMemoryError. Other sources are recognized by their message.
+    """
     signs = ("out of memory", "_ALLOC_FAILED", "can't allocate memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         sign in str(error) for sign in signs
@@ -60,6 +66,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def summary(error: BaseException) -> str:
-    """The error on one line. A long message keeps both ends, since compilers put the cause last."""
+    """Put an error on one line. A long message keeps both ends, since compilers put the cause last."""
     text = " ".join(f"{type(error).__name__}: {error}".split())
     return text if len(text) <= 600 else f"{text[:200]} ... {text[-400:]}"

@@ -4,7 +4,7 @@ It calls the variable-length form of torch's memory-efficient operator. SDPA has
 keep the keys and values repeated for each query head, and the output twice.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ _FEW_ROWS = 4096
 
 
 def workspace_rows(nodes: int) -> int:
-    """The most rows, each [heads, head_dim] in fp32, that a micro-batch's backward takes as workspace."""
+    """Bound the workspace of a micro-batch's backward, in rows that are each [heads, head_dim] in fp32."""
     return max(2 * nodes, _FEW_ROWS)
 
 
@@ -39,44 +39,67 @@ class _Call(NamedTuple):
 
 
 def _calls(paths: Paths) -> Iterator[_Call]:
-    """One call for all paths, unless short ones beside a long one would make the workspace too large."""
-    own, first = paths.own_lengths, 0
-    query_starts, key_starts = [0, *accumulate(own)], [0, *accumulate(paths.lengths)]
-    most_rows = workspace_rows(query_starts[-1])
-    while first < len(own):
-        stop, longest = first + 1, own[first]
-        while stop < len(own) and (stop + 1 - first) * (max(longest, own[stop]) + EXTRA_ROWS) <= most_rows:
-            stop, longest = stop + 1, max(longest, own[stop])
-        query_offsets, key_offsets = (x[first : stop + 1] for x in (paths.cu_seqlens_q, paths.cu_seqlens_k))
-        if first:
-            query_offsets, key_offsets = query_offsets - query_starts[first], key_offsets - key_starts[first]
+    """Yield one call for all paths, or more if short ones beside a long one would need a large workspace."""
+    own_lengths = paths.own_lengths
+    query_starts = [0, *accumulate(own_lengths)]
+    key_starts = [0, *accumulate(paths.lengths)]
+    for first, stop in _neighbours(own_lengths, workspace_rows(query_starts[-1])):
+        query_offsets = paths.cu_seqlens_q[first : stop + 1]
+        key_offsets = paths.cu_seqlens_k[first : stop + 1]
+        if first:  # offsets count from the call's own first query and key
+            query_offsets = query_offsets - query_starts[first]
+            key_offsets = key_offsets - key_starts[first]
         yield _Call(
-            slice(query_starts[first], query_starts[stop]),
-            slice(key_starts[first], key_starts[stop]),
-            (query_offsets, key_offsets, longest, max(paths.lengths[first:stop])),
+            queries=slice(query_starts[first], query_starts[stop]),
+            keys=slice(key_starts[first], key_starts[stop]),
+            arguments=(
+                query_offsets,
+                key_offsets,
+                max(own_lengths[first:stop]),
+                max(paths.lengths[first:stop]),
+            ),
         )
-        first = stop
+
+
+def _neighbours(own_lengths: Sequence[int], most_rows: int) -> Iterator[tuple[int, int]]:
+    """Cut the paths into ranges, (first, stop), each as long as a workspace of `most_rows` allows."""
+    first = 0
+    longest = 0
+    for index, length in enumerate(own_lengths):
+        longest = max(longest, length)
+        if index > first and (index + 1 - first) * (longest + EXTRA_ROWS) > most_rows:
+            yield first, index
+            first = index
+            longest = length
+    yield first, len(own_lengths)
 
 
 def _operands(call: _Call, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-    """Each is [1, tokens, heads, head_dim], since the operator does not support GQA."""
+    """Cut out a call's queries, keys and values, each as [1, tokens, heads, head_dim].
+
+    The operator does not support GQA, so keys and values are repeated for each query head.
+    """
     group = q.shape[1] // k.shape[1]
     keys, values = (x[call.keys, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (k, v))
     return [x.contiguous()[None] for x in (q[call.queries], keys, values)]
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
+    """Concatenate the calls' results, without a copy if there was only one call."""
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 class _EfficientAttention(torch.autograd.Function):
+    """The memory-efficient operator over all paths. It keeps q, k, v, the output and its log-sum-exps."""
+
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None, kept: Kept
     ) -> Tensor:
         def compute() -> list[Tensor]:
-            """The output, and each call's log-sum-exps."""
-            gathered, outputs, lses = paths.gather(k, v), [], []
+            """Return the output, and then each call's log-sum-exps."""
+            gathered = paths.gather(k, v)
+            outputs, lses = [], []
             for call in _calls(paths):
                 out, lse, *_ = aten._efficient_attention_forward(
                     *_operands(call, q, *gathered),
@@ -91,17 +114,21 @@ class _EfficientAttention(torch.autograd.Function):
                 lses.append(lse)
             return [_joined(outputs), *lses]
 
-        ctx.paths, ctx.window, results = paths, window, kept_results(compute, kept)
-        ctx.save_for_backward(q, k, v, *results)
-        return results[0]
+        out, *lses = kept_results(compute, kept)
+        ctx.paths = paths
+        ctx.window = window
+        ctx.save_for_backward(q, k, v, out, *lses)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, *lses = ctx.saved_tensors
-        paths, no_seed = ctx.paths, torch.zeros((), dtype=torch.int64)
+        paths = ctx.paths
+        no_seed = torch.zeros((), dtype=torch.int64)  # there is no dropout
         gathered = paths.gather(k, v)
 
         def gradients(call: _Call, lse: Tensor) -> list[Tensor]:
+            """Compute one call's gradients. Those of a repeated key or value are summed over its heads."""
             grad_q, grad_k, grad_v, _ = aten._efficient_attention_backward(
                 grad[call.queries].contiguous()[None],
                 *_operands(call, q, *gathered),
@@ -126,7 +153,7 @@ class _EfficientAttention(torch.autograd.Function):
 def efficient_attention(
     q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None, kept: Kept = None
 ) -> Tensor:
-    """What `plain_attention` computes. For backward it keeps q, k, v, the output and the log-sum-exps."""
+    """Compute attention over a prefix tree with the GPU's memory-efficient operator."""
     window = if_it_slides(window, paths)
     if window and paths.shares:
         # The operator's backward counts a window from the first key, which is wrong after a shared prefix.

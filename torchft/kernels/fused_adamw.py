@@ -1,7 +1,7 @@
 """AdamW with stochastic rounding to bf16, as one compiled kernel for a whole tensor."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,16 +11,39 @@ from torchft.kernels.compile import call_compiled
 _WORD = 0xFFFFFFFF
 
 
+class _Settings(NamedTuple):
+    """The numbers of one tensor's update. They reach the kernel as a row of a tensor, in this order."""
+
+    one_minus_beta1: float
+    one_minus_beta2: float
+    decay: float  # what multiplies the weight
+    eps: float
+    step_size: float  # the learning rate, with the first moment's bias correction
+    second_correction: float
+    seed: int
+    padding: int = 0  # keeps the next row aligned
+
+
+_SEED = _Settings._fields.index("seed")
+
+
 @torch.no_grad()
 def fused_adamw(
     tensors: Sequence[Sequence[Tensor]], steps: Sequence[int], seeds: Sequence[int], group: dict[str, Any]
 ) -> None:
     """Update each (gradient, weight, first moment, second moment), with a parameter group's settings."""
-    lr, (beta1, beta2) = group["lr"], group["betas"]
-    shared = [1 - beta1, 1 - beta2, 1 - lr * group["weight_decay"], group["eps"]]
+    lr = group["lr"]
+    beta1, beta2 = group["betas"]
     rows = [
-        # The trailing 0 pads each row, to keep the next one aligned.
-        [*shared, lr / (1 - beta1**step), 1 / (1 - beta2**step), seed & _WORD, 0]
+        _Settings(
+            one_minus_beta1=1 - beta1,
+            one_minus_beta2=1 - beta2,
+            decay=1 - lr * group["weight_decay"],
+            eps=group["eps"],
+            step_size=lr / (1 - beta1**step),
+            second_correction=1 / (1 - beta2**step),
+            seed=seed & _WORD,
+        )
         for step, seed in zip(steps, seeds, strict=True)
     ]
     # Passed as a tensor, since each new Python scalar would cause a recompile.
@@ -31,12 +54,16 @@ def fused_adamw(
 
 
 def _update(settings: Tensor, grad: Tensor, weight: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor) -> None:
-    one_minus_b1, one_minus_b2, decay, eps, step_size, correction = (settings[i].float() for i in range(6))
+    """Take one AdamW step in place, on flat tensors. `settings` holds the fields of `_Settings`."""
+    one_minus_beta1, one_minus_beta2, decay, eps, step_size, correction = (
+        settings[index].float() for index in range(_SEED)
+    )
     grad = grad.float()
-    mean = exp_avg.float() + one_minus_b1 * (grad - exp_avg.float())
-    square = exp_avg_sq.float() + one_minus_b2 * (grad * grad - exp_avg_sq.float())
+    mean = exp_avg.float() + one_minus_beta1 * (grad - exp_avg.float())
+    square = exp_avg_sq.float() + one_minus_beta2 * (grad * grad - exp_avg_sq.float())
     updated = decay * weight.float() - step_size * mean / ((square * correction).sqrt() + eps)
-    noise = _hash(torch.arange(len(grad), device=grad.device) + settings[6].long())
+    # Each element gets 32 random bits: the lower 16 round its weight, and the upper 16 its moments.
+    noise = _hash(torch.arange(len(grad), device=grad.device) + settings[_SEED].long())
     _store(weight, updated, noise & 0xFFFF)
     _store(exp_avg, mean, noise >> 16)
     _store(exp_avg_sq, square, noise >> 16)

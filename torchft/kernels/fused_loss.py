@@ -1,4 +1,15 @@
-"""The output layer and its cross-entropy, a chunk of rows at a time, in one pass over the logits."""
+"""The output layer and its cross-entropy, a chunk of rows at a time, in one pass over the logits.
+
+A row is a node that predicts something. It has several targets where sequences share it. For a target t with
+the label y and the row r:
+
+    logits[r] = hidden[r] @ weight.T                       [vocabulary]
+    log_prob[t] = logits[r, y] - logsumexp(logits[r])
+
+If g[t] is the gradient of log_prob[t], then that of logits[r, v] is
+
+    (the sum of g over r's targets whose label is v) - softmax(logits[r])[v] * (the sum of g over r's targets)
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,20 +24,26 @@ from torchft.model.batch import MicroBatch
 from torchft.model.head import even_slices
 from torchft.model.token_rows import TokenRows
 
-_MIN_ROWS, _MAX_ROWS = 512, 8192
+_MIN_ROWS = 512
+_MAX_ROWS = 8192
+_LOGITS_SHARE = 1 / 64  # of a GPU's memory
 
 
 def chunk_rows(device_type: str, device_bytes: int, vocab_size: int) -> int:
-    """How many rows of logits exist at once. In 16 bits they take up to 1/64 of the GPU's memory."""
+    """Choose how many rows of logits exist at once. On a GPU it grows with the memory, by doubling."""
     rows = _MIN_ROWS
-    while device_type == "cuda" and rows < _MAX_ROWS and 2 * rows * vocab_size * 2 <= device_bytes / 64:
+    if device_type != "cuda":
+        return rows
+    row_bytes = vocab_size * torch.bfloat16.itemsize
+    while rows < _MAX_ROWS and 2 * rows * row_bytes <= _LOGITS_SHARE * device_bytes:
         rows *= 2
     return rows
 
 
 def softmax_pass(logits: Tensor, factors: Tensor | None) -> Tensor:
-    """Each row's log-sum-exp, in fp32. With `factors`, `logits` is overwritten with softmax * factor.
+    """Return the fp32 log-sum-exp of each row of `logits`, [rows, vocabulary].
 
+    With `factors`, [rows], each row of `logits` is also overwritten with its softmax times its factor.
     Compiled, this is one kernel, and the fp32 values exist in its registers only.
     """
     values = logits.float()
@@ -38,7 +55,7 @@ def softmax_pass(logits: Tensor, factors: Tensor | None) -> Tensor:
 
 
 class _OutputLayer(NamedTuple):
-    """This is the head's weight, and any `rows` that take the place of those at the indices `ids`."""
+    """The head's weight, and any trained `rows` that take the place of those at the indices `ids`."""
 
     weight: Tensor
     rows: Tensor | None
@@ -49,6 +66,7 @@ class _OutputLayer(NamedTuple):
         return cls(weight, tokens.rows, tokens.index) if tokens else cls(weight, None, None)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Turn hidden states, [rows, dim], into logits, [rows, vocabulary]."""
         logits = matmul(hidden, self.weight.T)
         if self.rows is not None and self.ids is not None:
             logits.index_copy_(1, self.ids, hidden @ self.rows.T)
@@ -57,12 +75,15 @@ class _OutputLayer(NamedTuple):
 
 @dataclass(frozen=True)
 class FusedLoss:
+    """The loss kernel: `Head`'s `loss_sum` and `log_probs`, with a hand-written backward."""
+
     chunk_rows: int = _MIN_ROWS
     compiled: bool = False
 
     def loss_sum(
         self, hidden: Tensor, weight: Tensor, batch: MicroBatch, tokens: TokenRows | None = None
     ) -> Tensor:
+        """Sum the targets' cross-entropies, each times its weight. `hidden` is [rows, dim]."""
         # _LossSum computes gradients in forward, without the loss scale, so in fp16 they would underflow.
         if torch.is_grad_enabled() and hidden.dtype != torch.float16:
             return _LossSum.apply(batch, self, hidden, *_OutputLayer.of(weight, tokens))
@@ -71,10 +92,11 @@ class FusedLoss:
     def log_probs(
         self, hidden: Tensor, weight: Tensor, batch: MicroBatch, tokens: TokenRows | None = None
     ) -> Tensor:
+        """Compute each target's log-probability, [targets] in fp32, from `hidden`, [rows, dim]."""
         return _LogProbs.apply(batch, self, hidden, *_OutputLayer.of(weight, tokens))
 
     def forward(self, hidden: Tensor, layer: _OutputLayer, batch: MicroBatch) -> Tensor:
-        """Each target's log-probability."""
+        """Compute each target's log-probability, outside autograd."""
         return torch.cat(
             [
                 self._score(layer.logits(hidden[rows]), label_index, None)
@@ -85,17 +107,21 @@ class FusedLoss:
     def forward_and_backward(
         self, hidden: Tensor, layer: _OutputLayer, batch: MicroBatch, grad: Tensor, weight_trains: bool
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        """The log-probabilities and, from their gradient `grad`, those of `hidden`, the weight and rows."""
-        # A logit's gradient = (sum of `grad` over the row's targets with that label) - softmax * (sum of
-        # `grad` over all the row's targets).
+        """Compute the log-probabilities and, given their gradient `grad`, the gradients of the inputs.
+
+        Returns the log-probabilities, and the gradients of `hidden`, of the weight and of the trained rows.
+        """
+        # The two sums of the module's formula. `factors`, [rows], multiplies the softmax.
         factors = -grad.new_zeros(len(hidden)).index_add_(0, batch.target_rows, grad)
-        label_grad = torch.zeros_like(grad).index_add_(0, batch.first_duplicates, grad)[
-            batch.first_duplicates
-        ]
-        row_factor = factors[batch.target_rows]
-        log_probs, grad_hidden, grad_weight, grad_rows = [], [], None, None
+        by_label = torch.zeros_like(grad).index_add_(0, batch.first_duplicates, grad)
+        label_grad = by_label[batch.first_duplicates]  # [targets]
+        row_factor = factors[batch.target_rows]  # [targets]
+
+        log_probs, grad_hidden = [], []
+        grad_weight: Tensor | None = None
+        grad_rows: Tensor | None = None
         for rows, targets, label_index in self._chunks(batch):
-            logits = layer.logits(hidden[rows])
+            logits = layer.logits(hidden[rows])  # [chunk, vocabulary]. From here on it becomes its gradient
             log_probs.append(self._score(logits, label_index, factors[rows].clone()))
             # The two terms nearly cancel at a likely label, so subtract them in fp32 before rounding.
             logits[label_index] = torch.addcmul(
@@ -114,12 +140,13 @@ class FusedLoss:
         return torch.cat(log_probs), torch.cat(grad_hidden), grad_weight, grad_rows
 
     def _chunks(self, batch: MicroBatch) -> Iterator[tuple[slice, slice, tuple[Tensor, Tensor]]]:
-        """Each chunk's rows, its targets, and the (row, label) index of each target in its logits."""
+        """Yield each chunk's rows, its targets, and the (row, label) index of each target in its logits."""
         for rows in even_slices(len(batch.row_nodes), self.chunk_rows):
             targets = slice(*batch.row_offsets[[rows.start, rows.stop]].tolist())
             yield rows, targets, (batch.target_rows[targets] - rows.start, batch.target_labels[targets])
 
     def _score(self, logits: Tensor, label_index: tuple[Tensor, Tensor], factors: Tensor | None) -> Tensor:
+        """Compute the log-probabilities of a chunk's targets. `factors` is as for `softmax_pass`."""
         at_labels = logits[label_index]
         if self.compiled:
             lse = call_compiled(softmax_pass, logits, factors, varying=[logits, factors])
@@ -128,12 +155,16 @@ class FusedLoss:
         return at_labels - lse[label_index[0]]
 
 
+_WEIGHT = 3  # the head's weight's place among the arguments of the two functions below
+
+
 class _LogProbs(torch.autograd.Function):
-    """Computes the logits again in backward."""
+    """The targets' log-probabilities. Backward computes the logits again, so none are kept."""
 
     @staticmethod
     def forward(ctx: Any, batch: MicroBatch, kernel: FusedLoss, hidden: Tensor, *layer: Any) -> Tensor:
-        ctx.batch, ctx.kernel = batch, kernel
+        ctx.batch = batch
+        ctx.kernel = kernel
         ctx.save_for_backward(hidden, *layer)
         return kernel.forward(hidden, _OutputLayer(*layer), batch)
 
@@ -141,19 +172,19 @@ class _LogProbs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, *layer = ctx.saved_tensors
         _, *gradients = ctx.kernel.forward_and_backward(
-            hidden, _OutputLayer(*layer), ctx.batch, grad, weight_trains=ctx.needs_input_grad[3]
+            hidden, _OutputLayer(*layer), ctx.batch, grad, weight_trains=ctx.needs_input_grad[_WEIGHT]
         )
         return None, None, *gradients, None
 
 
 class _LossSum(torch.autograd.Function):
-    """Computes the logits once. Forward also computes the gradients, and backward only scales them."""
+    """The summed loss, whose logits are computed once: forward finds the gradients, and backward scales."""
 
     @staticmethod
     def forward(ctx: Any, batch: MicroBatch, kernel: FusedLoss, hidden: Tensor, *layer: Any) -> Tensor:
         grad = -batch.target_weights
         log_probs, *ctx.gradients = kernel.forward_and_backward(
-            hidden, _OutputLayer(*layer), batch, grad, weight_trains=ctx.needs_input_grad[3]
+            hidden, _OutputLayer(*layer), batch, grad, weight_trains=ctx.needs_input_grad[_WEIGHT]
         )
         return (log_probs * grad).sum()
 

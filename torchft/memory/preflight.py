@@ -38,6 +38,7 @@ def preflight(plan: Plan, *, local_ranks: int, tokens_per_step: float) -> list[s
 
 
 def _device_warning(plan: Plan) -> str | None:
+    """Warn if the plan's peak leaves the device too little room."""
     if plan.fits:
         return None
     return (
@@ -47,14 +48,22 @@ def _device_warning(plan: Plan) -> str | None:
 
 
 def _host_warning(plan: Plan, local_ranks: int) -> str | None:
+    """Warn if this node's ranks together need more host memory than the node has."""
     job = plan.job
-    training = plan.peak_bytes if job.device_type == "cpu" else plan.host_bytes
-    training, saving, total = local_ranks * training, local_ranks * job.snapshot_bytes, host_bytes()
-    if training + saving <= total or (job.device_type == "cpu" and not plan.fits):
+    on_cpu = job.device_type == "cpu"
+    if on_cpu and not plan.fits:  # the device is the host, and has its warning already
         return None
-    fix = "Set checkpoint.background = false" if training <= total else "Use more nodes, or an adapter"
-    if training > total and plan.offload_activations:
+    training = local_ranks * (plan.peak_bytes if on_cpu else plan.host_bytes)
+    saving = local_ranks * job.snapshot_bytes
+    total = host_bytes()
+    if training + saving <= total:
+        return None
+    if training <= total:
+        fix = "Set checkpoint.background = false"
+    elif plan.offload_activations:
         fix = "Use more nodes, or a lower data.max_seq_len"
+    else:
+        fix = "Use more nodes, or an adapter"
     return (
         f"this node needs {format_size(training + saving)} of host memory, {format_size(saving)} of it for "
         f"background saves, and has {format_size(total)}. {fix}"
@@ -62,6 +71,7 @@ def _host_warning(plan: Plan, local_ranks: int) -> str | None:
 
 
 def _disk_warning(plan: Plan, run_dir: Path) -> str | None:
+    """Warn if the run's checkpoints and export may fill the disk that `run_dir` is on."""
     # What a resumed run has written already counts toward the total.
     written = sum(file.stat().st_size for file in run_dir.glob("checkpoints/*/*"))
     needed = plan.job.disk_bytes - written
@@ -75,8 +85,11 @@ def _disk_warning(plan: Plan, run_dir: Path) -> str | None:
 
 
 def _idle_warning(plan: Plan, tokens_per_step: float) -> str | None:
-    ranks, examples = plan.job.ranks, plan.job.examples_a_step
-    if (idle := ranks - examples * plan.job.mesh.context) > 0:
+    """Warn if a step is too small to keep all the ranks busy."""
+    ranks = plan.job.ranks
+    examples = plan.job.examples_a_step
+    idle = ranks - examples * plan.job.mesh.context
+    if idle > 0:
         cause = f"a step's {examples} examples leave {idle} of the {ranks} ranks idle"
     elif plan.job.device_type == "cuda" and ranks > 1 and tokens_per_step < ranks * _BUSY_TOKENS:
         cause = f"a step gives each rank about {tokens_per_step / ranks:.0f} tokens, which underfills a GPU"
@@ -86,9 +99,13 @@ def _idle_warning(plan: Plan, tokens_per_step: float) -> str | None:
 
 
 def _prefix_warning(plan: Plan) -> str | None:
+    """Warn if the examples have a long common prefix, and micro-batches too small to share it."""
     job = plan.job
-    common, own, budget = job.shared_prefix, job.own_tokens, plan.micro_batch_tokens * job.mesh.context
-    if common < max(_PREFIX_WORTH_SHARING, own) or budget >= common + 2 * own:
+    common = job.shared_prefix
+    own = job.own_tokens
+    budget = plan.micro_batch_tokens * job.mesh.context
+    holds_two_examples = budget >= common + 2 * own
+    if common < max(_PREFIX_WORTH_SHARING, own) or holds_two_examples:
         return None
     return (
         f"the examples have {common} tokens in common and about {own} of their own, so a micro-batch of "
@@ -97,12 +114,12 @@ def _prefix_warning(plan: Plan) -> str | None:
 
 
 def format_size(size: float) -> str:
-    """A number of bytes in binary units, such as "1.5 GiB"."""
+    """Write a number of bytes in binary units, such as "1.5 GiB"."""
     return ByteSize(size).human_readable(separator=" ")
 
 
 def parse_size(text: str) -> int:
-    """The bytes in a size such as "80GiB" or "24 GB"."""
+    """Read a size such as "80GiB" or "24 GB" as a number of bytes."""
     try:
         return TypeAdapter(_MemorySize).validate_python(text)
     except (ValidationError, OverflowError):

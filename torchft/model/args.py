@@ -29,6 +29,8 @@ class RopeScaling:
 
 
 class Rope(NamedTuple):
+    """One layer's RoPE: the base of its frequencies, and how they are stretched."""
+
     theta: float
     scaling: RopeScaling | None = None
 
@@ -90,18 +92,22 @@ class ModelArgs:
 
     @property
     def qkv_widths(self) -> list[int]:
+        """The widths of a token's queries, keys and values, each with all its heads."""
         return [heads * self.head_dim for heads in (self.n_heads, self.n_kv_heads, self.n_kv_heads)]
 
     def mixer(self, layer: int) -> str:
+        """Return a layer's kind of mixer, by its name in transformer.py's MIXERS."""
         return self.mixers[layer] if self.mixers else "attention"
 
     def has_experts(self, layer: int) -> bool:
         return self.n_experts > 0 and layer not in self.dense_layers
 
     def window(self, layer: int) -> int | None:
+        """Return how many tokens a query of this layer sees, or None if it sees all before it."""
         return self.sliding_window if self.sliding_layers is None or layer in self.sliding_layers else None
 
     def rope(self, layer: int) -> Rope | None:
+        """Return a layer's RoPE, or None if the layer has none."""
         if layer in self.nope_layers:
             return None
         if self.sliding_rope_theta and self.window(layer):
@@ -110,6 +116,6 @@ class ModelArgs:
 
     @property
     def long_rope_after(self) -> int | None:
-        """With LongRoPE, all tokens of a longer sequence turn otherwise than those of a shorter one."""
+        """The length past which LongRoPE turns all of a sequence's tokens by its long factors, if any."""
         scaling = self.rope_scaling
         return scaling.original_max_positions if scaling and scaling.kind == "longrope" else None

@@ -1,12 +1,19 @@
 """The model's input: flat tokens, a prefix tree that says which attend to which, and the targets.
 
 Sequences with a common prefix compute it once. Each token is a node of the tree, and each sequence is a path
-from a root.
+from a root. For the sequences "a b c d" and "a b e":
+
+    node        0  1  2  3  4
+    token       a  b  c  d  e
+    position    0  1  2  3  2
+    paths       [0, 1, 2, 3] and [0, 1, 4], with 4 and 1 nodes of their own
+    segments    0..2, and its children 2..4 and 4..5
 """
 
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -30,6 +37,7 @@ class Movable:
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def _map(self, move: Callable[[Tensor], Tensor]) -> Self:
+        """Copy this object, with `move` applied to each tensor in it."""
         moved = copy.copy(self)
         for name, value in vars(self).items():
             if name.startswith("host_"):
@@ -44,7 +52,10 @@ class Movable:
 
 
 class Segment(NamedTuple):
-    """Nodes start..stop lie on one branch, and nodes stop..end are all that descend from them."""
+    """A stretch of the prefix tree without a fork.
+
+    It has the nodes from `start` to `stop`, and those from `stop` to `end` are all that descend from them.
+    """
 
     start: int
     stop: int
@@ -59,27 +70,50 @@ class Paths(Movable):
     nodes: Tensor  # the nodes of every path, end to end
     cu_seqlens_k: Tensor  # int32: where each path begins in `nodes`, and where the last ends
     cu_seqlens_q: Tensor  # int32: each path's first node of its own, and the node count
-    lengths: tuple[int, ...]
-    own_lengths: tuple[int, ...]
+    lengths: tuple[int, ...]  # of each path
+    own_lengths: tuple[int, ...]  # how many of its nodes are in no earlier path
     segments: tuple[Segment, ...]  # the same tree cut at its forks, ancestors first
 
     @property
     def shares(self) -> bool:
+        """Whether any path begins with nodes of another."""
         return self.lengths != self.own_lengths
 
+    @property
+    def parents(self) -> list[int | None]:
+        """For each segment, the index of the one that it continues, or None if it begins a sequence.
+
+        A recurrent layer starts each segment from the last state of its parent.
+        """
+        parents: list[int | None] = []
+        lineage: list[int] = []  # from a root to the segment before this one
+        for index, segment in enumerate(self.segments):
+            while lineage and self.segments[lineage[-1]].end <= segment.start:
+                lineage.pop()
+            parents.append(lineage[-1] if lineage else None)
+            lineage.append(index)
+        return parents
+
     def pairs(self, window: int | None = None) -> int:
-        """How many (query, key) pairs attention covers."""
-
-        def in_first(tokens: int) -> int:
-            seen = min(tokens, window or tokens)
-            return seen * (2 * tokens - seen + 1) // 2
-
-        spans = zip(self.lengths, self.own_lengths, strict=True)
-        return sum(in_first(length) - in_first(length - own) for length, own in spans)
+        """Count the (query, key) pairs that attention covers."""
+        return _count_pairs(self.lengths, self.own_lengths, window)
 
     def gather(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Expand one row per node into the rows of every path, concatenated. Shared nodes are repeated."""
         return tuple(x.index_select(0, self.nodes) for x in tensors) if self.shares else tensors
+
+
+@lru_cache(maxsize=8)  # each layer asks for the same count
+def _count_pairs(lengths: tuple[int, ...], own_lengths: tuple[int, ...], window: int | None) -> int:
+    """Count the keys that each path's own nodes see, summed over all those nodes."""
+
+    def of_first(tokens: int) -> int:
+        """Count for a sequence's first tokens. They see 1, 2, 3, ... keys, but no more than the window."""
+        most = min(tokens, window or tokens)
+        return most * (most + 1) // 2 + (tokens - most) * most
+
+    spans = zip(lengths, own_lengths, strict=True)
+    return sum(of_first(length) - of_first(length - own) for length, own in spans)
 
 
 def trace_paths(lengths: Sequence[int], shared: Sequence[int]) -> tuple[Paths, list[np.ndarray]]:
@@ -88,9 +122,10 @@ def trace_paths(lengths: Sequence[int], shared: Sequence[int]) -> tuple[Paths, l
     Sequence i has its first `shared[i]` tokens in common with sequence i - 1.
     """
     routes: list[np.ndarray] = []
-    distinct: list[np.ndarray] = []
+    distinct: list[np.ndarray] = []  # without the sequences that are a prefix of the one before
     own_lengths: list[int] = []
-    route, count = np.empty(0, np.int64), 0
+    route = np.empty(0, np.int64)
+    count = 0  # of the nodes so far
     for length, common in zip(lengths, shared, strict=True):
         own = length - common
         route = np.concatenate([route[:common], np.arange(count, count + own)])
@@ -112,13 +147,14 @@ def trace_paths(lengths: Sequence[int], shared: Sequence[int]) -> tuple[Paths, l
 
 
 def _cut_at_forks(lengths: Sequence[int], own_lengths: Sequence[int]) -> tuple[Segment, ...]:
+    """Cut a prefix tree, given as its paths' lengths, into its segments in the order of their nodes."""
     segments: list[Segment] = []
-    branch: list[tuple[int, int, int]] = []  # the current path, as (start, stop, position)
+    branch: list[tuple[int, int, int]] = []  # the current path's open stretches, as (start, stop, position)
     count = 0
     # The empty path at the end closes whatever is still open.
     for length, own in zip([*lengths, 0], [*own_lengths, 0], strict=True):
-        fork = length - own
-        while branch:
+        fork = length - own  # the position at which this path leaves the one before
+        while branch:  # close all of the branch that lies past the fork
             start, stop, position = branch.pop()
             cut = start + max(fork - position, 0)
             if cut < stop:
@@ -139,7 +175,7 @@ class ContextSlice(Protocol):
 
     @property
     def ranks(self) -> int:
-        """How many hold the micro-batch."""
+        """How many ranks share the micro-batch."""
 
     def mix_by_head(self, mix: Callable[[Sequence[Tensor]], Tensor], projected: Sequence[Tensor]) -> Tensor:
         """Run a mixer's `mix` over the nodes of all slices, and return the result for this slice's nodes."""
@@ -150,23 +186,24 @@ class ContextSlice(Protocol):
 
 @dataclass(frozen=True)
 class MicroBatch(Movable):
-    """A node is a token at a position, computed once for all the sequences that pass through it.
+    """The input of one forward pass: some sequences as a prefix tree, and what they should predict.
 
+    A node is a token at a position, computed once for all the sequences that pass through it.
     A target is a (node, label, sequence) triple: a shared node may predict several labels.
     Targets are ordered by node, so each sequence's come in order but may be mixed with another's.
     """
 
-    tokens: Tensor
-    positions: Tensor
+    tokens: Tensor  # [nodes]
+    positions: Tensor  # [nodes]
     paths: Paths
-    target_nodes: Tensor
+    target_nodes: Tensor  # [targets], as are the next four
     target_labels: Tensor
     target_sequences: Tensor  # numbered in the order of the examples, then of each one's sequences
     target_weights: Tensor  # 1, or 0 in a padding batch
     first_duplicates: Tensor  # for each target, the first one with the same node and label
     # A row is a node that has targets. Only rows go through the head.
-    row_nodes: Tensor
-    target_rows: Tensor
+    row_nodes: Tensor  # [rows]
+    target_rows: Tensor  # [targets]
     row_offsets: np.ndarray  # each row's first target, and the target count; stays on the host
     host_tokens: Tensor | None = None  # `tokens`, so that an embedding on the host need not fetch them
     example_ids: tuple[int, ...] = ()
@@ -195,10 +232,14 @@ class MicroBatch(Movable):
 
 
 def make_batch(tokens: Tensor, positions: Tensor, paths: Paths, targets: np.ndarray) -> MicroBatch:
-    """`targets` has three rows, of nodes, labels and sequences, and its columns may be in any order."""
+    """Build a micro-batch from its nodes and its targets.
+
+    `targets` is [3, targets]: their nodes, labels and sequences. Its columns may be in any order.
+    """
     nodes, labels, sequences = targets.take(np.argsort(targets[0], kind="stable"), axis=1)
     row_nodes, row_starts, rows = np.unique(nodes, return_index=True, return_inverse=True)
-    _, firsts, pairs = np.unique(rows << 32 | labels, return_index=True, return_inverse=True)
+    row_and_label = rows << 32 | labels  # one number for each distinct pair
+    _, firsts, pairs = np.unique(row_and_label, return_index=True, return_inverse=True)
     return MicroBatch(
         tokens=tokens,
         positions=positions,
@@ -216,11 +257,11 @@ def make_batch(tokens: Tensor, positions: Tensor, paths: Paths, targets: np.ndar
 
 
 def plain_batch(tokens: Tensor, first_position: int = 0, first_target: int = 0) -> MicroBatch:
-    """One sequence, for its logits from `first_target` on. The labels mean nothing."""
+    """Build a micro-batch of one sequence, for its logits from `first_target` on. Its labels are all 0."""
     length = len(tokens)
     nodes = np.arange(first_target, length)
     positions = torch.arange(first_position, first_position + length)
-    batch = make_batch(
-        tokens, positions, trace_paths([length], [0])[0], np.stack([nodes, 0 * nodes, 0 * nodes])
-    )
+    paths, _ = trace_paths([length], [0])
+    zeros = np.zeros_like(nodes)
+    batch = make_batch(tokens, positions, paths, np.stack([nodes, zeros, zeros]))
     return replace(batch, lengths=torch.full_like(positions, first_position + length))

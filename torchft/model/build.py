@@ -21,7 +21,7 @@ _VALUES_PER_GENERATOR = 2**22  # a generator runs on one thread
 
 
 def build_model(args: ModelArgs, config: Config, policy: DtypePolicy) -> Llama:
-    """The model on the meta device, with its adapter, each weight in the dtype that it is kept in."""
+    """Build a run's model on the meta device, with its adapter, each weight in its storage dtype."""
     adapter = config.adapter
     if adapter and not config.needs.dropout:
         adapter = adapter.model_copy(update={"dropout": 0.0})
@@ -44,11 +44,14 @@ class FrozenModel:
 
     @classmethod
     def reference(cls, config: Config, args: ModelArgs) -> Self | None:
-        """None where there is no penalty, or where an adapter shares its base with the reference."""
+        """Describe a KL penalty's reference model, or give None if the run needs no second model for it.
+
+        It needs none if there is no penalty, or if it trains an adapter, whose base is the reference.
+        """
         return cls(args, quantized=False) if config.needs.reference and config.adapter is None else None
 
     def build(self, args: ModelArgs, policy: DtypePolicy) -> Llama:
-        """On the meta device. `args` are its own, or smaller ones for a kernel's check."""
+        """Build the model on the meta device. `args` are its own, or smaller ones for a kernel's check."""
         model = _meta_model(args, self.adapter)
         cast_weights(model, policy.frozen)
         if self.quantized:
@@ -66,7 +69,7 @@ def keeps_starting_adapter(config: Config) -> bool:
 
 
 def trainable_shapes(args: ModelArgs, adapter: AdapterConfig | None) -> dict[str, tuple[int, ...]]:
-    """What a run trains: without an adapter, the whole model."""
+    """List the parameters that a run trains, with their shapes. Without an adapter that is all of them."""
     model = _meta_model(args, adapter)
     return {name: tuple(weight.shape) for name, weight in model.named_parameters() if weight.requires_grad}
 
@@ -85,7 +88,7 @@ def _meta_model(args: ModelArgs, adapter: AdapterConfig | None) -> Llama:
 
 
 def initial_value(name: str, shape: Sequence[int], args: ModelArgs, seed: int) -> Tensor:
-    """A whole parameter in fp32, from the seed and its name alone, by transformers' and PEFT's rules."""
+    """Draw a whole parameter in fp32, from the seed and its name alone, by transformers' and PEFT's rules."""
     value = torch.empty(tuple(shape), dtype=torch.float32, device="cpu")
     if name.endswith(("lora_B", "bias")):
         return value.zero_()

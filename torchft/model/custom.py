@@ -18,7 +18,10 @@ ModelFactory = Callable[[], nn.Module]
 
 
 class CustomModel(nn.Module):
-    """`module(batch)` gives hidden states, and `module.head` their logits. FSDP shards `module.blocks`."""
+    """Wraps a user's module so that the training loop can call it as it calls a `Llama`.
+
+    `module(batch)` gives hidden states, and `module.head` their logits. FSDP shards `module.blocks`.
+    """
 
     def __init__(self, module: Any):
         super().__init__()
@@ -28,6 +31,7 @@ class CustomModel(nn.Module):
         self.compute_device: torch.device | None = None
 
     def forward(self, batch: MicroBatch, objective: Callable[[MicroBatch, Head], Any] | None = None) -> Any:
+        """Return `objective(batch, head)`, or without an objective the logits, [targets, vocabulary]."""
         with seeded(batch.seed, batch.tokens.device):  # so that dropout is the same after a resume
             hidden = self.module(batch)
             if not isinstance(hidden, Tensor) or hidden.ndim != 2 or len(hidden) != batch.nodes:
@@ -43,6 +47,7 @@ class CustomModel(nn.Module):
         return 0  # unknown
 
     def set_recompute(self, mode: Recompute) -> None:
+        """Turn on activation checkpointing for no block, every second block, or all blocks."""
         for index in recomputed_indices(mode, len(self.blocks)):
             block = self.blocks[index]
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -59,15 +64,17 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def _check(module: Any) -> None:
+    """Raise a ModelError that says what a user's module lacks, if it cannot be trained as it is."""
     name = type(module).__name__
     if not isinstance(module, nn.Module):
         raise ModelError(f"the model's factory must return an nn.Module, and it returned a {name}")
     if not callable(getattr(module, "head", None)):
         raise ModelError(f"{name} needs a `head`: a layer or method from hidden states to logits")
     blocks = getattr(module, "blocks", None)
-    if not isinstance(blocks, list | tuple | nn.ModuleList | nn.Sequential) or set(blocks) - {
-        part for part in module.modules() if part is not module
-    }:
+    submodules = set(module.modules()) - {module}
+    if not isinstance(blocks, list | tuple | nn.ModuleList | nn.Sequential) or not submodules.issuperset(
+        blocks
+    ):
         raise ModelError(f"{name} needs `blocks`: a list of its submodules, which FSDP gathers one at a time")
     if not any(weight.requires_grad for weight in module.parameters()):
         raise ModelError(f"{name} has no parameter that requires a gradient")

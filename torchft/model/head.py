@@ -1,5 +1,6 @@
 """The output layer, applied to a chunk of targets at a time so that the full logits never exist."""
 
+import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -17,12 +18,13 @@ Matmul = Callable[[Tensor, Tensor], Tensor]
 
 
 def even_slices(count: int, longest: int) -> list[slice]:
-    chunks = max(-(-count // longest), 1)
+    """Cut `count` items into as few slices of at most `longest` as will do, of nearly equal sizes."""
+    chunks = max(math.ceil(count / longest), 1)
     return [slice(count * i // chunks, count * (i + 1) // chunks) for i in range(chunks)]
 
 
 class LossKernel(Protocol):
-    """`Head`'s methods of the same names, from the hidden states and the output layer's weight.
+    """A faster form of `Head`'s methods of the same names, from the hidden states and the head's weight.
 
     `tokens` are rows that take the place of some in `weight`.
     """
@@ -40,7 +42,10 @@ class Head:
     """What an objective is given: the final hidden states of a micro-batch, and ways to score its targets."""
 
     def __init__(self, hidden: Tensor, lm_head: nn.Linear, batch: MicroBatch, kernel: LossKernel | None):
-        self._hidden, self._lm_head, self._batch, self._kernel = hidden, lm_head, batch, kernel
+        self._hidden = hidden  # [rows, dim]
+        self._lm_head = lm_head
+        self._batch = batch
+        self._kernel = kernel
 
     @property
     def hidden(self) -> Tensor:
@@ -48,18 +53,19 @@ class Head:
         return self._hidden.index_select(0, self._batch.target_rows).float()
 
     def logits(self, matmul: Matmul | None = None) -> Tensor:
-        """The logits of all targets at once, [targets, vocabulary] in fp32.
+        """Compute the logits of all targets at once, [targets, vocabulary] in fp32.
 
         `matmul` stands in for the output layer where the loss kernel may: not if that has hooks.
         """
         if matmul and self._kernel:
-            hidden, tokens = self._hidden.index_select(0, self._batch.target_rows), rows_of(self._lm_head)
+            hidden = self._hidden.index_select(0, self._batch.target_rows)
+            tokens = rows_of(self._lm_head)
             logits = matmul(hidden, self._lm_head.weight.T)
             return (tokens.score(hidden, logits) if tokens else logits).float()
         return self.logits_of(slice(None))
 
     def loss_sum(self) -> Tensor:
-        """The cross-entropy of each target, times its weight, summed."""
+        """Sum the targets' cross-entropies, each times its weight."""
         if self._kernel:
             return self._kernel.loss_sum(
                 self._hidden, self._lm_head.weight, self._batch, rows_of(self._lm_head)
@@ -67,21 +73,21 @@ class Head:
         return -(self.log_probs() * self._batch.target_weights).sum()
 
     def log_probs(self, temperature: float = 1.0) -> Tensor:
-        """The log-probability of each target's label, in fp32, with the logits divided by `temperature`."""
+        """Compute each label's log-probability, [targets] in fp32, from logits divided by `temperature`."""
 
         def cooled(x: Tensor) -> Tensor:
             return x if temperature == 1 else x / temperature
 
-        if self._kernel:  # the output layer is then linear
-            weight, tokens = self._lm_head.weight, rows_of(self._lm_head)
-            return self._kernel.log_probs(cooled(self._hidden), weight, self._batch, tokens)
+        if self._kernel:  # the output layer is then linear, so its input may be divided in its place
+            tokens = rows_of(self._lm_head)
+            return self._kernel.log_probs(cooled(self._hidden), self._lm_head.weight, self._batch, tokens)
         labels = self._batch.target_labels
         return -self._scores(
             lambda logits, targets: F.cross_entropy(cooled(logits), labels[targets], reduction="none")
         )
 
     def sum_over_logits(self, score: Callable[[Tensor, slice], Tensor]) -> Tensor:
-        """The weighted sum of `score(logits, targets)`, which gives a number for each row of `logits`.
+        """Sum `score(logits, targets)`, which gives a number for each row of `logits`, with the weights.
 
         `targets` is not a tensor of labels. It is a Python slice of the micro-batch's targets, so the
         labels of these rows are `batch.target_labels[targets]`.
@@ -90,10 +96,12 @@ class Head:
         return self._scores(lambda logits, targets: score(logits, targets) * weights[targets]).sum()
 
     def logits_of(self, targets: slice) -> Tensor:
-        """The logits of a slice of the targets, such as `sum_over_logits` gives."""
+        """Compute the logits of a slice of the targets, such as `sum_over_logits` gives."""
         return self._lm_head(self._hidden.index_select(0, self._batch.target_rows[targets])).float()
 
     def _scores(self, score: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        """Apply `score` to each chunk's logits, giving [targets]. Backward computes the logits again."""
+
         def of_chunk(targets: slice) -> Tensor:
             return score(self.logits_of(targets), targets)
 

@@ -16,18 +16,25 @@ PIECE_BYTES = 2**25
 
 @cache
 def _copy_stream(device: torch.device) -> Any:
+    """Make the one stream on which a device's copies to and from the host run."""
     return torch.get_device_module(device).Stream()
 
 
 def host_buffer(like: Tensor) -> Tensor:
+    """Allocate a tensor of the same shape and dtype on the host, pinned if `like` is on a GPU."""
     return torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
 
 
 class _Offloaded:
-    """A saved tensor. Its device memory is the compute stream's, which waits for a copy before reusing it."""
+    """A tensor that is saved for backward, and waits on the host. Making one starts its copy.
+
+    Its device memory belongs to the compute stream, which must wait for a copy before it reuses that memory.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
-        self._shape, self._dtype, self._device = tensor.shape, tensor.dtype, tensor.device
+        self._shape = tensor.shape
+        self._dtype = tensor.dtype
+        self._device = tensor.device
         self._backend = torch.get_device_module(tensor.device)
         self._compute_stream = self._backend.current_stream()
         self._on_device: Tensor | None = tensor.detach().contiguous()
@@ -36,25 +43,27 @@ class _Offloaded:
         self._start_copy(self._on_host, pieces)
 
     def __del__(self) -> None:
-        if (
-            hasattr(self, "_copied") and self._on_device is not None
-        ):  # such as one whose block had no backward
+        # A copy may still be running, as when the block had no backward. Its memory must outlast that.
+        if hasattr(self, "_copied") and self._on_device is not None:
             self._copied.wait(self._compute_stream)
 
     def prefetch(self) -> None:
+        """Start copying the tensor back to the device, unless it is there."""
         if self._on_device is None:
             self._on_device = torch.empty(self._shape, dtype=self._dtype, device=self._device)
             self._start_copy(_pieces(self._on_device), self._on_host)
 
     def take(self) -> Tensor:
-        """The tensor on the device. From here on it is held on the host only."""
+        """Hand over the tensor on the device, once any copy is done. This object then has only the host's."""
         self.prefetch()
         self._copied.wait(self._compute_stream)
-        tensor, self._on_device = self._on_device, None
+        tensor = self._on_device
+        self._on_device = None
         assert tensor is not None
         return tensor
 
     def _start_copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        """Queue copies on the copy stream, after all the work that the compute stream has so far."""
         stream = _copy_stream(self._device)
         stream.wait_stream(self._compute_stream)
         with self._backend.stream(stream):
@@ -65,20 +74,25 @@ class _Offloaded:
 
 
 def _pieces(tensor: Tensor) -> list[Tensor]:
+    """Cut a contiguous tensor into flat views of at most `PIECE_BYTES`."""
     return list(tensor.view(-1).split(PIECE_BYTES // tensor.itemsize))
 
 
 class HostOffload:
-    """For one forward pass and its backward."""
+    """Moves the tensors that blocks save to the host and back, for one forward pass and its backward."""
 
     def __init__(self) -> None:
         self._newest: list[_Offloaded] = []
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """Around a block. The block before's tensors leave during its forward, and return in its backward."""
+        """Surround one block's forward, and offload what it saves.
+
+        The previous block's tensors leave during this block's forward, and return during its backward.
+        """
         saved: list[_Offloaded] = []
-        previous, self._newest = self._newest, saved
+        previous = self._newest
+        self._newest = saved
 
         def pack(tensor: Tensor) -> Tensor | _Offloaded:
             if tensor.ndim < 2:  # such as a kernel's random state
@@ -96,7 +110,7 @@ class HostOffload:
 
         with saved_tensors_hooks(pack, unpack):
             yield
-        for each in previous:
+        for each in previous:  # their copies have had this block's time, so free their device memory
             each.take()
 
 

@@ -1,4 +1,8 @@
-"""Rotary position embeddings, in Hugging Face's half-split layout."""
+"""Rotary position embeddings, in Hugging Face's half-split layout.
+
+Dimension i of a head and dimension i + rotary_dim / 2 are a pair, which is turned by the angle
+position * frequency[i], where frequency[i] = theta ** (-2 i / rotary_dim).
+"""
 
 import math
 from functools import cache
@@ -12,19 +16,22 @@ from torchft.model.args import ModelArgs, RopeScaling
 def rotation(
     args: ModelArgs, positions: Tensor, layer: int = 0, lengths: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The cos and sin tables for `rotate`: [nodes, 1, rotary_dim] in fp32. The first half of sin is negated.
+    """Make a layer's cos and sin tables for `rotate`, each [nodes, 1, rotary_dim] in fp32.
 
+    The first half of sin is negated, so that `rotate` need not negate anything.
     LongRoPE needs the `lengths` of the nodes' sequences. Without them, each node ends its sequence.
     """
-    width, device = args.rotary_dim or args.head_dim, positions.device
+    width = args.rotary_dim or args.head_dim
+    device = positions.device
     # A layer without RoPE turns by zero, so that all blocks run the same compiled graph.
-    frequencies, scaling = torch.zeros(width // 2, device=device), None
+    frequencies = torch.zeros(width // 2, device=device)
+    scaling = None
     if rope := args.rope(layer):
         theta, scaling = rope
         frequencies = 1.0 / theta ** (torch.arange(0, width, 2, dtype=torch.float32, device=device) / width)
         if scaling:
             frequencies = _scale(frequencies, theta, scaling, positions + 1 if lengths is None else lengths)
-    angles = positions.float()[:, None, None] * frequencies
+    angles = positions.float()[:, None, None] * frequencies  # [nodes, 1, rotary_dim / 2]
     cos, sin = angles.cos(), angles.sin()
     if scaling and scaling.attention_factor != 1:
         cos, sin = cos * scaling.attention_factor, sin * scaling.attention_factor
@@ -32,7 +39,10 @@ def rotation(
 
 
 def query_scale(args: ModelArgs, positions: Tensor) -> Tensor | None:
-    """What multiplies each query, so that attention itself can always scale by head_dim ** -0.5."""
+    """Compute what multiplies each query, [nodes, 1, 1], or None if nothing does.
+
+    A family's own scale goes in here, so that attention itself can always scale by head_dim ** -0.5.
+    """
     scaling = args.rope_scaling
     grows = scaling and scaling.query_growth
     if args.attention_scale is None and not grows:
@@ -45,7 +55,10 @@ def query_scale(args: ModelArgs, positions: Tensor) -> Tensor | None:
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor, scale: Tensor | None = None) -> Tensor:
-    """Turn as much of each head as the tables are wide. The result is rounded once, after `scale`."""
+    """Apply RoPE to `heads`, [nodes, heads, head_dim], over as much of each as the tables are wide.
+
+    The result is multiplied by any `scale` in fp32, and only then rounded.
+    """
     width = cos.shape[-1]
     whole = width == heads.shape[-1]
     part = heads if whole else heads[..., :width]
@@ -56,11 +69,14 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor, scale: Tensor | None = None)
 
 
 def _scale(frequencies: Tensor, theta: float, scaling: RopeScaling, lengths: Tensor) -> Tensor:
-    original, device = scaling.original_max_positions, frequencies.device
+    """Stretch RoPE's frequencies for a context longer than the one that the model was first trained on."""
+    original = scaling.original_max_positions
+    device = frequencies.device
     if scaling.kind == "linear":
         return frequencies / scaling.factor
     if scaling.kind == "longrope":
-        short, long = _on_device(scaling.short_factors, device), _on_device(scaling.long_factors, device)
+        short = _on_device(scaling.short_factors, device)
+        long = _on_device(scaling.long_factors, device)
         return frequencies / torch.where(lengths[:, None, None] > original, long, short)
     # Keep high frequencies, divide low ones by `factor`, and interpolate in between.
     if scaling.kind == "llama3":
@@ -74,7 +90,10 @@ def _scale(frequencies: Tensor, theta: float, scaling: RopeScaling, lengths: Ten
 
 
 def _yarn_ramp(scaling: RopeScaling, theta: float, count: int) -> tuple[float, float]:
-    """YaRN interpolates by a frequency's index, between those at which it makes the two numbers of turns."""
+    """Find the two indices, among `count` frequencies, between which YaRN interpolates.
+
+    They are where a frequency makes `high_freq_factor` and `low_freq_factor` turns in the original context.
+    """
     first, last = (
         count * math.log(scaling.original_max_positions / (2 * math.pi * turns), theta)
         for turns in (scaling.high_freq_factor, scaling.low_freq_factor)
@@ -82,10 +101,13 @@ def _yarn_ramp(scaling: RopeScaling, theta: float, count: int) -> tuple[float, f
     if scaling.truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * count - 1)
-    return first, last + 0.001 * (first == last)
+    if first == last:  # the ramp's width is divided by
+        return first, last + 0.001
+    return first, last
 
 
 @cache
 @torch.inference_mode(False)
 def _on_device(factors: tuple[float, ...], device: torch.device) -> Tensor:
+    """Copy LongRoPE's factors to a device, once: a CUDA graph could not record the copy."""
     return torch.tensor(factors, dtype=torch.float32).to(device, non_blocking=True)
