@@ -56,6 +56,29 @@ def test_the_checkpoint_package_knows_no_model_and_only_its_upgrade_knows_the_co
     assert [file.name for file in files if "torchft.config" in file.read_text()] == ["upgrade.py"]
 
 
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("tests", {"benchmarks"}),
+        ("benchmarks", {"tests"}),
+        ("harness", {"tests", "benchmarks"}),
+        ("simulated_gpu", {"tests", "benchmarks", "harness"}),
+        ("torchft", {"tests", "benchmarks", "harness", "simulated_gpu"}),
+    ],
+)
+def test_tests_and_benchmarks_share_code_only_through_the_folders_below_them(folder, forbidden):
+    root = Path(__file__).parents[1]
+    used = set()
+    for file in (root / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                used.update((file, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module:
+                used.add((file, node.module))
+    assert used, f"{folder}/ has no Python files"
+    assert [f"{file}: {module}" for file, module in used if module.split(".")[0] in forbidden] == []
+
+
 def test_the_reference_libraries_are_never_imported():
     assert not {name.split(".")[0] for _, name in imports()} & {"transformers", "peft", "trl", "accelerate"}
 
