@@ -22,7 +22,7 @@ from torchft import UserError
 from torchft.data.loader import build_micro_batch
 from torchft.distributed.context_parallel import _WholeHead, with_slice
 from torchft.model.head import Head
-from torchft.model.moe import tokens_per_expert
+from torchft.model.moe import ExpertLoad
 
 MODELS = {
     "fewer key heads than ranks": {"n_kv_heads": 1},
@@ -76,8 +76,9 @@ def check_slices():
 
     batch, loads = batches["a tree that does not divide"], []
     for each in batch, with_slice(batch, dist.group.WORLD):
-        llama(each)
-        loads.append(tokens_per_expert(llama.args, llama.blocks, each))
+        load = ExpertLoad()
+        llama(each, expert_load=load)
+        loads.append(load.tokens)
     dist.all_reduce(loads[1])
     assert loads[0].equal(loads[1])
     with pytest.raises(UserError, match="only a slice"):

@@ -14,7 +14,6 @@ from torchft.generation import cache, scheduler
 from torchft.kernels import selection
 from torchft.model import kv_cache
 from torchft.model.args import RopeScaling
-from torchft.model.linear import adapter_off
 
 STOP_IDS = list(range(8))
 
@@ -144,8 +143,9 @@ def test_a_replay_follows_weights_that_change_or_move_and_an_adapter_that_is_off
         weight = model.blocks[1].mlp.down_proj.weight
         weight.data = -weight.data
     check(recordings=2)
-    with adapter_off(llama), adapter_off(plain):
-        check(recordings=3)
+    for model in llama, plain:
+        model.blocks[0].mlp.up_proj.lora_scale = 0.0
+    check(recordings=3)
 
 
 def test_recordings_keep_neither_the_cache_nor_the_model(monkeypatch):

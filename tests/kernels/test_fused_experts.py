@@ -26,7 +26,7 @@ from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import BatchedMM, FusedExperts, GroupedMM, LoopedMM, batch_shape
 from torchft.kernels.selection import select_kernels
 from torchft.model.build import check_policy
-from torchft.model.moe import Experts
+from torchft.model.moe import ExpertLoad, Experts
 from torchft.precision import DtypePolicy
 
 GROUPED = replace(FUSED, block=FusedBlock(groups=GroupedMM))
@@ -44,7 +44,9 @@ def test_kernels_equal_the_modules_also_where_experts_get_no_token(options, kern
     fast, plain = (random_llama(kernels=k, **EXPERTS | options | {"n_experts": 24}) for k in (kernels, PLAIN))
     batch = random_batch((2, 3), prefix=4)
     assert_near(loss_and_gradients(fast, batch), loss_and_gradients(plain, batch))
-    assert len(fast.blocks[0].mlp.routes[0].unique()) < 24
+    load = ExpertLoad()
+    fast(batch, expert_load=load)
+    assert 0 < load.tokens[0].count_nonzero() < 24
 
 
 @pytest.mark.parametrize("options", METHODS.values(), ids=METHODS)

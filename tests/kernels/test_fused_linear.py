@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from tests.support.llamas import ARGS, assert_near, random_llama
 from torchft.kernels import cpu, matmul
 from torchft.kernels.fused_linear import Identity, Layer, RMSNorm, SwiGLU, fused_linears
+from torchft.model.adapter_call import ADAPTER_ON
 from torchft.model.linear import linears
 
 INPUTS = {
@@ -34,7 +35,11 @@ def fused_and_plain(options, kind, rows, dtype=torch.float32, fold_lora=False):
     leaves = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
     fused, plain = INPUTS[kind]
     found = fused_linears(
-        [Layer.of(projection, rows, seed=0) for projection in projections], fold_lora, fused, first, second
+        [Layer.of(projection, rows, ADAPTER_ON) for projection in projections],
+        fold_lora,
+        fused,
+        first,
+        second,
     )
     expected = [projection(plain(first, second)) for projection in projections]
     grads = [torch.randn_like(y) for y in expected]

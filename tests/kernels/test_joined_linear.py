@@ -29,7 +29,8 @@ from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_linear import Identity
 from torchft.kernels.joined_linear import can_join, join, joined_linears
 from torchft.memory.job import Job
-from torchft.model.linear import adapter_off, linears
+from torchft.model.adapter_call import ADAPTER_ON, AdapterCall
+from torchft.model.linear import linears
 
 JOINED = replace(FUSED, block=FusedBlock(join_weights=True))
 FLOAT8 = {"adapter": {}, "dtype": torch.bfloat16, "float8": True}
@@ -49,8 +50,8 @@ MODELS = {
 }
 
 
-def side_by_side(layers, x):
-    return torch.cat(joined_linears(join(layers), Identity, x), 1)
+def side_by_side(layers, x, adapter=ADAPTER_ON):
+    return torch.cat(joined_linears(join(layers, adapter), Identity, x), 1)
 
 
 @pytest.mark.parametrize("options", MODELS.values(), ids=MODELS)
@@ -76,8 +77,7 @@ def test_recomputing_in_tiles_and_generating_and_the_base_alone_are_as_without()
         set_recompute(joined, "full", **how)
         assert_near(loss_and_gradients(joined, batch), loss_and_gradients(plain, batch), 1e-4)
     assert replies(joined, [[1, 2, 3], [4]], 5) == replies(plain, [[1, 2, 3], [4]], 5)
-    with adapter_off(joined), adapter_off(plain):
-        assert_near([joined(batch)], [plain(batch)])
+    assert_near([joined(batch, adapter=False)], [plain(batch, adapter=False)])
 
 
 def test_turning_the_adapter_off_does_not_change_which_layers_are_joined():
@@ -85,9 +85,8 @@ def test_turning_the_adapter_off_does_not_change_which_layers_are_joined():
     attention = llama.blocks[0].self_attn
     llama.logits([1, 2, 3])
     addresses = [weight.data_ptr() for weight in llama.parameters()]
-    with adapter_off(llama):
-        llama.logits([1, 2, 3])
-        assert can_join([attention.o_proj])
+    llama(random_batch(), adapter=False)
+    assert can_join([attention.o_proj])
     assert addresses == [weight.data_ptr() for weight in llama.parameters()]
 
 
@@ -131,7 +130,7 @@ def test_joining_keeps_no_second_copy_of_the_weights():
     JOINED.block.prepare(llama.blocks)
     assert all(weight.equal(before[name]) for name, weight in llama.named_parameters())
     qkv = linears(llama.blocks[0])[:3]
-    matrix = join(qkv).forward.values
+    matrix = join(qkv, ADAPTER_ON).forward.values
     assert {layer.weight.untyped_storage().data_ptr() for layer in qkv} == {matrix.data_ptr()}
 
 
@@ -170,11 +169,12 @@ def test_in_float8_an_adapter_of_any_size_is_as_exact_as_the_base(size, frozen, 
 def test_float8_rounds_the_frozen_weights_again_when_they_are_loaded_again():
     layers = linears(random_llama(**FLOAT8))[:3]
     x = torch.randn(5, 64).bfloat16()
-    with torch.no_grad(), adapter_off(torch.nn.ModuleList(layers)):
-        before = side_by_side(layers, x)
+    off = AdapterCall(on=False)
+    with torch.no_grad():
+        before = side_by_side(layers, x, off)
         for layer in layers:
             layer.weight.mul_(2)
-        assert side_by_side(layers, x).equal(2 * before)
+        assert side_by_side(layers, x, off).equal(2 * before)
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from tests.support.models import write_tiny_model
 from tests.support.runs import tiny_config, train
 from torchft import Config, ConfigError, DtypePolicy, Trainer, load_model
 from torchft.kernels.fused_linear import Identity, Layer, fused_linears
+from torchft.model.adapter_call import ADAPTER_ON
 from torchft.model.build import check_policy
 from torchft.model.linear import Linear
 from torchft.precision import resolve_policy
@@ -18,7 +19,7 @@ from torchft.precision import resolve_policy
 BF16, FP8 = torch.bfloat16, {"precision.policy": "fp8-mixed"}
 FORMS = {
     "plain": Linear.forward,
-    "fused": lambda layer, x: fused_linears([Layer.of(layer, len(x), 0)], False, Identity, x)[0],
+    "fused": lambda layer, x: fused_linears([Layer.of(layer, len(x), ADAPTER_ON)], False, Identity, x)[0],
 }
 
 

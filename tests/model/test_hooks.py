@@ -1,20 +1,34 @@
 """Hooks and replaced submodules take effect as they do in transformers, although the model is fused."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from tests.support.llamas import assert_near, example, loss_and_gradients, random_batch, random_llama
+from tests.support.llamas import (
+    EXPERTS,
+    FUSED,
+    PLAIN,
+    assert_near,
+    example,
+    loss_and_gradients,
+    loss_sum,
+    random_batch,
+    random_llama,
+    set_recompute,
+)
 from tests.support.ranks import run_ranks
 from tests.support.reference import TOKENS, reference_loss, reference_model, reference_of
 from tests.support.runs import tiny_config
-from torchft import Trainer
+from torchft import Trainer, UserError
 from torchft.data.loader import build_micro_batch
 from torchft.kernels.fused_block import FusedBlock
 from torchft.model.execution import Kernels
 from torchft.model.linear import linears
+from torchft.model.moe import ExpertLoad
 
 SEQUENCES = [torch.cat([TOKENS[:6], TOKENS[start : start + 9]]) % 97 for start in (10, 20)]
 BATCH = build_micro_batch(
@@ -118,6 +132,54 @@ def test_a_hook_that_only_looks_sees_every_token_and_changes_no_dropout_mask():
         layer.register_forward_hook(lambda _, inputs, output: seen.append(len(output)))
     assert_near(loss_and_gradients(llama, batch), expected)
     assert seen == [batch.nodes] * 14
+
+
+def test_wrappers_that_pass_on_the_input_alone_change_no_dropout_mask_and_no_load():
+    llama = random_llama({"dropout": 0.3, "targets": ["q_proj", "o_proj"]}, **EXPERTS)
+    batch = random_batch(seed=5)
+
+    def results():
+        load = ExpertLoad()
+        llama.zero_grad()
+        llama(batch, loss_sum, expert_load=load).backward()
+        return [load.tokens, *(weight.grad for weight in llama.parameters() if weight.requires_grad)]
+
+    expected = results()
+    for block in llama.blocks:
+        attention = block.self_attn
+        attention.q_proj, attention.o_proj = nn.Sequential(attention.q_proj), nn.Sequential(attention.o_proj)
+        block.mlp = nn.Sequential(block.mlp)
+    for mode in ("none", "full"):
+        set_recompute(llama, mode)
+        assert_near(results(), expected)
+
+
+def test_a_users_own_checkpointing_works_and_is_refused_where_it_would_change_a_dropout_mask():
+    def checkpointed(llama):
+        for block in llama.blocks:
+            block.mlp.forward = partial(checkpoint, block.mlp.forward, use_reentrant=False)
+        return loss_and_gradients(llama, BATCH)
+
+    assert_near(checkpointed(random_llama({})), loss_and_gradients(random_llama({}), BATCH))
+    with pytest.raises(UserError, match=r"around model\.layers\.1\.mlp.*parallel\.recompute"):
+        checkpointed(random_llama({"dropout": 0.3}))
+
+
+@pytest.mark.parametrize("how", ["fused", "plain", "wrapped", "in tiles"])
+def test_with_the_adapter_off_a_model_is_its_base(how):
+    options = EXPERTS | {"dense_layers": (0,), "kernels": PLAIN if how == "plain" else FUSED}
+    llama = random_llama({"targets": [".*"], "train_tokens": [int(BATCH.tokens[0])]}, **options)
+    base = random_llama(**options)
+    base.load_state_dict({name: llama.get_parameter(name) for name in base.state_dict()})
+    if how == "wrapped":
+        for name in ("model.embed_tokens", "model.layers.0.mlp.up_proj", "model.layers.1.mlp", "lm_head"):
+            llama.set_submodule(name, nn.Sequential(llama.get_submodule(name)))
+    if how == "in tiles":
+        set_recompute(llama, "full", tile_tokens=7)
+    adapted = llama(BATCH)
+    head = llama(BATCH, lambda _, head: head, adapter=False)  # it is lazy, and is used after the call
+    assert_near([head.logits(), head.loss_sum()], [base(BATCH), base(BATCH, loss_sum)])
+    assert llama(BATCH).equal(adapted) and not adapted.allclose(base(BATCH), atol=0.1)
 
 
 def test_a_users_random_module_draws_the_same_when_it_is_recomputed():

@@ -25,7 +25,7 @@ from tests.support.llamas import (
 )
 from torchft.kernels.attention import flash_attention
 from torchft.model import offload
-from torchft.model.moe import tokens_per_expert
+from torchft.model.moe import ExpertLoad
 
 MODELS = {
     "full": {"qkv_bias": True, "tie_embeddings": True},
@@ -63,9 +63,9 @@ def test_each_tile_counts_toward_the_experts_load():
     llama, batch, counts = random_llama(**EXPERTS), random_batch(), []
     for mode in ("none", "full", "full"):
         set_recompute(llama, mode, **LEANEST)
-        loss = llama(batch, loss_sum)
-        counts.append(tokens_per_expert(llama.args, llama.blocks, batch).tolist())
-        loss.backward()
+        load = ExpertLoad()
+        llama(batch, loss_sum, expert_load=load).backward()
+        counts.append(load.tokens.tolist())
     assert counts[0] == counts[1] == counts[2]
 
 

@@ -10,6 +10,7 @@ from tests.support.llamas import ARGS, EXPERTS, assert_near, loss_sum, random_ba
 from torchft.config import AdapterConfig
 from torchft.model import quantization
 from torchft.model.adapter import add_adapter
+from torchft.model.adapter_call import AdapterCall
 from torchft.model.build import initial_value
 from torchft.model.linear import layer_formats, linears, use_formats
 from torchft.model.quantization import NF4
@@ -133,12 +134,12 @@ def test_flops_count_a_tokens_own_experts_and_the_window():
 
 def test_dropout_depends_on_the_seed_and_the_projection_alone():
     q, k, *_ = linears(random_llama({"dropout": 0.25}))
-    mask = q.dropout_mask(500, seed=1)
+    mask = q.dropout_mask(500, AdapterCall(seed=1))
     assert mask.float().mean() == pytest.approx(0.75, abs=0.01)
-    assert mask.equal(q.dropout_mask(500, seed=1))
-    assert not mask.equal(q.dropout_mask(500, seed=2))
-    assert not mask.equal(k.dropout_mask(500, seed=1))
-    assert q.eval().dropout_mask(500, seed=1) is None
+    assert mask.equal(q.dropout_mask(500, AdapterCall(seed=1)))
+    assert not mask.equal(q.dropout_mask(500, AdapterCall(seed=2)))
+    assert not mask.equal(k.dropout_mask(500, AdapterCall(seed=1)))
+    assert q.eval().dropout_mask(500, AdapterCall(seed=1)) is None
 
 
 def test_dropout_keeps_the_expected_output():

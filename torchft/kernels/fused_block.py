@@ -114,7 +114,9 @@ class FusedBlock:
         if isinstance(block.mlp, MoE):
             x, normed = self._run(before_experts, [x, attended], layers, norms[1])
             experts = FusedExperts(self.groups, self.compiled)
-            return x + experts(block.mlp.experts, normed, *block.mlp.route(normed))
+            scores = block.mlp.gate.compute(normed, context.adapter)
+            chosen, weights = block.mlp.route(scores, context.expert_load)
+            return x + experts(block.mlp.experts, normed, chosen, weights, context.adapter)
         if args.post_norm:
             norms = [
                 norms[1],
@@ -133,8 +135,8 @@ class FusedBlock:
 
     def _projections(self, layers: list[Linear], x: Tensor, context: Context) -> Projections:
         if self.join_weights and can_join(layers):
-            return join(layers, self.compiled)
-        return [Layer.of(linear, len(x), context.seed) for linear in layers]
+            return join(layers, context.adapter, self.compiled)
+        return [Layer.of(linear, len(x), context.adapter) for linear in layers]
 
     def _run(self, function: Callable, inputs: list, layers: list[Projections], *others: Any) -> Any:
         args = *inputs, layers, *others, self.fold_lora

@@ -40,6 +40,7 @@ from torchft.kernels.fused_linear import (
     take_apart,
 )
 from torchft.kernels.matmul import matmul
+from torchft.model.adapter_call import ADAPTER_ON, AdapterCall
 from torchft.model.moe import ExpertLinear, Experts
 
 _ALIGNMENT = 8  # a grouped matmul needs rows that are multiples of 16 bytes
@@ -215,7 +216,9 @@ class FusedExperts:
     groups: Callable[[Tensor], Groups] = LoopedMM
     compiled: bool = False  # whether packed weights are unpacked by a compiled kernel
 
-    def __call__(self, experts: Experts, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def __call__(
+        self, experts: Experts, x: Tensor, chosen: Tensor, weights: Tensor, adapter: AdapterCall = ADAPTER_ON
+    ) -> Tensor:
         """Mix the experts' outputs for `x`, [tokens, dim]. `chosen` and `weights` are [tokens, choices]."""
         args = experts.args
         expert_of_row, order = chosen.flatten().sort(stable=True)
@@ -226,16 +229,17 @@ class FusedExperts:
         plan = _Plan(
             groups, order, places.view_as(chosen), GATES[args.activation], args.n_experts, self.compiled
         )
-        settings, tensors = take_apart([_layer(experts.gate_up_proj), _layer(experts.down_proj)])
+        layers = [_layer(linear, adapter) for linear in (experts.gate_up_proj, experts.down_proj)]
+        settings, tensors = take_apart(layers)
         return _Experts.apply(plan, settings, x, weights, *tensors)
 
 
-def _layer(linear: ExpertLinear) -> Layer:
+def _layer(linear: ExpertLinear, adapter: AdapterCall) -> Layer:
     """Read a projection's values, with A as [experts, rank, inputs] and B as [experts, outputs, rank].
 
     The rank is padded with zeros to the alignment that a grouped matmul needs.
     """
-    layer = Layer.of(linear, 0, 0)
+    layer = Layer.of(linear, 0, adapter)  # experts have no dropout, so no tokens need a mask
     if layer.lora_A is None:
         return layer
     lora_A = layer.lora_A.unflatten(0, (linear.experts, -1))

@@ -33,6 +33,7 @@ from torch import Tensor
 
 from torchft.kernels.matmul import accumulate, add, matmul, scaled_mm
 from torchft.model import float8
+from torchft.model.adapter_call import AdapterCall
 from torchft.model.linear import Linear
 from torchft.model.quantization import WeightFormat
 
@@ -165,20 +166,20 @@ class Layer(NamedTuple):
     gain: Tensor | None  # DoRA's factor for each output, which autograd applies after the function
 
     @staticmethod
-    def of(linear: Linear, rows: int, seed: int) -> "Layer":
-        """Read a module's values, and draw its dropout mask for `rows` tokens."""
-        mask = linear.dropout_mask(rows, seed)
+    def of(linear: Linear, tokens: int, adapter: AdapterCall) -> "Layer":
+        """Read a module's values for one call, with a dropout mask for this many tokens."""
+        mask = linear.dropout_mask(tokens, adapter)
         return Layer(
             weight=linear.weight,
             bias=linear.bias,
             lora_A=linear.lora_A,
             lora_B=linear.lora_B,
             mask=mask,
-            scale=linear.adapter_scale(mask),
+            scale=linear.adapter_scale(adapter, mask),
             format=linear.format,
             code_book=None if linear.format is None else linear.format.code_book(linear.weight.device),
             float8=linear.float8,
-            gain=linear.dora_gain(),
+            gain=linear.dora_gain(adapter),
         )
 
 

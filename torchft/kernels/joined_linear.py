@@ -26,6 +26,7 @@ from torchft.kernels.compile import call_compiled
 from torchft.kernels.fused_linear import TILE, Input, as_function_output, cat
 from torchft.kernels.matmul import add, float8_matmul, matmul
 from torchft.model import float8
+from torchft.model.adapter_call import AdapterCall
 from torchft.model.linear import Linear
 
 
@@ -75,8 +76,6 @@ def can_join(layers: Sequence[Linear]) -> bool:
     """Tell whether the layers' weights are frozen and dense, and their adapters plain LoRA at one scale."""
     adapted = [layer for layer in layers if layer.lora_A is not None]
     scales = {layer.lora_scale for layer in adapted}
-    if scales == {0.0}:  # `adapter_off` hides their scales, and must not change which layers are joined
-        return layers[0] in _MATRICES
     return (
         not any(layer.weight.requires_grad or layer.format is not None for layer in layers)
         and not any(layer.lora_dropout or layer.lora_magnitude is not None for layer in adapted)
@@ -127,7 +126,7 @@ def join_frozen(layers: Sequence[Linear]) -> "_Matrix | _Float8Matrix":
     return matrix
 
 
-def join(layers: Sequence[Linear], compiled: bool = False) -> Joined:
+def join(layers: Sequence[Linear], adapter: AdapterCall, compiled: bool = False) -> Joined:
     """Join the layers with their adapters. This is for a forward pass, in which FSDP has gathered those."""
     matrix = join_frozen(layers)
     widths = [layer.out_features for layer in layers]
@@ -139,7 +138,7 @@ def join(layers: Sequence[Linear], compiled: bool = False) -> Joined:
         with torch.inference_mode(False), torch.no_grad():
             matrix.write_margin(lora_A, lora_B, first_rows, compiled)
     biases: Any = [layer.bias for layer in layers]
-    scale = layers[adapted[0]].lora_scale if adapted else 0.0
+    scale = layers[adapted[0]].adapter_scale(adapter) if adapted else 0.0
     return Joined(matrix.forward, matrix.backward, widths, biases, adapted, lora_A, lora_B, scale)
 
 

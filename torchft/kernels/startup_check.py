@@ -16,13 +16,14 @@ from torchft.kernels.fused_adamw import fused_adamw
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import FusedExperts
 from torchft.kernels.fused_loss import FusedLoss
+from torchft.model.adapter_call import AdapterCall
 from torchft.model.args import ModelArgs
 from torchft.model.attention import AttentionKernel, plain_attention
 from torchft.model.batch import Paths, make_batch, trace_paths
 from torchft.model.execution import BlockKernel, Execution, GraphRecorder, Kernels
 from torchft.model.head import Head
 from torchft.model.kv_cache import KVCache
-from torchft.model.linear import adapter_off, cast_weights, linears, use_float8
+from torchft.model.linear import cast_weights, linears, use_float8
 from torchft.model.mixer import Context
 from torchft.model.moe import Experts, MoE
 from torchft.model.replay import Recordings
@@ -125,8 +126,9 @@ class Checks:
                 with torch.no_grad():
                     results["the result without gradients"] = block.eval()(leaf.detach(), context)
             if self.adapter_off:
-                with torch.no_grad(), adapter_off(block):
-                    results["the result without the adapter"] = block.eval()(leaf.detach(), context)
+                as_base = replace(context, adapter=AdapterCall(on=False))
+                with torch.no_grad():
+                    results["the result without the adapter"] = block.eval()(leaf.detach(), as_base)
             return results
 
         return self._compare(partial(run, kernel, attention), partial(run, None, plain_attention))
@@ -272,7 +274,8 @@ class Checks:
         kinds = {}
         for block in self.build(args).blocks:
             shapes = [(name, weight.shape) for name, weight in block.named_parameters()]
-            kinds[(type(block.mixer), *shapes, *(layer.lora_scale for layer in linears(block)))] = block
+            settings = [(layer.lora_scale, layer.format) for layer in linears(block)]
+            kinds[(type(block.mixer), *shapes, *settings)] = block
         for block in map(copy.deepcopy, kinds.values()):  # copies, so that each is freed after its turn
             self._fill(block, self._random())
             yield block
@@ -287,7 +290,7 @@ class Checks:
         for layer in linears(module):
             if layer.lora_B is not None:
                 layer.lora_B.data.mul_(0.5 / layer.lora_scale)
-            if layer.format:
+            if layer.format is not None:
                 values = random(layer.out_features, layer.in_features) * layer.in_features**-0.5
                 layer.weight.data.copy_(layer.format.pack(values))
 

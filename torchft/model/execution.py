@@ -6,8 +6,8 @@ Nothing here changes what the model computes. A model has one `Execution`, whose
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Any, Protocol
@@ -15,24 +15,25 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from torchft.model.adapter_call import CURRENT_ADAPTER, AdapterCall
 from torchft.model.attention import AttentionKernel, Kept, plain_attention
 from torchft.model.batch import MicroBatch
 from torchft.model.head import Head, LossKernel
 from torchft.model.kv_cache import KVCache
-from torchft.model.linear import linears, seeded_dropout
+from torchft.model.linear import Linear, draw_masks, linears
 from torchft.model.mixer import Context, Mixer
-from torchft.model.moe import forget_routes
+from torchft.model.moe import CURRENT_EXPERT_LOAD
 from torchft.model.offload import HostOffload, from_host
 from torchft.model.recompute import (
     LARGEST_TILE,
-    Index,
     Recompute,
+    Tile,
     Tiled,
     recomputed_block,
     recomputed_indices,
 )
 from torchft.model.state import LayerState
-from torchft.model.token_rows import HeadWithRows
+from torchft.model.token_rows import HeadWithAdapterOff, HeadWithRows
 from torchft.torch_private import has_hooks
 
 BlockForward = Callable[[Any, Tensor, Context], Tensor]  # from a block, its input and its context
@@ -154,12 +155,13 @@ class Execution:
             states.append(block.mixer.new_state(self.kernels.cache, tuple(states)))
         return states
 
-    def embed(self, embedding: nn.Module, batch: MicroBatch) -> Tensor:
+    def embed(self, embedding: nn.Module, batch: MicroBatch, adapter: AdapterCall) -> Tensor:
         """Look up the batch's tokens. The result, [nodes, dim], is on the batch's device."""
-        if not self.embedding_on_host:
-            return embedding(batch.tokens)
-        tokens = batch.tokens.cpu() if batch.host_tokens is None else batch.host_tokens
-        return from_host(embedding(tokens), batch.tokens.device)
+        with CURRENT_ADAPTER.set(adapter):
+            if not self.embedding_on_host:
+                return embedding(batch.tokens)
+            tokens = batch.tokens.cpu() if batch.host_tokens is None else batch.host_tokens
+            return from_host(embedding(tokens), batch.tokens.device)
 
     def schedule(self, contexts: Sequence[Context]) -> list[Context]:
         """Complete the blocks' contexts for one forward pass, each with how its block is to be run."""
@@ -175,7 +177,6 @@ class Execution:
 
     def run_block(self, forward: BlockForward, block: StagedBlock, x: Tensor, context: Context) -> Tensor:
         """Run a block that keeps its activations: by the kernel where it may, or else by `forward`."""
-        forget_routes(block.modules())
         if not block.is_customized() and (kernel := self._kernel_for(block)):
             return kernel(block, x, context)
         return _run_plain(forward, block, x, context)
@@ -184,14 +185,15 @@ class Execution:
         """Apply the last norm. Where blocks are recomputed it runs in tiles, since it works in fp32."""
         if self.recompute == "none" or not isinstance(norm, nn.RMSNorm) or has_hooks(norm):
             return norm(x)
-        (normed,) = Tiled(lambda _, tile: [norm(tile)], norm, self.tile_tokens)(x)
+        (normed,) = Tiled(lambda _, rows: [norm(rows)], norm, self.tile_tokens)(x)
         return normed
 
-    def head(self, hidden: Tensor, lm_head: nn.Linear, batch: MicroBatch) -> Head:
+    def head(self, hidden: Tensor, lm_head: nn.Linear, batch: MicroBatch, adapter: bool) -> Head:
         """Make the `Head` of the whole micro-batch, from the final hidden states of this rank's rows."""
         is_linear = type(lm_head) in (nn.Linear, HeadWithRows) and lm_head.bias is None
         loss_kernel = self.kernels.loss if is_linear and not has_hooks(lm_head) else None
-        head = Head(hidden, lm_head, batch.local, loss_kernel)
+        output_layer: Any = lm_head if adapter else HeadWithAdapterOff(lm_head)
+        head = Head(hidden, output_layer, batch.local, loss_kernel)
         return batch.context_slice.whole_head(head) if batch.context_slice else head
 
     def _kernel_for(self, block: StagedBlock) -> BlockKernel | None:
@@ -207,7 +209,6 @@ class Execution:
         context: Context,
     ) -> Tensor:
         """Run a block that keeps little but its input, and runs again in backward."""
-        forget_routes(block.modules())
         customized = block.is_customized()
         kernel = None if customized else self._kernel_for(block)
         with offload.saving() if offload else nullcontext():
@@ -223,22 +224,25 @@ class Execution:
         """Run a block's token-by-token stages a tile at a time, and its mixer on all tokens between them."""
         stages: Any = kernel or type(block)
 
-        def before(nodes: Index, x: Tensor) -> Sequence[Tensor]:
-            return stages.before_mixing(block, x, context.of_nodes(nodes))
+        def before(tile: Tile, x: Tensor) -> Sequence[Tensor]:
+            of_tile = replace(context.of_nodes(tile.input_rows), adapter=tile.adapter)
+            with _for_plain_modules(of_tile):
+                return stages.before_mixing(block, x, of_tile)
 
         def mix(projected: Sequence[Tensor], kept: Kept) -> Tensor:
-            return block.mixer.mix_all_nodes(projected, replace(context, kept=kept))
+            with _for_plain_modules(context):
+                return block.mixer.mix_all_nodes(projected, replace(context, kept=kept))
 
-        def after(nodes: Index, x: Tensor, mixed: Tensor) -> Sequence[Tensor]:
-            return [stages.after_mixing(block, x, mixed, context)]
+        def after(tile: Tile, x: Tensor, mixed: Tensor) -> Sequence[Tensor]:
+            of_tile = replace(context, adapter=tile.adapter)
+            with _for_plain_modules(of_tile):
+                return [stages.after_mixing(block, x, mixed, of_tile)]
 
-        layers_before = block.mixer.input_layers()
-        layers_after = [layer for layer in linears(block) if layer not in layers_before]
         return recomputed_block(
             x,
-            Tiled(before, block, self.tile_tokens, layers_before, context.seed),
+            Tiled(before, block, self.tile_tokens, block.mixer.input_layers(), context.adapter),
             mix,
-            Tiled(after, block, self.tile_tokens, layers_after, context.seed, context.rows),
+            Tiled(after, block, self.tile_tokens, _layers_after_mixing(block), context.adapter, context.rows),
             self.keep_attention,
         )
 
@@ -252,5 +256,26 @@ def runs_user_code(model: nn.Module) -> bool:
 
 
 def _run_plain(forward: BlockForward, block: StagedBlock, x: Tensor, context: Context) -> Tensor:
-    with seeded_dropout(block, context.seed, context.rows):
+    """Run a block's own modules, with the dropout masks that a kernel or tiles would have."""
+    if context.rows is not None:
+        # After mixing, those run only `rows` and draw masks for only those. The modules run all nodes.
+        masks = draw_masks(_layers_after_mixing(block), len(context.rows), context.adapter)
+        for name, mask in masks.items():
+            masks[name] = mask.new_ones(len(x), mask.shape[1]).index_copy_(0, context.rows, mask)
+        context = replace(context, adapter=replace(context.adapter, masks=masks))
+    with _for_plain_modules(context):
         return forward(block, x, context)
+
+
+@contextmanager
+def _for_plain_modules(context: Context) -> Iterator[None]:
+    """Hand a context's values to the modules whose `forward` takes no context: see adapter_call.py."""
+    with CURRENT_ADAPTER.set(context.adapter), CURRENT_EXPERT_LOAD.set(context.expert_load):
+        yield
+
+
+def _layers_after_mixing(block: StagedBlock) -> list[Linear]:
+    """List a block's linear layers after `Mixer.mix`. A user may have wrapped any of its parts."""
+    mixers = [part for part in block.modules() if isinstance(part, Mixer)]
+    before = {layer for mixer in mixers for wrapped in mixer.input_layers() for layer in linears(wrapped)}
+    return [layer for layer in linears(block) if layer not in before]

@@ -1,25 +1,31 @@
 """A block's linear layers, which may have a LoRA or DoRA adapter, a packed weight and float8 matmuls."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.module_tracker import ModuleTracker
 
+from torchft.errors import UserError
 from torchft.model import float8
+from torchft.model.adapter_call import CURRENT_ADAPTER, OUTSIDE_A_PASS, AdapterCall
 from torchft.model.quantization import FORMATS, STORAGE_DTYPE, WeightFormat
-from torchft.model.token_rows import TokenRows
 from torchft.seeds import derive_seed
 
 
 class Linear(nn.Linear):
-    lora_A: nn.Parameter | None
-    lora_B: nn.Parameter | None
-    lora_magnitude: nn.Parameter | None  # DoRA's: the length of each row of the adapted weight
-    experts = 1  # whose matrices it stacks
-    compressible = True  # whether `model.quantize` and float8 apply to it
+    """A linear layer, `x @ W.T + bias`, to which an adapter adds `scale * dropout(x) @ A.T @ B.T`.
+
+    DoRA also rescales each output, so that each row of `W + scale * B @ A` has a learned length.
+    """
+
+    lora_A: nn.Parameter | None  # [rank, in_features]
+    lora_B: nn.Parameter | None  # [out_features, rank]
+    lora_magnitude: nn.Parameter | None  # [out_features]: DoRA's lengths
+    experts = 1  # how many experts' matrices the weight stacks
+    compressible = True  # whether `model.quantize` and float8 apply to the layer
 
     def __init__(self, in_features: int, out_features: int, bias: bool = False):
         super().__init__(in_features, out_features, bias)
@@ -30,11 +36,7 @@ class Linear(nn.Linear):
         self.lora_dropout = 0.0
         self.lora_name = ""
         self.format: WeightFormat | None = None  # if set, `weight` is packed in it
-        self.float8 = False
-        # Set by `seeded_dropout`, so that `forward` takes its input alone, as any linear layer's does.
-        self.dropout_seed = 0
-        self.dropout_rows: Tensor | None = None
-        self.tile_mask: Tensor | None = None  # while a tile of tokens runs, its part of the mask
+        self.float8 = False  # whether the base's matmuls are in float8
 
     def add_lora(self, name: str, rank: int, scale: float, *, dropout: float, dora: bool) -> None:
         """Add an adapter that changes nothing yet. `name` is this layer's, and seeds its dropout masks."""
@@ -55,31 +57,27 @@ class Linear(nn.Linear):
         self.format = weight_format
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.format is not None and torch.is_grad_enabled():  # unpack again in backward, to save memory
-            y = checkpoint(self._base, x, use_reentrant=False, preserve_rng_state=False)
-        else:
-            y = self._base(x)
+        adapter = CURRENT_ADAPTER.get()
+        if adapter is OUTSIDE_A_PASS and self.lora_dropout and self.training and ModuleTracker().is_bw:
+            raise UserError(
+                f"a module around {self.lora_name} runs it again in backward, where it would draw another "
+                "dropout mask. Checkpoint with parallel.recompute instead, or set adapter.dropout = 0"
+            )
+        return self.compute(x, adapter)
+
+    def compute(self, x: Tensor, adapter: AdapterCall) -> Tensor:
+        """Apply the base and the adapter: [tokens, in_features] -> [tokens, out_features]."""
+        y = self._with_weight(self._base, x)
         if self.lora_A is None or self.lora_B is None:
             return y
-        rows = self.dropout_rows
-        mask = self.dropout_mask(len(x if rows is None else rows), self.dropout_seed)
+        mask = self.dropout_mask(len(x), adapter)
         if mask is not None:
-            x = x * (mask if rows is None else mask.new_ones(x.shape).index_copy_(0, rows, mask))
-        y = y + self.adapter_scale(mask) * F.linear(F.linear(x, self.lora_A), self.lora_B)
-        if (gain := self.dora_gain()) is None:
+            x = x * mask
+        y = y + self.adapter_scale(adapter, mask) * F.linear(F.linear(x, self.lora_A), self.lora_B)
+        gain = self.dora_gain(adapter)
+        if gain is None:
             return y
         return y * gain if self.bias is None else torch.addcmul(self.bias, y - self.bias, gain)
-
-    def dora_gain(self) -> Tensor | None:
-        """What scales each output to its magnitude. As in the DoRA paper, the norm gets no gradient."""
-        if self.lora_magnitude is None or self.lora_A is None or self.lora_B is None or not self.lora_scale:
-            return None
-        with torch.no_grad():
-            weight = self.dense_weight(self.lora_A.dtype).addmm(
-                self.lora_B, self.lora_A, alpha=self.lora_scale
-            )
-            norms = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).to(weight.dtype)
-        return self.lora_magnitude / norms.where(norms > 0, 1)
 
     def dense_weight(self, dtype: torch.dtype) -> Tensor:
         """Give the base's weight, [out_features, in_features]. A packed one is unpacked to `dtype`."""
@@ -87,61 +85,68 @@ class Linear(nn.Linear):
             return self.weight
         return self.format.unpack(self.weight, self.in_features, dtype)
 
-    def _base(self, x: Tensor) -> Tensor:
-        weight = self.dense_weight(x.dtype)
+    def dropout_mask(self, tokens: int, adapter: AdapterCall) -> Tensor | None:
+        """Give the adapter's dropout mask, [tokens, in_features] and True where kept, if there is dropout.
+
+        It is drawn from the call's seed and this layer's name alone, so that a recomputation, a kernel and a
+        resumed run all draw the same one.
+        """
+        if not (self.lora_dropout and self.training and torch.is_grad_enabled()):
+            return None
+        if self.lora_name in adapter.masks:
+            return adapter.masks[self.lora_name]
+        mask = torch.empty(tokens, self.in_features, dtype=torch.bool, device=self.weight.device)
+        generator = torch.Generator(mask.device).manual_seed(derive_seed(adapter.seed, self.lora_name))
+        return mask.bernoulli_(1 - self.lora_dropout, generator=generator)
+
+    def adapter_scale(self, adapter: AdapterCall, mask: Tensor | None = None) -> float:
+        """Give the factor of the adapter's output, which under a dropout mask makes up for what is dropped.
+
+        An adapter that is off has the factor 0. Its weights still take part, as FSDP expects them to.
+        """
+        if not adapter.on:
+            return 0.0
+        return self.lora_scale if mask is None else self.lora_scale / (1 - self.lora_dropout)
+
+    def dora_gain(self, adapter: AdapterCall) -> Tensor | None:
+        """Compute DoRA's factor for each output, `magnitude / |W + scale * B @ A|`, or None without DoRA.
+
+        As in the DoRA paper, the norm gets no gradient.
+        """
+        scale = self.adapter_scale(adapter)
+        if self.lora_magnitude is None or self.lora_A is None or self.lora_B is None or not scale:
+            return None
+        with torch.no_grad():
+            weight = self.dense_weight(self.lora_A.dtype).addmm(self.lora_B, self.lora_A, alpha=scale)
+            norms = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).to(weight.dtype)
+        return self.lora_magnitude / norms.where(norms > 0, 1)
+
+    def _with_weight(self, multiply: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
+        """Compute `multiply(x, weight)`. A packed weight is unpacked again in backward, and not kept."""
+
+        def run(x: Tensor) -> Tensor:
+            return multiply(x, self.dense_weight(x.dtype))
+
+        if self.format is not None and torch.is_grad_enabled():
+            return checkpoint(run, x, use_reentrant=False, preserve_rng_state=False)
+        return run(x)
+
+    def _base(self, x: Tensor, weight: Tensor) -> Tensor:
         if not self.float8:
             return F.linear(x, weight, self.bias)
         y = float8.Linear.apply(x, weight)
         return y if self.bias is None else y + self.bias
 
-    def dropout_mask(self, rows: int, seed: int) -> Tensor | None:
-        """The adapter's dropout mask (True keeps). It depends only on the seed and this layer's name."""
-        if not (self.lora_dropout and self.training and torch.is_grad_enabled()):
-            return None
-        if self.tile_mask is not None:
-            return self.tile_mask
-        mask = torch.empty(rows, self.in_features, dtype=torch.bool, device=self.weight.device)
-        generator = torch.Generator(mask.device).manual_seed(derive_seed(seed, self.lora_name))
-        return mask.bernoulli_(1 - self.lora_dropout, generator=generator)
 
-    def adapter_scale(self, mask: Tensor | None) -> float:
-        return self.lora_scale if mask is None else self.lora_scale / (1 - self.lora_dropout)
+def draw_masks(layers: Iterable[Linear], tokens: int, adapter: AdapterCall) -> dict[str, Tensor]:
+    """Draw the dropout masks of those layers that have one, in the form of `AdapterCall.masks`."""
+    masks = {layer.lora_name: layer.dropout_mask(tokens, adapter) for layer in layers}
+    return {name: mask for name, mask in masks.items() if mask is not None}
 
 
 def linears(module: nn.Module) -> list[Linear]:
+    """Find the `Linear` layers in a module, which may be one itself."""
     return [part for part in module.modules() if isinstance(part, Linear)]
-
-
-@contextmanager
-def seeded_dropout(block: nn.Module, seed: int, rows: Tensor | None) -> Iterator[None]:
-    """Make a block's adapters draw the fused kernel's dropout masks, which after attention cover `rows`."""
-    layers = [layer for layer in linears(block) if layer.lora_dropout]
-    for layer in layers:
-        before_attention = layer.lora_name.endswith(("q_proj", "k_proj", "v_proj", "qkv_proj"))
-        layer.dropout_seed, layer.dropout_rows = seed, None if before_attention else rows
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.dropout_rows = None
-
-
-@contextmanager
-def adapter_off(model: nn.Module) -> Iterator[None]:
-    """Compute what the base does. The adapter's weights stay in place, where FSDP expects them."""
-    scales = {layer: layer.lora_scale for layer in linears(model)}
-    token_rows = [part for part in model.modules() if isinstance(part, TokenRows)]
-    for layer in scales:
-        layer.lora_scale = 0.0
-    for rows in token_rows:
-        rows.enabled = False
-    try:
-        yield
-    finally:
-        for layer, scale in scales.items():
-            layer.lora_scale = scale
-        for rows in token_rows:
-            rows.enabled = True
 
 
 def named_linears(model: nn.Module) -> dict[str, Linear]:

@@ -11,11 +11,13 @@ from typing import ClassVar, Self
 
 from torch import Tensor, nn
 
+from torchft.model.adapter_call import ADAPTER_ON, AdapterCall
 from torchft.model.args import ModelArgs
 from torchft.model.attention import AttentionKernel, Kept, plain_attention
 from torchft.model.batch import ContextSlice, Paths
 from torchft.model.kv_cache import KVCache
 from torchft.model.linear import Linear
+from torchft.model.moe import ExpertLoad
 from torchft.model.state import BoundState, LayerState
 
 
@@ -27,7 +29,8 @@ class Context:
     cos: Tensor  # RoPE's tables, [nodes, 1, rotary_dim]
     sin: Tensor
     query_scale: Tensor | None = None  # [nodes, 1, 1]
-    seed: int = 0  # of the dropout masks
+    adapter: AdapterCall = ADAPTER_ON
+    expert_load: ExpertLoad | None = None  # which is told of the routers' choices
     rows: Tensor | None = None  # in the last block: the only nodes whose output is wanted
     state: BoundState | None = None  # in generation, where it takes the place of `paths`
     context_slice: ContextSlice | None = None  # under context parallelism, where `paths` spans all slices

@@ -1,12 +1,14 @@
 """A mixture of experts in place of a block's MLP. No token is dropped, and no loss balances the experts."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from torchft.model.adapter_call import CURRENT_ADAPTER, Current
 from torchft.model.args import ModelArgs
 from torchft.model.batch import MicroBatch
 from torchft.model.layers import activate
@@ -14,13 +16,16 @@ from torchft.model.linear import Linear
 
 
 class Router(Linear):
-    """A small error in its scores can change the choice of experts, so it keeps its precision."""
+    """The layer that scores each expert for each token.
+
+    It is never quantized or run in float8: a small error in its scores can change the choice of experts.
+    """
 
     compressible = False
 
 
 class ExpertLinear(Linear):
-    """One projection of all the experts, with their rows end to end.
+    """One projection of all the experts, as one matrix: [experts * out_features, in_features].
 
     Being a matrix, it is sharded, quantized and read by rows like any other, over any number of ranks.
     Each expert has its own rows of `lora_A` and `lora_B` too.
@@ -31,25 +36,23 @@ class ExpertLinear(Linear):
         self.experts = experts
 
     def forward(self, x: Tensor, counts: list[int]) -> Tensor:  # type: ignore[override]
-        """`x` has the first expert's inputs, then the second's, and so on."""
+        """Project each row of `x` with its expert. The first `counts[0]` rows are expert 0's, and so on."""
 
-        def each(x: Tensor, stacked: Tensor) -> Tensor:
+        def by_expert(x: Tensor, stacked: Tensor) -> Tensor:
             matrices = stacked.unflatten(0, (self.experts, -1)).unbind()
-            return torch.cat(list(map(F.linear, x.split(counts), matrices)))
+            pairs = zip(x.split(counts), matrices, strict=True)
+            return torch.cat([F.linear(rows, matrix) for rows, matrix in pairs])
 
-        def base(x: Tensor) -> Tensor:
-            return each(x, self.dense_weight(x.dtype))
-
-        if self.format is not None and torch.is_grad_enabled():  # unpack again in backward, to save memory
-            y = checkpoint(base, x, use_reentrant=False, preserve_rng_state=False)
-        else:
-            y = base(x)
+        y = self._with_weight(by_expert, x)
         if self.lora_A is None or self.lora_B is None:
             return y
-        return y + self.lora_scale * each(each(x, self.lora_A), self.lora_B)
+        scale = self.adapter_scale(CURRENT_ADAPTER.get())
+        return y + scale * by_expert(by_expert(x, self.lora_A), self.lora_B)
 
 
 class Experts(nn.Module):
+    """The experts of one block, each a gated MLP."""
+
     def __init__(self, args: ModelArgs):
         super().__init__()
         self.args = args
@@ -57,54 +60,99 @@ class Experts(nn.Module):
         self.down_proj = ExpertLinear(args.n_experts, args.expert_ffn_dim, args.dim)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """For each token, the weighted sum of the MLPs of its `chosen` experts."""
-        order = chosen.flatten().argsort(stable=True)
+        """Sum the outputs of each token's `chosen` experts, times their `weights`.
+
+        `x` and the result are [tokens, dim]. `chosen` and `weights` are [tokens, choices].
+        """
+        # There is a row for each (token, choice) pair, and the rows are sorted by expert.
+        order = chosen.flatten().argsort(stable=True)  # [rows]
         counts = chosen.flatten().bincount(minlength=self.args.n_experts).tolist()
-        gate, up = self.gate_up_proj(x.index_select(0, order // chosen.shape[1]), counts).chunk(2, 1)
-        outputs = self.down_proj(activate(gate, self.args.activation) * up, counts)
+        rows = x.index_select(0, order // chosen.shape[1])  # [rows, dim]
+        gate, up = self.gate_up_proj(rows, counts).chunk(2, 1)  # each [rows, expert_ffn_dim]
+        outputs = self.down_proj(activate(gate, self.args.activation) * up, counts)  # [rows, dim]
         by_token = outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)
         return (by_token * weights[..., None]).sum(1).to(x.dtype)
 
 
 class MoE(nn.Module):
+    """A router, and the experts that it sends each token to."""
+
     def __init__(self, args: ModelArgs):
         super().__init__()
         self.args = args
         self.gate = Router(args.dim, args.n_experts)
         self.experts = Experts(args)
-        self.routes: list[Tensor] = []  # the experts chosen in each tile of the last pass, for the metrics
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.experts(x, *self.route(x))
+        chosen, weights = self.route(self.gate(x), CURRENT_EXPERT_LOAD.get())
+        return self.experts(x, chosen, weights)
 
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their fp32 weights, both [tokens, experts_per_token]."""
-        weights, chosen = self.gate(x).float().softmax(-1).topk(self.args.experts_per_token)
-        self.routes.append(chosen)
-        return chosen, weights / weights.sum(-1, keepdim=True) if self.args.normalize_router else weights
+    def route(self, scores: Tensor, load: "ExpertLoad | None") -> tuple[Tensor, Tensor]:
+        """Choose each token's experts from the router's `scores`, [tokens, experts], and tell `load` of them.
+
+        The results are the experts and their fp32 weights, both [tokens, experts_per_token].
+        """
+        weights, chosen = scores.float().softmax(-1).topk(self.args.experts_per_token)
+        if load is not None:
+            load.record(self, chosen)
+        if self.args.normalize_router:
+            weights = weights / weights.sum(-1, keepdim=True)
+        return chosen, weights
 
 
-def forget_routes(modules: Iterable[nn.Module]) -> None:
-    for module in modules:
-        if isinstance(module, MoE):
-            module.routes.clear()
+class ExpertLoad:
+    """Counts the tokens that forward passes send to each expert.
 
+        load = ExpertLoad()
+        model(batch, objective, expert_load=load)
+        load.tokens  # [layers, experts], summed over the passes that were given `load`
 
-def tokens_per_expert(args: ModelArgs, blocks: Sequence[nn.Module], batch: MicroBatch) -> Tensor:
-    """Where the last forward pass, which was over `batch`, sent its tokens: [layers, experts].
-
-    So that the layout does not change it, a shared token counts once for each of its sequences, and the last
-    block counts only the tokens that predict something.
+    So that the layout does not change the counts, a shared token counts once for each of its sequences, and
+    the last block counts only the tokens that predict something.
     """
-    batch, device = batch.context_slice.batch if batch.context_slice else batch, batch.tokens.device
-    counts = torch.zeros(len(blocks), args.n_experts, dtype=torch.int64, device=device)
-    if not batch.example_ids or batch.multiplicities is None:  # padding
-        return counts
-    for total, block in zip(counts, blocks, strict=True):
-        for chosen in (torch.cat(part.routes) for part in block.modules() if isinstance(part, MoE)):
-            tokens = batch.multiplicities
-            if block is blocks[-1]:  # the fused kernel routes only the rows
-                chosen = chosen[batch.target_nodes if len(chosen) == batch.nodes else batch.target_rows]
-                tokens = batch.target_weights.long()
-            total.index_add_(0, chosen.flatten(), tokens[:, None].expand_as(chosen).flatten())
-    return counts
+
+    def __init__(self) -> None:
+        self.tokens: Tensor | None = None  # None until a model with experts has run
+        # During a forward pass: each MoE's choices, [tokens, experts_per_token], for each tile of tokens.
+        self._chosen: dict[nn.Module, list[Tensor]] | None = None
+
+    @contextmanager
+    def counting(self, args: ModelArgs, blocks: Sequence[nn.Module], batch: MicroBatch) -> Iterator[None]:
+        """Surround a model's pass over `batch`, which is this rank's part of a micro-batch."""
+        self._chosen = defaultdict(list)
+        try:
+            yield
+            if args.n_experts:
+                self._add(self._chosen, args, blocks, batch)
+        finally:
+            self._chosen = None
+
+    def record(self, moe: MoE, chosen: Tensor) -> None:
+        """Note a router's choices, unless the pass has ended and backward is only making them again."""
+        if self._chosen is not None:
+            self._chosen[moe].append(chosen)
+
+    def _add(
+        self,
+        recorded: Mapping[nn.Module, list[Tensor]],
+        args: ModelArgs,
+        blocks: Sequence[nn.Module],
+        batch: MicroBatch,
+    ) -> None:
+        """Add one pass's choices to `tokens`."""
+        if self.tokens is None:
+            self.tokens = batch.tokens.new_zeros(len(blocks), args.n_experts, dtype=torch.int64)
+        if not batch.example_ids or batch.multiplicities is None:  # the micro-batch is padding
+            return
+        for total, block in zip(self.tokens, blocks, strict=True):
+            for moe in (part for part in block.modules() if part in recorded):
+                chosen = torch.cat(recorded[moe])
+                counts = batch.multiplicities  # how many sequences each row of `chosen` stands for
+                if block is blocks[-1]:
+                    # The plain modules route all nodes, and the kernel only the rows that predict something.
+                    chosen = chosen[batch.target_nodes if len(chosen) == batch.nodes else batch.target_rows]
+                    counts = batch.target_weights.long()
+                total.index_add_(0, chosen.flatten(), counts[:, None].expand_as(chosen).flatten())
+
+
+CURRENT_EXPERT_LOAD = Current[ExpertLoad | None]("expert_load", None)

@@ -5,17 +5,17 @@ have the length of the micro-batch.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from torchft.model.adapter_call import ADAPTER_ON, AdapterCall
 from torchft.model.attention import Kept
 from torchft.model.head import even_slices
-from torchft.model.linear import Linear
+from torchft.model.linear import Linear, draw_masks
 
 # Matmuls gain nothing from more tokens than these.
 LARGEST_TILE = {"cpu": 1024, "cuda": 16384}
@@ -34,16 +34,28 @@ def tile_size(micro_batch_tokens: int | None, device_type: str) -> int:
     return min(micro_batch_tokens or LARGEST_TILE[device_type], LARGEST_TILE[device_type])
 
 
+class Tile(NamedTuple):
+    """One tile of the tokens that a `Tiled` function runs on."""
+
+    output_rows: slice
+    input_rows: Index  # the same, unless only some rows of the inputs are wanted
+    adapter: AdapterCall  # with this tile's part of each dropout mask
+
+
 @dataclass(frozen=True)
 class Tiled:
-    """A function that works token by token: `function(index, *inputs[index])` gives some tensors' rows."""
+    """Runs a function that works token by token on one tile of tokens at a time, forward and backward.
+
+    `function(tile, *inputs)` is given a `Tile` and that tile's rows of each input. It returns that tile's
+    rows of each output.
+    """
 
     function: Callable[..., Sequence[Tensor]]
-    module: nn.Module  # which has its weights
+    module: nn.Module  # which has the function's weights
     tile_tokens: int
-    layers: Sequence[Linear] = ()  # those that it runs, for their dropout masks
-    seed: int = 0
-    rows: Tensor | None = None  # the only rows of the inputs that it is run on
+    layers: Sequence[Linear] = ()  # those that the function runs, for their dropout masks
+    adapter: AdapterCall = ADAPTER_ON
+    rows: Tensor | None = None  # the only rows of the inputs that the function is run on
     with_grad: bool = field(default_factory=torch.is_grad_enabled)
 
     @property
@@ -51,66 +63,61 @@ class Tiled:
         return [weight for weight in self.module.parameters() if weight.requires_grad]
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
-        """Differentiable. With several tiles it keeps `x` alone, and runs again in backward."""
+        """Run the function under autograd. With several tiles it keeps only `x`, and runs again later."""
         if len(x) > self.tile_tokens:
             return _InTiles.apply(self, x, *self.weights)
-        with self._tiles(x) as tiles:
-            return self.function(next(tiles)[1], x)
+        with torch.set_grad_enabled(self.with_grad):
+            (tile,) = self._tiles(x)
+            return self.function(tile, x)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Compute the whole outputs, and keep nothing for backward."""
         outputs: list[Tensor] = []
         # Gradients stay on, for the same dropout and compiled graphs as in backward, but nothing is saved.
-        with self._tiles(inputs[0]) as tiles, saved_tensors_hooks(lambda _: None, lambda _: None):  # type: ignore[arg-type,return-value]
-            for tile, index in tiles:
-                parts = [part.detach() for part in self.function(index, *self._leaves(inputs, index))]
-                outputs = outputs or [x.new_empty(self._count(inputs[0]), *x.shape[1:]) for x in parts]
+        discard_saved = saved_tensors_hooks(lambda _: None, lambda _: None)  # type: ignore[arg-type,return-value]
+        with torch.set_grad_enabled(self.with_grad), discard_saved:
+            for tile in self._tiles(inputs[0]):
+                parts = [part.detach() for part in self.function(tile, *self._leaves(inputs, tile))]
+                if not outputs:
+                    outputs = [part.new_empty(self._count(inputs[0]), *part.shape[1:]) for part in parts]
                 for output, part in zip(outputs, parts, strict=True):
-                    output[tile] = part
+                    output[tile.output_rows] = part
         return tuple(outputs)
 
     def backward(self, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> tuple[list[Tensor], list[Any]]:
-        """The gradients of the inputs, and of the weights: None for those that it does not use."""
+        """Run each tile again, for the gradients of the inputs and of the weights: None for an unused one."""
         weights = self.weights
         input_grads = [torch.zeros_like(x) for x in inputs]
         totals: list[Any] = [None] * len(weights)
-        with self._tiles(inputs[0]) as tiles:
-            for tile, index in tiles:
-                leaves = self._leaves(inputs, index)
+        with torch.set_grad_enabled(self.with_grad):
+            for tile in self._tiles(inputs[0]):
+                leaves = self._leaves(inputs, tile)
                 found = torch.autograd.grad(
-                    self.function(index, *leaves),
+                    self.function(tile, *leaves),
                     [*weights, *leaves],
-                    [grad[tile] for grad in grads],
+                    [grad[tile.output_rows] for grad in grads],
                     allow_unused=True,
                 )
                 for total, part in zip(input_grads, found[len(weights) :], strict=True):
-                    total[index] = part
+                    total[tile.input_rows] = part
                 totals = list(map(_add_in_fp32, totals, found))
                 del found
         return input_grads, [x if x is None else x.to(w.dtype) for x, w in zip(totals, weights, strict=True)]
 
     def _count(self, x: Tensor) -> int:
+        """Count the rows of an input that the function is run on."""
         return len(x if self.rows is None else self.rows)
 
-    def _leaves(self, inputs: Sequence[Tensor], index: Index) -> list[Tensor]:
-        return [x.detach()[index].detach().requires_grad_(self.with_grad) for x in inputs]
+    def _leaves(self, inputs: Sequence[Tensor], tile: Tile) -> list[Tensor]:
+        """Cut a tile's rows out of the inputs, as the leaves of a graph of the tile's own."""
+        return [x.detach()[tile.input_rows].detach().requires_grad_(self.with_grad) for x in inputs]
 
-    @contextmanager
-    def _tiles(self, x: Tensor) -> Iterator[Iterator[tuple[slice, Index]]]:
-        """Each tile's rows of the outputs and of the inputs. Masks are drawn whole, as without tiles."""
-
-        def tiles() -> Iterator[tuple[slice, Index]]:
-            for tile in even_slices(self._count(x), self.tile_tokens):
-                for layer, mask in zip(self.layers, masks, strict=True):
-                    layer.tile_mask = None if mask is None else mask[tile]
-                yield tile, tile if self.rows is None else self.rows[tile]
-
-        with torch.set_grad_enabled(self.with_grad):
-            masks = [layer.dropout_mask(self._count(x), self.seed) for layer in self.layers]
-            try:
-                yield tiles()
-            finally:
-                for layer in self.layers:
-                    layer.tile_mask = None
+    def _tiles(self, x: Tensor) -> Iterator[Tile]:
+        """Cut an input's rows into tiles. Dropout masks are drawn whole, so that tiles do not change them."""
+        masks = draw_masks(self.layers, self._count(x), self.adapter)
+        for part in even_slices(self._count(x), self.tile_tokens):
+            adapter = replace(self.adapter, masks={name: mask[part] for name, mask in masks.items()})
+            yield Tile(part, part if self.rows is None else self.rows[part], adapter)
 
 
 def _add_in_fp32(total: Tensor | None, part: Tensor | None) -> Tensor | None:

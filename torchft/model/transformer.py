@@ -6,12 +6,14 @@ compute the same numbers are in execution.py.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from torchft.errors import ModelError, UserError
+from torchft.model.adapter_call import AdapterCall
 from torchft.model.args import ModelArgs
 from torchft.model.batch import MicroBatch, plain_batch
 from torchft.model.execution import Execution, StagedBlock, run_by_execution
@@ -21,7 +23,7 @@ from torchft.model.kv_cache import KVCache
 from torchft.model.layers import activate, make_norm
 from torchft.model.linear import Linear
 from torchft.model.mixer import Context, Mixer
-from torchft.model.moe import MoE
+from torchft.model.moe import ExpertLoad, MoE
 from torchft.model.rope import query_scale, rotate, rotation
 from torchft.model.state import BoundState, LayerState
 
@@ -174,17 +176,29 @@ class Decoder(nn.Module):
         self.norm = make_norm(args, args.dim)
 
     def forward(
-        self, batch: MicroBatch, execution: Execution, states: Sequence[BoundState] | None = None
+        self,
+        batch: MicroBatch,
+        execution: Execution,
+        states: Sequence[BoundState] | None = None,
+        adapter: bool = True,
+        expert_load: ExpertLoad | None = None,
     ) -> Tensor:
         """Compute the final hidden states, [rows, dim], of the nodes that predict something."""
-        x = execution.embed(self.embed_tokens, batch.local)  # [nodes, dim]
+        adapter_call = AdapterCall(on=adapter, seed=batch.local.seed)
+        x = execution.embed(self.embed_tokens, batch.local, adapter_call)  # [nodes, dim]
         x = _scaled(x, self.args.embedding_scale)
-        contexts = execution.schedule(self._contexts(batch, states))
+        contexts = execution.schedule(self._contexts(batch, states, adapter_call, expert_load))
         for block, context in zip(self.layers, contexts, strict=True):
             x = block(x, context)  # [nodes, dim], and from the last block [rows, dim]
         return execution.final_norm(self.norm, x)
 
-    def _contexts(self, batch: MicroBatch, states: Sequence[BoundState] | None) -> list[Context]:
+    def _contexts(
+        self,
+        batch: MicroBatch,
+        states: Sequence[BoundState] | None,
+        adapter: AdapterCall,
+        expert_load: ExpertLoad | None,
+    ) -> list[Context]:
         """Make each block's context. Layers that have the same RoPE share its tables."""
         args, local = self.args, batch.local
         scale = query_scale(args, local.positions)
@@ -199,7 +213,8 @@ class Decoder(nn.Module):
                 cos=cos,
                 sin=sin,
                 query_scale=scale,
-                seed=local.seed,
+                adapter=adapter,
+                expert_load=expert_load,
                 rows=local.row_nodes if layer == len(self.layers) - 1 else None,
                 state=states[layer] if states else None,
                 context_slice=batch.context_slice,
@@ -225,19 +240,26 @@ class Llama(nn.Module):
         batch: MicroBatch,
         objective: Callable[[MicroBatch, Head], Any] | None = None,
         states: Sequence[BoundState] | None = None,
+        *,
+        adapter: bool = True,
+        expert_load: ExpertLoad | None = None,
     ) -> Any:
         """Return `objective(batch, head)`, or without an objective the logits, [targets, vocabulary].
 
         The objective runs in here because FSDP gathers the head's weight for this call only. In generation,
         `states` has what each layer knows of earlier tokens.
+
+        With `adapter=False`, LoRA, DoRA and the trained tokens' rows are left out. Modules that train whole
+        (`adapter.also_train`) stay as they are. `expert_load` gains the pass's tokens for each expert.
         """
-        hidden = self.model(batch, self.execution, states)  # [rows, dim]
-        head = self.head(hidden, batch)
+        with expert_load.counting(self.args, self.blocks, batch.local) if expert_load else nullcontext():
+            hidden = self.model(batch, self.execution, states, adapter, expert_load)  # [rows, dim]
+        head = self.head(hidden, batch, adapter)
         return objective(batch, head) if objective else head.logits()
 
-    def head(self, hidden: Tensor, batch: MicroBatch) -> Head:
+    def head(self, hidden: Tensor, batch: MicroBatch, adapter: bool = True) -> Head:
         """Put the output layer on the decoder's result. Outside `forward`, its weight must be gathered."""
-        return self.execution.head(_scaled(hidden, self.args.logit_scale), self.lm_head, batch)
+        return self.execution.head(_scaled(hidden, self.args.logit_scale), self.lm_head, batch, adapter)
 
     def logits(self, tokens: Tensor | Sequence[int]) -> Tensor:
         """Compute the fp32 logits, [len(tokens), vocabulary], of one sequence."""

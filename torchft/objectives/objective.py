@@ -2,11 +2,12 @@
 
 import inspect
 import logging
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchft.errors import UserError
 from torchft.model.batch import MicroBatch
@@ -36,7 +37,7 @@ class Objective(Protocol):
         ...
 
 
-def objective_sums(model: nn.Module, batch: MicroBatch, objective: Objective) -> dict[str, Tensor]:
+def objective_sums(model: Callable[..., Any], batch: MicroBatch, objective: Objective) -> dict[str, Tensor]:
     """A forward pass. The objective may be a user's, so its result is checked."""
     sums = model(batch, objective)
     # Names that start with _ are the engine's own sums.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import cast
 
@@ -22,7 +23,7 @@ from torchft.distributed.shards import local_shard
 from torchft.distributed.sums import Sums, read_later
 from torchft.errors import UserError
 from torchft.model.custom import CustomModel
-from torchft.model.moe import tokens_per_expert
+from torchft.model.moe import ExpertLoad
 from torchft.model.transformer import Llama
 from torchft.objectives.objective import Objective, objective_sums
 from torchft.optim.adamw import AdamW
@@ -72,7 +73,7 @@ class Engine:
         self.objective_parameters = _replicate_parameters(objective, world)
         self._is_offloaded = any(weight.device != world.device for weight in self.model_parameters.values())
         self._slots = _parameter_slots(model)
-        self._expert_tokens: list[Tensor] = []  # of each of the step's micro-batches
+        self._expert_load = ExpertLoad()  # of the step's micro-batches
         self._borrowed: set[Slot] = set()
         self.optimizer = make_optimizer(
             parameter_groups(self.model_parameters, config)
@@ -145,14 +146,13 @@ class Engine:
     def accumulate(self, batch: Batch, loss_factor: float) -> Sums:
         """Leave the gradient of `loss_factor` times the loss sum in the parameters."""
         sums = Sums(self._world.device)
-        self._expert_tokens = []
+        self._expert_load = ExpertLoad()
+        counts_experts = isinstance(self.model, Llama) and self.model.args.n_experts
+        model = partial(self.model, expert_load=self._expert_load) if counts_experts else self.model
         for number, micro_batch in enumerate(batch.micro_batches, 1):
             with self._sharding.micro_batch(last=number == len(batch.micro_batches)):
                 on_device = micro_batch.to(self._world.device)
-                results = objective_sums(self.model, on_device, self.objective)
-                if isinstance(self.model, Llama) and self.model.args.n_experts:
-                    counts = tokens_per_expert(self.model.args, self.model.blocks, on_device)
-                    self._expert_tokens.append(counts)
+                results = objective_sums(model, on_device, self.objective)
                 (results["loss"] * loss_factor).backward()
             sums.add(results)
             sums.add({"_shared": micro_batch.shared_tokens, "_flops": self.model.flops(micro_batch)})
@@ -209,9 +209,9 @@ class Engine:
 
     def _expert_loads(self) -> dict[int, Tensor]:
         """By layer, the tokens of the busiest expert over those of the average one. A collective."""
-        if not (isinstance(self.model, Llama) and self._expert_tokens):
+        if not isinstance(self.model, Llama) or self._expert_load.tokens is None:
             return {}
-        counts = self._sum_over_ranks(torch.stack(self._expert_tokens).sum(0))
+        counts = self._sum_over_ranks(self._expert_load.tokens)
         loads = counts.amax(1) / counts.double().mean(1)
         return {layer: load for layer, load in enumerate(loads) if self.model.args.has_experts(layer)}
 

@@ -27,7 +27,6 @@ from torchft.generation.scorers import RewardFunctions, Rewards
 from torchft.generation.scoring import check_references, score_replies
 from torchft.metrics.replies import Reply
 from torchft.model.build import FrozenModel, keeps_starting_adapter
-from torchft.model.linear import adapter_off
 from torchft.model.transformer import Llama
 from torchft.objectives.grpo import GRPOObjective, group_advantages
 from torchft.pretrained.loading import open_base, open_part
@@ -226,10 +225,9 @@ class GRPO(Method):
             with reference.in_place():
                 self._add_log_probs(batch, "reference", model)
         else:
-            with adapter_off(model):
-                self._add_log_probs(batch, "reference", model)
+            self._add_log_probs(batch, "reference", partial(model, adapter=False))
 
-    def _add_log_probs(self, batch: Batch, name: str, model: nn.Module) -> None:
+    def _add_log_probs(self, batch: Batch, name: str, model: Callable[..., Any]) -> None:
         """Once, for all the step's updates."""
         with self._run.engine.inference():
             for micro_batch in batch.micro_batches:
