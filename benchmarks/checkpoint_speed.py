@@ -22,19 +22,19 @@ from torch.distributed.fsdp import fully_shard
 from torchft import CheckpointManager, Config, ModelState, OptimizerState
 from torchft.checkpoint.store import describe_file
 from torchft.distributed.process_groups import World
-from torchft.model.build import build_model
+from torchft.model.recipe import ModelRecipe
 from torchft.precision import POLICIES
-from torchft.pretrained.loading import load_weights, open_base
+from torchft.pretrained.loading import copy_weights, open_base
 from torchft.pretrained.spec import open_spec
 
 
 def trained_states(config: Config, world: World) -> dict[str, ModelState | OptimizerState]:
     """The sharded model in fp32, and AdamW after one step on random gradients."""
     inputs, policy = open_spec(config), POLICIES["fp32"]
-    model = build_model(inputs.args, config, policy)
+    model = ModelRecipe.trained(config, inputs.args).build(policy)
     fully_shard(model, mesh=world.device_mesh)
     model.to_empty(device=world.device)
-    load_weights(model, open_base(inputs), inputs, policy)
+    copy_weights(model, open_base(inputs), policy)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     for parameter in model.parameters():
         parameter.grad = torch.empty_like(parameter)

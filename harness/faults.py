@@ -27,15 +27,17 @@ from torchft.checkpoint import manager, mirror, store
 from torchft.checkpoint.store import find_checkpoint
 from torchft.cli.main import main as command_line
 from torchft.config.config import shipped_configs
+from torchft.engine import engine
+from torchft.objectives import grpo
 from torchft.run_dir import RunDirectory
-from torchft.train import build, engine, grpo, trainer
+from torchft.train import trainer
 
 # The function that each phase is.
 PHASES = {
-    "start-up": (build.Run, "__init__"),
+    "start-up": (trainer.Trainer, "_set_up"),
     "sampling": (grpo.GRPO, "_sample"),
     "scoring": (grpo, "score_replies"),
-    "update": (engine.Engine, "step"),
+    "update": (engine.Engine, "train_step"),
     "evaluation": (trainer, "evaluate"),
     "saving": (manager, "save_snapshot"),
     "pruning": (store, "remove"),

@@ -100,7 +100,7 @@ def planned_and_measured(config):
         options = {"train_data": prompts, "rewards": [lambda reply, _: sum(map(ord, reply))]}
     with tensor_memory() as memory, Trainer(config, **options) as trainer:
         memory.peak = 0  # not the kernels' start-up checks, which outweigh a model this small
-        return trainer._run.plan.peak_bytes, max(memory.peak for _ in trainer.steps())
+        return trainer._resolved.plan.peak_bytes, max(memory.peak for _ in trainer.steps())
 
 
 def compare_variant(folder, variant, ranks, recomputes=("none", "full")):

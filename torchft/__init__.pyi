@@ -5,6 +5,7 @@ from .checkpoint.states import ModelState as ModelState
 from .checkpoint.states import OptimizerState as OptimizerState
 from .checkpoint.store import Checkpoint as Checkpoint
 from .config import Config as Config
+from .engine.objective import Objective as Objective
 from .errors import CheckpointError as CheckpointError
 from .errors import ConfigError as ConfigError
 from .errors import DataError as DataError
@@ -18,7 +19,6 @@ from .metrics.logger import StepMetrics as StepMetrics
 from .model.batch import MicroBatch as MicroBatch
 from .model.head import Head as Head
 from .model.transformer import Llama as Llama
-from .objectives.objective import Objective as Objective
 from .precision import DtypePolicy as DtypePolicy
 from .pretrained.export import export as export
 from .pretrained.generate import generate as generate

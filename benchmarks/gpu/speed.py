@@ -125,7 +125,6 @@ def generate(job):
     """Measure generation with an adapter, for many sequences at once."""
     from torchft import Trainer
     from torchft.generation.sampling import Sampling
-    from torchft.train.evaluation import generating
 
     sequences, length, new = (4, 8, 4) if job.tiny else (256, 64, 256)
     sections = {
@@ -137,7 +136,7 @@ def generate(job):
     }
     prompts = unequal_prompts(sequences, length)
     with suppress(Measured), Trainer(Config.from_dict(sections)) as trainer:
-        with generating(trainer._run) as generator:
+        with trainer._engine.generating() as generator:
             generator.replies(prompts[:2], Sampling(4))  # warms up
             before, began = generator.tokens, time.perf_counter()
             generator.replies(prompts, Sampling(new))

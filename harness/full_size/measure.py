@@ -198,7 +198,7 @@ def main():
     result, _unfinished_steps = run()
     result |= {
         "log": log.lines,
-        "planned_bytes": trainer._run.plan.peak_bytes,
+        "planned_bytes": trainer._resolved.plan.peak_bytes,
         "card_bytes": torch.cuda.get_device_properties().total_memory,
         "blocks": trainer.model.args.n_layers,
         "communicators_at_start": communicators_at_start,

@@ -21,6 +21,7 @@ from tests.support.llamas import (
 )
 from tests.support.runs import assert_same_run, tiny_config, train
 from torchft import Trainer
+from torchft.engine.engine import _sum_of_squares
 from torchft.generation.cache import GROWTH
 from torchft.kernels.attention import flash_attention
 from torchft.kernels.cuda_graph import CudaGraphs
@@ -29,7 +30,6 @@ from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import BatchedMM, FusedExperts
 from torchft.kernels.selection import select_kernels
 from torchft.precision import POLICIES
-from torchft.train.engine import _sum_of_squares
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 IS_REAL_GPU = DEVICE.type == "cuda" and "SIMULATED_GPU_CARD" not in os.environ

@@ -55,7 +55,7 @@ def test_a_run_that_follows_the_advice_stays_within_the_device(tmp_path, share):
     advised = config.replace(Plan.of(Job(config, args, policy, 1, "cpu", 512, device_bytes)).overrides)
 
     def measure():
-        with patch("torchft.train.build.total_memory", return_value=device_bytes):
+        with patch("torchft.train.layout.total_memory", return_value=device_bytes):
             _, measured = planned_runs.planned_and_measured(advised)
         return measured
 

@@ -7,8 +7,8 @@ from torch import nn
 from tests.support.runs import tiny_config
 from torchft import ConfigError
 from torchft.model.args import ModelArgs
-from torchft.model.build import build_model
 from torchft.model.custom import CustomModel
+from torchft.model.recipe import ModelRecipe
 from torchft.optim import orthogonalize
 from torchft.optim.muon import Muon, find_matrices
 from torchft.optim.registry import make_optimizer, parameter_groups
@@ -74,7 +74,7 @@ def test_bf16_weights_keep_updates_below_their_spacing():
 
 def test_embeddings_the_head_and_norms_get_torchs_adamw(tmp_path):
     config, policy = tiny_config(tmp_path, None, {"optimizer.name": "muon"}), POLICIES["bf16-mixed"]
-    model = build_model(replace(ARGS, qkv_bias=True), config, policy).to_empty(device="cpu")
+    model = ModelRecipe.trained(config, replace(ARGS, qkv_bias=True)).build(policy).to_empty(device="cpu")
     weights = dict(model.named_parameters())
     optimizer = make_optimizer(parameter_groups(weights, config.optimizer), model, config.optimizer, policy)
     for weight in weights.values():
@@ -119,7 +119,9 @@ def heights_by_name(model):
     ],
 )
 def test_stacked_weights_are_taken_apart(tmp_path, changes, settings, expected):
-    model = build_model(replace(ARGS, **changes), tiny_config(tmp_path, None, settings), POLICIES["fp32"])
+    model = ModelRecipe.trained(tiny_config(tmp_path, None, settings), replace(ARGS, **changes)).build(
+        POLICIES["fp32"]
+    )
     found = {".".join(name.split(".")[-2:]): heights for name, heights in heights_by_name(model).items()}
     assert found == expected
 

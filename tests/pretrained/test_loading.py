@@ -17,9 +17,10 @@ from torchft.errors import ModelError
 from torchft.formats import weights as weights_module
 from torchft.formats.weights import combine_hashes, fingerprint, hash_shard
 from torchft.model.args import EMBEDDING, HEAD
-from torchft.model.build import build_model
+from torchft.model.recipe import ModelRecipe
 from torchft.precision import resolve_policy
-from torchft.pretrained.loading import load_weights, open_base
+from torchft.pretrained import loading
+from torchft.pretrained.loading import copy_weights, open_base
 from torchft.pretrained.saved_model import load_model
 from torchft.pretrained.spec import open_spec
 
@@ -27,12 +28,12 @@ from torchft.pretrained.spec import open_spec
 def starting_weights(config, mesh_shape=None):
     """The whole of each weight that a run starts from, and the fingerprint of its base."""
     spec, policy = open_spec(config), resolve_policy(config.precision, "cpu")
-    base, model = open_base(spec), build_model(spec.args, config, policy)
+    base, model = open_base(spec), ModelRecipe.trained(config, spec.args).build(policy)
     if mesh_shape:
         weights_module._PIECE_ELEMENTS = 500  # this process is a rank of its own
         names = ("replicate", "shard")[-len(mesh_shape) :]
         fully_shard(model, mesh=init_device_mesh("cpu", mesh_shape, mesh_dim_names=names))
-    load_weights(model.to_empty(device="cpu"), base, spec, policy)
+    copy_weights(model.to_empty(device="cpu"), loading.starting_weights(base, spec), policy)
     whole = {name: (p.full_tensor() if mesh_shape else p).detach() for name, p in model.named_parameters()}
     ranks = Ranks(alone=not mesh_shape)
     return whole, combine_hashes(ranks.all_gather(hash_shard(base, ranks.rank, ranks.size)))

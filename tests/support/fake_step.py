@@ -21,6 +21,7 @@ from torchft import Config
 from torchft.data.examples import Example, TokenSequence
 from torchft.data.loader import Batch, Loader
 from torchft.distributed.process_groups import World
+from torchft.engine.engine import Engine
 from torchft.formats.hf_config import args_from_config
 from torchft.kernels.attention import flash_attention
 from torchft.kernels.fused_block import FusedBlock
@@ -31,10 +32,12 @@ from torchft.memory.job import Job
 from torchft.memory.planner import Plan
 from torchft.model.args import ModelArgs
 from torchft.model.execution import Kernels
+from torchft.model.recipe import ModelRecipe
 from torchft.objectives.sft import SupervisedObjective
+from torchft.optim.registry import make_optimizer
 from torchft.precision import resolve_policy
-from torchft.train.build import build_engine, make_loader
-from torchft.train.engine import Engine
+from torchft.pretrained.materialize import OnRanks, materialize
+from torchft.train.build import make_loader, planned_execution
 
 GPU_BYTES = 80 * 2**30
 EXAMPLE_TOKENS = 1024
@@ -62,14 +65,22 @@ def fake_engine(config: Config, args: ModelArgs, ranks: int) -> Iterator[tuple[E
             closing(World(config.parallel)) as world,
             FakeTensorMode(allow_non_fake_inputs=True),
             patch("torchft.kernels.cpu.has_native_matmul", return_value=True),  # in bf16, as a GPU does
+            patch(
+                "torchft.pretrained.materialize.select_kernels", return_value=Selection(kernels, False, {})
+            ),
             # Fakes are weakly referenced, so `to_empty` would refuse those that FSDP does not manage.
             patch("torch.utils.weakref", SimpleNamespace(getweakrefs=lambda _: [])),
         ):
-            yield (
-                build_engine(config, plan, world, Selection(kernels, False, {}), SupervisedObjective()),
-                plan,
-                make_loader(config, args, world),
+            place = OnRanks(world, config.parallel, plan.job.reduce_once)
+            live = materialize(
+                ModelRecipe.trained(config, args), None, policy, place, planned_execution(plan)
             )
+            loader = make_loader(config, args, world)
+
+            def optimizer(groups):
+                return make_optimizer(groups, live.model, config.optimizer, policy, 0, False)
+
+            yield Engine(live.model, live.sharding, world, loader, optimizer, config.optimizer), plan, loader
     finally:
         dist.destroy_process_group()
 
@@ -95,9 +106,9 @@ class Collectives(TorchDispatchMode):
 
 
 def take_step(engine: Engine, batch: Batch) -> Counter[str]:
-    """`Engine.step` without the loss and the norm, which would read values. Returns the traffic."""
+    """`Engine.train_step` without the loss and the norm, which would read values. Returns the traffic."""
     with Collectives() as seen:
-        engine.accumulate(batch, 1.0)
+        engine.forward_backward(batch, SupervisedObjective())
     for name, weight in engine.model.named_parameters():
         if weight.requires_grad and weight.grad.to_local().shape != weight.to_local().shape:
             raise AssertionError(f"the gradient of {name} is not sharded like it")
@@ -112,7 +123,7 @@ def measure(config: Config, args: ModelArgs, ranks: int, length: int = EXAMPLE_T
         )
         traffic = take_step(engine, batch)
         return {
-            "parameters": sum(weight.numel() for weight in engine.model_parameters.values()),
+            "parameters": sum(weight.numel() for weight in engine.parameters.of_model.values()),
             "on rank 0": sum(
                 state["exp_avg"].to_local().numel() for state in engine.optimizer.state.values()
             ),

@@ -7,7 +7,7 @@ from tests.support.data import write_jsonl
 from tests.support.models import write_tiny_model
 from tests.support.runs import assert_same_run, edit_manifest, logged, tiny_config, train
 from torchft import Config, ConfigError, load_model
-from torchft.train.registry import with_objective_defaults
+from torchft.train.resolve import objective_settings
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ from torchft.train.registry import with_objective_defaults
 )
 def test_beta_follows_the_loss(overrides, beta):
     config = tiny_config("run", None, {"train.objective": "dpo"} | overrides)
-    assert with_objective_defaults(config).train.dpo_beta == beta
+    assert objective_settings(config)["train.dpo_beta"] == beta
 
 
 @pytest.mark.slow

@@ -21,9 +21,9 @@ from torchft import (
     Trainer,
     UserError,
 )
+from torchft.engine.engine import Engine
 from torchft.objectives.sft import SupervisedObjective
 from torchft.run_dir import RunDirectory
-from torchft.train.engine import Engine
 
 PAIRS = [{"prompt": f"{n}?", "chosen": "Yes, " * n, "rejected": "No"} for n in range(1, 9)]
 
@@ -294,8 +294,8 @@ def test_a_steps_time_is_the_wall_clocks_without_evaluations_and_saves(tmp_path,
 
         return slow
 
-    monkeypatch.setattr("torchft.train.trainer.time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(Engine, "step", taking(1, Engine.step))
+    monkeypatch.setattr("torchft.train.clock.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(Engine, "train_step", taking(1, Engine.train_step))
     monkeypatch.setattr(RunDirectory, "write_status", taking(2, RunDirectory.write_status))
     monkeypatch.setattr(CheckpointManager, "save", taking(100, CheckpointManager.save))
     config = tiny_config(tmp_path, None, {"eval.every_steps": 1, "checkpoint.every_steps": 1})

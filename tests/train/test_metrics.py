@@ -182,7 +182,7 @@ def test_a_split_scores_just_the_records_that_it_holds_out(config, tmp_path):
     settings = {"data.train": files, "data.eval": None, "data.eval_fraction": 0.3, "data.bad_records": "skip"}
     with Trainer(config(settings | {"train.steps": 0})) as trainer:
         trainer.fit()
-        held_out = trainer._run.datasets.eval
+        held_out = trainer._datasets.eval
         texts = [trainer.tokenizer.decode(held_out.example(id_).sequences[0].tokens) for id_ in held_out.ids]
     assert [line["prompt"] for line in kept(tmp_path / "run", 0)] == [
         "".join(filter(str.isdigit, text)) for text in texts

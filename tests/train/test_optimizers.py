@@ -103,7 +103,7 @@ def test_the_planner_knows_the_state_and_a_resume_keeps_the_optimizer(tmp_path, 
     config = tiny_config(tmp_path, tiny_model, {"optimizer.name": name, "train.steps": 1})
     with Trainer(config, train_data=ROWS) as trainer:
         trainer.fit()
-        job = trainer._run.plan.job
+        job = trainer._resolved.plan.job
     saved = [x for (part, _), x in saved_tensors(tmp_path).items() if part == "optimizer" and x.ndim]
     assert job.optimizer_bytes == sum(x.nbytes for x in saved)
     with pytest.raises(ConfigError, match=f'optimizer.name: was "{name}", is now "adamw"'):

@@ -186,10 +186,10 @@ def test_eval_opens_each_kind_of_run(tmp_path, undisturbed, capsys, name, record
     ],
 )
 def test_default_learning_rates(overrides, rates):
-    from torchft.train.registry import with_objective_defaults
+    from torchft.train.resolve import objective_settings
 
     configs = [data.small_config("run", None, overrides | {"optimizer.lr": None} | x) for x in ({}, LORA)]
-    assert tuple(with_objective_defaults(config).optimizer.lr for config in configs) == rates
+    assert tuple(objective_settings(config)["optimizer.lr"] for config in configs) == rates
 
 
 @pytest.mark.parametrize(

@@ -56,8 +56,8 @@ def test_it_has_the_first_runs_weights_format_and_stops(first, tmp_path, route):
         Trainer(config, train_data=RECORDS) as begun,
     ):
         assert difference(begun.model, ended.model, WITH_ADDED) < (1e-5 if route == "merged" else 1e-12)
-        assert begun._run.datasets.train.fingerprint == ended._run.datasets.train.fingerprint
-        assert begun._run.spec.stop_ids == ended._run.spec.stop_ids
+        assert begun._datasets.train.fingerprint == ended._datasets.train.fingerprint
+        assert begun._resolved.inputs.spec.stop_ids == ended._resolved.inputs.spec.stop_ids
 
 
 @pytest.mark.parametrize(("route", "ranks"), [("checkpoint", 2), ("adapter", 1)])

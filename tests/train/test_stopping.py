@@ -118,7 +118,7 @@ def test_a_save_that_is_due_is_safe_before_the_evaluation(tmp_path, step):
 @pytest.mark.slow
 def test_an_evaluation_that_outlasts_a_save_makes_one_due(tmp_path):
     with Trainer(tiny_config(tmp_path, None, OPTIONS), eval_data=HELD_OUT) as trainer:
-        trainer._run.checkpointer.seconds_to_save = 0
+        trainer._checkpointer.seconds_to_save = 0
         trainer.fit()
     assert list(committed(tmp_path / "checkpoints")) == [2, 4]
 
@@ -158,7 +158,7 @@ def test_an_evaluation_that_was_logged_and_not_saved_stands_once(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", ["build.Run._restore", "reporting.MetricsLogger"])
+@pytest.mark.parametrize("place", ["trainer.resume", "reporting.MetricsLogger"])
 def test_a_start_that_crashes_says_so_and_the_next_goes_on(tmp_path, monkeypatch, place):
     config = tiny_config(tmp_path, None, {"train.steps": 2})
     train(config, stop_at=1)

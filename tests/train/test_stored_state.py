@@ -15,11 +15,11 @@ from torchft import CheckpointError, Trainer, export
 from torchft.checkpoint.store import find_checkpoint
 from torchft.formats.source import open_source
 from torchft.model.args import ModelArgs, RopeScaling
-from torchft.objectives.preference import PREFERENCE_LOSSES, DPOObjective
+from torchft.objectives import sft
+from torchft.objectives.preference import PAIR_LOSSES, DPOObjective
 from torchft.objectives.sft import SupervisedObjective
 from torchft.optim import adamw
 from torchft.run_metadata import RunMetadata
-from torchft.train import registry
 
 PAIRS = [{"prompt": f"{n}?", "chosen": "Yes", "rejected": "No"} for n in range(8)]
 
@@ -31,11 +31,11 @@ def test_our_classes_can_be_renamed(tmp_path, monkeypatch, objective):
     data = {"train_data": PAIRS} if objective == "dpo" else {}
     train(config, stop_at=1, **data)
     stored = json.dumps(find_checkpoint(tmp_path).manifest.model_dump())
-    for module, kind in [(registry, SupervisedObjective), (adamw, adamw.AdamW)]:
+    for module, kind in [(sft, SupervisedObjective), (adamw, adamw.AdamW)]:
         assert kind.__name__ not in stored
         monkeypatch.setattr(module, kind.__name__, type("Renamed", (kind,), {}))
     assert DPOObjective.__name__ not in stored
-    monkeypatch.setitem(PREFERENCE_LOSSES, "sigmoid", type("Renamed", (DPOObjective,), {}))
+    monkeypatch.setitem(PAIR_LOSSES, "sigmoid", type("Renamed", (DPOObjective,), {}))
     assert len(train(config, **data)) == 3
 
 

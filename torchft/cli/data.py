@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
     from torchft.data.dataset import open_datasets
     from torchft.pretrained.spec import open_spec
-    from torchft.train.second_stage import as_it_would_start
+    from torchft.train.resolve import as_it_would_start
 
     spec = open_spec(as_it_would_start(config))
     config = spec.config

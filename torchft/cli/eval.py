@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchft.config import Config
+from torchft.config.keys import keys_with
 from torchft.config.section import SCORERS
 from torchft.errors import UserError
 from torchft.launcher import exit_codes
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
     from torchft.pretrained.saved_model import SavedModel
 
 logger = logging.getLogger(__name__)
-
-_SCORER_KEYS = ("eval.metrics", "grpo.rewards", "grpo.reward_weights")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,73 +41,84 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Evaluate the model on the data, and let rank 0 print the metrics."""
     reuse_host_memory()
     from torchft.data.files import find_files
     from torchft.data.replies_file import RepliesFile
     from torchft.distributed.process_groups import launched_ranks
-    from torchft.train.evaluation import evaluate_model
+    from torchft.train.saved_evaluation import evaluate_saved
 
-    saved = _without_old_limit(_open_with_named_code(args), args)
+    saved = _open_model(args)
+    config = saved.spec.config
+    rewards = config.needs.rewards
     files = [file for entry in args.data for file in find_files(entry)] if args.to else []
-    if args.to and not (saved.spec.config.eval.metrics or saved.spec.config.grpo.rewards):
+    if args.to and not (config.eval.metrics or (rewards and rewards.scorers)):
         raise UserError(
             "--to keeps the replies that are scored: add a scorer, as in --eval.metrics exact_match"
         )
     output = RepliesFile(args.to, files) if args.to else None
-    with launched_ranks(saved.spec.config.parallel) as ranks, _printing_to_stderr():
-        results, examples, replies = evaluate_model(saved, args.data, ranks)
+    with launched_ranks(config.parallel) as ranks, _printing_to_stderr():
+        evaluation, examples = evaluate_saved(saved, args.data, ranks)
     if ranks.rank > 0:
         return exit_codes.FINISHED
+    results = dict(evaluation.metrics)
     loss = results.pop("loss", None)
     perplexity = None if loss is None else math.exp(min(loss, 700))  # a larger power overflows
     if args.json:
         others = {f"eval_{name}": value for name, value in results.items()}
         print(json.dumps({"eval_loss": loss, "perplexity": perplexity, "examples": examples} | others))
     else:
-        figures = "".join(f"{name} {value:.4f}, " for name, value in results.items())
+        metrics = "".join(f"{name} {value:.4f}, " for name, value in results.items())
         losses = "" if loss is None else f"loss {loss:.4f}, perplexity {perplexity:.2f}, "
-        print(f"{losses}{figures}over {examples:,} examples")
+        print(f"{losses}{metrics}over {examples:,} examples")
     if output:
-        output.write(replies)
+        output.write(evaluation.scored_replies)
     return exit_codes.FINISHED
 
 
-def _open_with_named_code(args: argparse.Namespace) -> "SavedModel":
-    """Open the model, without the scorers' files that only its checkpoint names: it may be a stranger's."""
+def _open_model(args: argparse.Namespace) -> "SavedModel":
+    """Open the model with the settings to evaluate it by: its run's, and those that the command gives."""
+    from torchft.checkpoint.upgrade import has_stale_reply_limit
     from torchft.pretrained.saved_model import open_saved
 
     named = dict(args.overrides)
     if args.config:
         given = Config.from_toml(args.config, {"model.source": args.model})
-        named = {key: given.get(key) for key in _SCORER_KEYS if given.is_set(key)} | named
+        keys = keys_with(path="code")
+        if given.needs.rewards:
+            keys.append(f"{given.needs.rewards.section}.reward_weights")
+        named = {key: given.get(key) for key in keys if given.is_set(key)} | named
     saved = open_saved(args.model, overrides=named, best=args.best)
 
-    config, changes = saved.spec.config, dict[str, Any]()
-    for key in sorted({"eval.metrics", "grpo.rewards"} - named.keys()):
+    config = saved.spec.config.replace(_without_unnamed_code(saved.spec.config, named))
+    if has_stale_reply_limit(config) and "eval.max_tokens" not in args.overrides:
+        config = config.replace({"eval.max_tokens": None})
+    return replace(saved, spec=replace(saved.spec, config=config.replace(config.eval_defaults())))
+
+
+def _without_unnamed_code(config: Config, named: dict[str, Any]) -> dict[str, Any]:
+    """Return settings that drop the files of code that only a checkpoint names: it may be a stranger's.
+
+    `named` holds the keys that the user's own command or config file has set.
+    """
+    changes: dict[str, Any] = {}
+    for key in sorted(keys_with(path="code") - named.keys()):
         if files := [entry for entry in config.get(key) if entry not in SCORERS]:
             logger.warning(
                 f"the run's {key} names {', '.join(files)}, which is not run. If you trust that code, name "
                 f"it in --{key}, or give the run's config file with --config"
             )
             changes[key] = [entry for entry in config.get(key) if entry in SCORERS]
-    if "grpo.rewards" in changes:  # the sum of some of the rewards would not be the run's reward
-        changes |= {"grpo.rewards": None, "grpo.reward_weights": None}
-    return replace(saved, spec=replace(saved.spec, config=config.replace(changes)))
-
-
-def _without_old_limit(saved: "SavedModel", args: argparse.Namespace) -> "SavedModel":
-    """Return the model without an eval.max_tokens that its run only had by an earlier version's default."""
-    from torchft.checkpoint.upgrade import has_stale_reply_limit
-
-    config = saved.spec.config
-    if not has_stale_reply_limit(config) or "eval.max_tokens" in args.overrides:
-        return saved
-    return replace(saved, spec=replace(saved.spec, config=config.replace({"eval.max_tokens": None})))
+    rewards = config.needs.rewards
+    if rewards and f"{rewards.section}.rewards" in changes:
+        # The sum of some of the rewards would not be the run's reward.
+        changes |= {f"{rewards.section}.rewards": None, f"{rewards.section}.reward_weights": None}
+    return changes
 
 
 @contextmanager
 def _printing_to_stderr() -> Iterator[None]:
-    """What a scorer prints must not mix with the figures, nor must the output of a program that it runs."""
+    """What a scorer prints must not mix with the metrics, nor must the output of a program that it runs."""
     sys.stdout.flush()
     standard_output = os.dup(1)
     os.dup2(2, 1)

@@ -51,10 +51,10 @@ def run(args: argparse.Namespace) -> int:
     from torchft.formats.source import open_source
     from torchft.memory.job import Job
     from torchft.memory.planner import Plan
-    from torchft.model.policy import refuse_unfit_policy, settle_precision
+    from torchft.model.policy import precision_settings, refuse_unfit_policy
     from torchft.precision import DtypeSupport, resolve_policy
-    from torchft.train.distillation import open_teacher
-    from torchft.train.second_stage import as_it_would_start
+    from torchft.train.other_models import open_teacher
+    from torchft.train.resolve import as_it_would_start
 
     gpu, device_bytes = _choose_gpu(args.gpu or _DEFAULT_GPU, args.gpu_memory)
     config = as_it_would_start(config)
@@ -68,10 +68,10 @@ def run(args: argparse.Namespace) -> int:
         # Only their number counts here, and their ids would need the tokenizer.
         config = config.replace({"adapter.train_tokens": list(range(len(config.model.add_tokens)))})
     support = DtypeSupport.of_nvidia(args.gpu or _DEFAULT_GPU, gpu.capability)
-    config = settle_precision(config, model, support)
+    config = config.replace(precision_settings(config, model, support))
     policy = resolve_policy(config.precision, "cuda")
     refuse_unfit_policy(policy, model, support)
-    teacher = open_teacher(config.distill)[1] if config.distill.teacher else None
+    teacher = open_teacher(config.needs.teacher).recipe if config.needs.teacher else None
     job = Job(config, model, policy, args.gpus, "cuda", config.data.assumed_seq_len, device_bytes)
     plan = Plan.of(replace(job, shared_prefix=args.shared_prefix, teacher=teacher, capability=gpu.capability))
     # The data sheets' rates are for 16 bits.

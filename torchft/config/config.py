@@ -63,14 +63,12 @@ class Config(Sections):
             keys.append("data.prompt")
         return self.replace(dict.fromkeys(keys))
 
-    def with_eval_defaults(self) -> Self:
-        """A copy in which [eval] has the defaults that depend on the objective."""
+    def eval_defaults(self) -> dict[str, Any]:
+        """Return the defaults that follow from the objective, for the keys of [eval] that are not set."""
         settings: dict[str, Any] = {"best": self.needs.best}
         if sampling := self.needs.sampling:
             settings |= {"max_tokens": sampling.max_tokens, "stop": sampling.stop}
-        return self.replace(
-            {f"eval.{key}": x for key, x in settings.items() if key not in self.eval.model_fields_set}
-        )
+        return {f"eval.{key}": x for key, x in settings.items() if key not in self.eval.model_fields_set}
 
     def get(self, key: str) -> Any:
         """The value of "section.key", or None."""

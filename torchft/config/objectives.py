@@ -57,6 +57,7 @@ class TeacherNeeds:
 class Needs:
     """What an objective asks for: its form of record, its defaults, sampling, and other models."""
 
+    algorithm: str  # its class, as "MODULE.CLASS" in torchft/objectives
     form: Form
     lr: float  # the default of optimizer.lr where all weights train
     adapter_lr: float
@@ -71,16 +72,17 @@ class Needs:
     reference: str | None = None
 
 
+_PAIRS = "preference.Preference"
 _PREFERENCE_METRICS = ("loss", "reward_accuracy", "reward_margin")
 
 # The objectives that have no section: by train.objective, or for "dpo" by train.dpo_loss.
 NEEDS_BY_LOSS = {
-    "sft": Needs("single", lr=2e-5, adapter_lr=2e-4),
-    "sigmoid": Needs("pairs", lr=1e-6, adapter_lr=1e-5, dropout=False, metrics=_PREFERENCE_METRICS),
-    "ipo": Needs("pairs", lr=1e-6, adapter_lr=1e-5, dropout=False, metrics=_PREFERENCE_METRICS),
+    "sft": Needs("sft.SFT", "single", lr=2e-5, adapter_lr=2e-4),
+    "sigmoid": Needs(_PAIRS, "pairs", lr=1e-6, adapter_lr=1e-5, dropout=False, metrics=_PREFERENCE_METRICS),
+    "ipo": Needs(_PAIRS, "pairs", lr=1e-6, adapter_lr=1e-5, dropout=False, metrics=_PREFERENCE_METRICS),
     # Its rewards are means over tokens, and so smaller.
-    "simpo": Needs("pairs", lr=1e-6, adapter_lr=1e-5, beta=2.0, metrics=_PREFERENCE_METRICS),
-    "orpo": Needs("pairs", lr=8e-6, adapter_lr=8e-5, metrics=_PREFERENCE_METRICS),
+    "simpo": Needs(_PAIRS, "pairs", lr=1e-6, adapter_lr=1e-5, beta=2.0, metrics=_PREFERENCE_METRICS),
+    "orpo": Needs(_PAIRS, "pairs", lr=8e-6, adapter_lr=8e-5, metrics=_PREFERENCE_METRICS),
 }
 
 # The usual objective for each form of record, for an error to suggest.
@@ -103,7 +105,9 @@ class KTOConfig(Section):
     """The weight of a bad reply's loss. With neither set, they even out kinds that differ over twofold."""
 
     def needs(self) -> Needs:
-        return Needs("labelled", lr=1e-6, adapter_lr=1e-5, dropout=False, metrics=_PREFERENCE_METRICS)
+        return Needs(
+            "kto.KTO", "labelled", lr=1e-6, adapter_lr=1e-5, dropout=False, metrics=_PREFERENCE_METRICS
+        )
 
 
 class DistillConfig(Section):
@@ -128,7 +132,7 @@ class DistillConfig(Section):
         if self.teacher is None:
             raise ValueError('train.objective = "distill" needs distill.teacher: name a model or a run')
         teacher = TeacherNeeds("distill", self.teacher, self.revision, self.quantize)
-        return Needs("single", lr=2e-5, adapter_lr=2e-4, teacher=teacher)
+        return Needs("distillation.Distillation", "single", lr=2e-5, adapter_lr=2e-4, teacher=teacher)
 
 
 class GRPOConfig(Section):
@@ -165,6 +169,7 @@ class GRPOConfig(Section):
 
     def needs(self) -> Needs:
         return Needs(
+            "grpo.GRPO",
             "prompts",
             lr=1e-6,
             adapter_lr=1e-5,

@@ -6,8 +6,8 @@ from torchft.distributed.fsdp import fsdp_groups
 from torchft.distributed.mesh import Mesh
 from torchft.memory.job import Job, stored_bytes, trainable
 from torchft.model.args import ModelArgs
-from torchft.model.build import FrozenModel, keeps_starting_adapter
 from torchft.model.head import CHUNK_TARGETS
+from torchft.model.recipe import ModelRecipe, keeps_starting_adapter
 from torchft.precision import DtypePolicy
 
 _FP32 = 4
@@ -17,7 +17,7 @@ _LOGIT_COPIES = 7  # of a chunk, in the divergence's backward: both models' log-
 def frozen_bytes(job: Job) -> int:
     """Its shards, its embeddings and head, which stay gathered, and the blocks in flight."""
     offload, shards, gathered = job.config.parallel.cpu_offload, 0, 0
-    if frozen := job.teacher or FrozenModel.reference(job.config, job.args):
+    if frozen := job.teacher or ModelRecipe.reference(job.config, job.args):
         shards, gathered = _sizes(frozen, job.policy, job.mesh, offload)
     elif keeps_starting_adapter(job.config):  # the rest of that reference is the model's own base
         shards = sum(stored_bytes(trainable(job.weights), job.mesh.shard))
@@ -34,8 +34,8 @@ def teacher_pass_bytes(job: Job, teacher: ModelArgs, tokens: int, tile: int) -> 
 
 
 @lru_cache(maxsize=16)
-def _sizes(frozen: FrozenModel, policy: DtypePolicy, mesh: Mesh, offload: bool) -> tuple[int, int]:
-    model = frozen.build(frozen.args, policy)
+def _sizes(frozen: ModelRecipe, policy: DtypePolicy, mesh: Mesh, offload: bool) -> tuple[int, int]:
+    model = frozen.build(policy)
     groups = fsdp_groups(model, policy, mesh, offload, reshard=True, host_embedding=False)
     root, *blocks = (
         sum(stored_bytes(group, mesh.shard)) * mesh.shard for group in (groups.root, *groups.blocks)

@@ -17,7 +17,7 @@ from torchft.generation.scheduler import MOST_ROWS
 from torchft.kernels.fused_block import layers_by_input
 from torchft.kernels.joined_linear import added_bytes, can_join
 from torchft.model.args import EMBEDDING, ModelArgs
-from torchft.model.build import FrozenModel, build_model
+from torchft.model.recipe import ModelRecipe
 from torchft.model.recompute import Recompute
 from torchft.model.transformer import Llama
 from torchft.optim.registry import state_tensors
@@ -58,14 +58,12 @@ class Job:
     device_bytes: int = 0  # one rank's total memory, never what is free
     shared_prefix: int = 0  # tokens that all examples begin with
     own_tokens: int = 0  # how many an example has beyond those, if that is known
-    teacher: FrozenModel | None = None
+    teacher: ModelRecipe | None = None
     capability: tuple[int, int] = (9, 0)  # of a GPU
 
     @cached_property
     def model(self) -> Llama:
-        return _meta_model(
-            self.args, self.policy, self.config.model_dump_json(include={"run", "model", "adapter"})
-        )
+        return _meta_model(ModelRecipe.trained(self.config, self.args), self.policy)
 
     @cached_property
     def weights(self) -> list[nn.Parameter]:
@@ -242,8 +240,8 @@ class Job:
 
 
 @lru_cache(maxsize=4)  # advice tries many jobs on the same few models
-def _meta_model(args: ModelArgs, policy: DtypePolicy, config: str) -> Llama:
-    return build_model(args, Config.model_validate_json(config), policy)
+def _meta_model(recipe: ModelRecipe, policy: DtypePolicy) -> Llama:
+    return recipe.build(policy)
 
 
 @lru_cache(maxsize=4)

@@ -2,16 +2,13 @@
 
 from bisect import bisect
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass, replace
 from functools import cached_property, reduce
 from operator import or_
 from typing import Any, Self, get_args
 
-import torch
-
 from torchft.distributed.mesh import divisors
-from torchft.errors import ConfigError, TrainingError
+from torchft.errors import ConfigError
 from torchft.generation.limits import default_max_tokens
 from torchft.memory.activations import Activations
 from torchft.memory.estimate import Usage, generation_usage, peak_candidates, peak_usage
@@ -145,13 +142,6 @@ class Plan(Layout):
         goal = "To need less memory" if self.fits else "To fit"
         return f"{goal}, {', or '.join(ways) or 'use a smaller model or a device with more memory'}"
 
-    @contextmanager
-    def advising_on_oom(self) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError as error:
-            raise TrainingError(f"out of memory: {self.advice}") from error
-
     @property
     def _limit(self) -> float:
         return _TARGET_AFTER_OOM * self.peak_bytes if self.fits else FITS * self.job.device_bytes
@@ -177,7 +167,7 @@ class Plan(Layout):
             yield from ({"precision.policy": name} for name in narrower)
         if config.optimizer.name == "adamw":
             yield {"optimizer.name": "adamw8bit"}
-        if job.teacher and not job.teacher.quantized:
+        if job.teacher and not job.teacher.quantize:
             yield {"distill.quantize": "nf4"}
         if config.adapter:
             yield {"model.quantize": "nf4"}
@@ -202,7 +192,7 @@ class Plan(Layout):
             longest=min(job.longest, config.data.max_seq_len or job.longest),
         )
         if job.teacher and config.distill.quantize:
-            changed = replace(changed, teacher=replace(job.teacher, quantized=True))
+            changed = replace(changed, teacher=replace(job.teacher, quantize="nf4"))
         newly_offloaded = 0 if job.config.parallel.cpu_offload else changed.offloaded_bytes
         host_has_room = newly_offloaded <= _HOST_PER_DEVICE_BYTE * job.device_bytes
         return host_has_room and Plan.of(changed).peak_bytes <= self._limit

@@ -18,17 +18,17 @@ def automatic_policy(args: ModelArgs | None, support: DtypeSupport) -> DtypePoli
     return POLICIES["fp32"] if policy_fault(policy, args, support) else policy
 
 
-def settle_precision(config: Config, args: ModelArgs | None, support: DtypeSupport) -> Config:
-    """The config of a run, with the choice of policy in place of "auto"."""
+def precision_settings(config: Config, args: ModelArgs | None, support: DtypeSupport) -> dict[str, str]:
+    """Return the values of the [precision] keys that policy = "auto" stands for, or nothing under another."""
     if config.precision.policy != "auto":
-        return config
+        return {}
     name = automatic_policy(args, support).name
     chosen = {"precision.policy": name}
     has_plain_base = config.adapter is not None and config.model.quantize is None
     if name == "fp32" and support.is_gpu and has_plain_base and config.precision.frozen is None:
         # Any GPU can store bf16, which such models are published in. FSDP widens a block at a time.
         chosen["precision.frozen"] = "bf16"
-    return config.replace(chosen)
+    return chosen
 
 
 def policy_fault(policy: DtypePolicy, args: ModelArgs | None, support: DtypeSupport) -> str | None:

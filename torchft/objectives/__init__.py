@@ -1,1 +1,1 @@
-"""What a run minimizes: one file for each loss."""
+"""What a run learns by: one whole algorithm in each file, on top of the engine."""

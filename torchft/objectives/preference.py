@@ -1,10 +1,13 @@
-"""Losses on preferences: DPO, IPO, SimPO and ORPO on pairs, and KTO on labelled replies.
+"""Learning from pairs of a chosen and a rejected completion: DPO, IPO, SimPO and ORPO.
 
-Where a loss has a reference, that is the model which the run starts from. Its log-probabilities are computed
-once, up front.
+Where a loss has a reference model, that is the model which the run starts from. Its log-probabilities are
+computed once, in the `prepare` pass. Below, a completion's *gain* is its log-probability under the model in
+training, minus that under the reference.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,25 +15,43 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchft.config import Config
+from torchft.engine.objective import Objective
 from torchft.model.batch import MicroBatch
 from torchft.model.head import Head
+from torchft.objectives.base import Algorithm, Inputs
 
 
 def reply_sums(batch: MicroBatch, values: Tensor) -> Tensor:
-    """Over each sequence's targets, in fp64: these losses take small differences of large sums."""
+    """Sum `values`, [targets], over each sequence's targets, giving [sequences].
+
+    The sums are in fp64, since these losses take small differences of large sums.
+    """
     weighted = (values * batch.target_weights).double()
     return weighted.new_zeros(batch.sequences).index_add(0, batch.target_sequences, weighted)
 
 
 def reply_lengths(batch: MicroBatch) -> Tensor:
+    """Return each sequence's count of supervised tokens, [sequences]. A padding batch's counts as 1."""
     return reply_sums(batch, batch.target_weights).clamp(min=1)
 
 
+def _chosen_minus_rejected(values: Tensor) -> Tensor:
+    """From a value for each sequence, [2 * pairs], return each pair's difference, [pairs].
+
+    A padding batch has one sequence, and so no pair.
+    """
+    chosen, rejected = values[: len(values) // 2 * 2].view(-1, 2).unbind(1)
+    return chosen - rejected
+
+
 class PreferenceLoss(ABC):
-    """A mean over examples, of a function of each reply's log-probability."""
+    """A loss that is a mean over examples, of a function of each completion's log-probability."""
+
+    needs_whole_step: ClassVar[bool] = False  # whether an example's loss depends on the step's other examples
 
     def __init__(self, config: Config) -> None:
-        self._config, self._beta = config, config.preference_beta
+        self._config = config
+        self._beta = config.preference_beta
 
     def weights(self, supervised_tokens: np.ndarray) -> np.ndarray:
         return np.ones_like(supervised_tokens)
@@ -39,105 +60,114 @@ class PreferenceLoss(ABC):
         return self.sums(batch, reply_sums(batch, head.log_probs()))
 
     def sums(self, batch: MicroBatch, log_probs: Tensor) -> dict[str, Tensor]:
+        """Return the micro-batch's loss and reward metrics, from each sequence's `log_probs`, [sequences]."""
         # The slice drops a padding batch's only sequence, so its sums are zero but still differentiable.
         losses, margins = (each[: len(batch.example_ids)] for each in self._losses(batch, log_probs))
         return {"loss": losses.sum(), "reward_margin": margins.sum(), "reward_accuracy": (margins > 0).sum()}
 
     def chosen(self, batch: MicroBatch) -> Tensor:
-        """Which sequences are to be made likelier."""
+        """Return which sequences are to be made likelier, as bools, [sequences]. A pair's first is."""
         return torch.arange(batch.sequences, device=batch.tokens.device) % 2 == 0
 
     @abstractmethod
     def _losses(self, batch: MicroBatch, log_probs: Tensor) -> tuple[Tensor, Tensor]:
-        """Each example's loss, and by how much its rewards favour what is preferred."""
+        """Return each example's loss, and by how much its rewards favour the preferred: both [examples]."""
 
 
-class _WithReference(PreferenceLoss):
+class LossWithReference(PreferenceLoss):
+    """A preference loss on gains over the reference model."""
+
     def prepare(self, batch: MicroBatch, head: Head) -> dict[str, Tensor]:
+        """Measure each completion's log-probability under the reference model."""
         return {"log_probs": reply_sums(batch, head.log_probs())}
 
-
-def _lead(values: Tensor) -> Tensor:
-    """Each pair's chosen, less its rejected."""
-    chosen, rejected = values[: len(values) // 2 * 2].view(-1, 2).unbind(1)
-    return chosen - rejected
+    @staticmethod
+    def _gains(batch: MicroBatch, log_probs: Tensor) -> Tensor:
+        return log_probs - batch.extras["log_probs"]
 
 
-class DPOObjective(_WithReference):
+class DPOObjective(LossWithReference):
+    """DPO's loss is -log sigmoid(beta * (the chosen completion's gain - the rejected one's))."""
+
     def _losses(self, batch: MicroBatch, log_probs: Tensor) -> tuple[Tensor, Tensor]:
-        margins = _lead(self._beta * (log_probs - batch.extras["log_probs"]))
+        margins = _chosen_minus_rejected(self._beta * self._gains(batch, log_probs))
         return -F.logsigmoid(margins), margins
 
 
-class IPOObjective(_WithReference):
-    """On means over a reply's tokens, as in TRL."""
+class IPOObjective(LossWithReference):
+    """IPO's loss is (the difference of the two gains - 1 / (2 beta))², with gains per token as in TRL."""
 
     def _losses(self, batch: MicroBatch, log_probs: Tensor) -> tuple[Tensor, Tensor]:
-        gains = log_probs - batch.extras["log_probs"]
-        return (_lead(gains / reply_lengths(batch)) - 0.5 / self._beta).square(), self._beta * _lead(gains)
+        gains = self._gains(batch, log_probs)
+        losses = (_chosen_minus_rejected(gains / reply_lengths(batch)) - 0.5 / self._beta).square()
+        return losses, self._beta * _chosen_minus_rejected(gains)
 
 
 class SimPOObjective(PreferenceLoss):
+    """SimPO's loss is -log sigmoid(beta * the difference of the mean log-probabilities - gamma)."""
+
     def _losses(self, batch: MicroBatch, log_probs: Tensor) -> tuple[Tensor, Tensor]:
-        margins = self._beta * _lead(log_probs / reply_lengths(batch))
+        margins = self._beta * _chosen_minus_rejected(log_probs / reply_lengths(batch))
         return -F.logsigmoid(margins - self._config.train.simpo_gamma), margins
 
 
 class ORPOObjective(PreferenceLoss):
-    """The chosen reply's mean cross-entropy, plus beta times the loss of the odds ratio."""
+    """ORPO's loss is the chosen completion's mean cross-entropy - beta * log sigmoid(the log odds ratio)."""
 
     def _losses(self, batch: MicroBatch, log_probs: Tensor) -> tuple[Tensor, Tensor]:
         means = log_probs / reply_lengths(batch)
-        # A reply that is certain in fp32 would have infinite odds.
+        # A completion that is certain in fp32 would have infinite odds.
         log_odds = means - torch.log(-torch.expm1(means.clamp(max=-1e-12)))
-        ratios = _lead(log_odds)
-        return -means[::2][: len(ratios)] - self._beta * F.logsigmoid(ratios), self._beta * _lead(means)
+        ratios = _chosen_minus_rejected(log_odds)
+        chosen_means = means[::2][: len(ratios)]
+        return -chosen_means - self._beta * F.logsigmoid(ratios), self._beta * _chosen_minus_rejected(means)
 
 
-class KTOObjective(_WithReference):
-    baseline = 0.0  # the estimate of the KL divergence from the reference, which is set before each pass
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.label_weights = config.kto  # whose defaults are set once the data has been counted
-
-    def chosen(self, batch: MicroBatch) -> Tensor:
-        return batch.extras["label"]
-
-    def _losses(self, batch: MicroBatch, log_probs: Tensor) -> tuple[Tensor, Tensor]:
-        config, good, gains = self.label_weights, self.chosen(batch), log_probs - batch.extras["log_probs"]
-        scale = torch.where(good, self._beta, gains.new_full((), -self._beta))
-        weights = torch.where(good, config.desirable_weight, gains.new_full((), config.undesirable_weight))
-        return weights * torch.sigmoid(scale * (self.baseline - gains)), scale * gains
-
-
-class MeanGain(PreferenceLoss):
-    """Over the reference, in log-probability. On mismatched replies, that is KTO's baseline."""
-
-    def _losses(self, batch: MicroBatch, log_probs: Tensor) -> tuple[Tensor, Tensor]:
-        gains = log_probs - batch.extras["log_probs"]
-        return gains, gains
-
-
-PREFERENCE_LOSSES: dict[str, type[PreferenceLoss]] = {
+PAIR_LOSSES: dict[str, type[PreferenceLoss]] = {
     "sigmoid": DPOObjective,
     "ipo": IPOObjective,
     "simpo": SimPOObjective,
     "orpo": ORPOObjective,
-    "kto": KTOObjective,
 }
 
 
-class PreferenceEvaluation:
-    """The chosen replies' cross-entropy and token count. With `rewards`, the loss's own figures too."""
+class ChosenCrossEntropy:
+    """What `torchft eval` measures on preferences: the chosen completions' cross-entropy, and their tokens.
+
+    With `rewards`, it adds the metrics of `loss` itself, whose `prepare` pass must have run.
+    """
 
     def __init__(self, loss: PreferenceLoss, rewards: bool) -> None:
-        self._loss, self._rewards, self.weights = loss, rewards, loss.weights
+        self._loss = loss
+        self._rewards = rewards
+        self.weights = loss.weights
 
     def __call__(self, batch: MicroBatch, head: Head) -> dict[str, Tensor]:
-        log_probs, chosen = reply_sums(batch, head.log_probs()), self._loss.chosen(batch)
+        log_probs = reply_sums(batch, head.log_probs())
+        chosen = self._loss.chosen(batch)
         sums = self._loss.sums(batch, log_probs) if self._rewards else {}
-        if sums and not isinstance(self._loss, KTOObjective):  # whose loss would need its baseline
+        if sums and not self._loss.needs_whole_step:
             sums["dpo_loss"] = sums["loss"]
         tokens = batch.target_weights * chosen[batch.target_sequences]
-        return sums | {"loss": -(log_probs * chosen).sum(), "chosen_tokens": tokens.sum()}
+        return sums | {"loss": -(log_probs * chosen).sum(), "loss_tokens": tokens.sum()}
+
+
+class Preference(Algorithm):
+    """Each step lowers the loss that train.dpo_loss names, on its pairs."""
+
+    @classmethod
+    def loss(cls, config: Config) -> PreferenceLoss:
+        """Return the configured loss."""
+        return PAIR_LOSSES[config.train.dpo_loss](config)
+
+    @classmethod
+    def has_prepare_pass(cls, inputs: Inputs) -> bool:
+        return isinstance(cls.loss(inputs.config), LossWithReference)
+
+    @classmethod
+    def for_saved_model(cls, config: Config, prepare: Callable[[Objective], bool]) -> Objective:
+        loss = cls.loss(config)
+        return ChosenCrossEntropy(loss, rewards=prepare(loss))
+
+    def make_objective(self) -> PreferenceLoss:
+        return self.loss(self.config)

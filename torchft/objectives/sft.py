@@ -1,10 +1,11 @@
-"""The loss of supervised fine-tuning."""
+"""Supervised fine-tuning: the cross-entropy of the data's own tokens."""
 
 import numpy as np
 from torch import Tensor
 
 from torchft.model.batch import MicroBatch
 from torchft.model.head import Head
+from torchft.objectives.base import Algorithm
 
 
 class SupervisedObjective:
@@ -15,3 +16,10 @@ class SupervisedObjective:
 
     def __call__(self, batch: MicroBatch, head: Head) -> dict[str, Tensor]:
         return {"loss": head.loss_sum()}
+
+
+class SFT(Algorithm):
+    """Each step lowers the cross-entropy of its examples."""
+
+    def make_objective(self) -> SupervisedObjective:
+        return SupervisedObjective()

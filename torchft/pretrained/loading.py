@@ -77,17 +77,6 @@ def main_dtype(weights: Weights) -> torch.dtype:
     return elements.most_common(1)[0][0]
 
 
-def load_weights(
-    model: torch.nn.Module,
-    base: Weights,
-    spec: ModelSpec,
-    policy: DtypePolicy,
-    start: Checkpoint | None = None,
-) -> None:
-    """Give an allocated model a run's starting weights. `base` is from `open_base`. No collectives."""
-    copy_weights(model, starting_weights(base, spec, start), policy)
-
-
 def starting_weights(base: Weights, spec: ModelSpec, start: Checkpoint | None = None) -> Weights:
     """Every parameter before a run's first step. `start` is the checkpoint that its adapter comes from."""
     settings = spec.config.adapter

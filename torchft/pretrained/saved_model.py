@@ -3,8 +3,8 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,21 +20,19 @@ from torchft.errors import ModelError, UserError
 from torchft.formats.hub import locate
 from torchft.formats.peft import ADAPTER_CONFIG, open_adapter
 from torchft.formats.weights import Weights, check_weights, fingerprint, overlay
-from torchft.kernels.selection import select_kernels
-from torchft.kernels.startup_check import Checks
 from torchft.metrics.logger import as_score, evaluations
-from torchft.model.build import build_model, check_policy, trainable_shapes
-from torchft.model.linear import cast_weights
-from torchft.model.policy import automatic_policy, policy_fault, refuse_unfit_policy, settle_precision
+from torchft.model.build import trainable_shapes
+from torchft.model.policy import automatic_policy, policy_fault, precision_settings, refuse_unfit_policy
+from torchft.model.recipe import ModelRecipe
 from torchft.model.transformer import Llama
 from torchft.precision import DTYPES, DtypePolicy, DtypeSupport, resolve_policy
 from torchft.pretrained.loading import (
-    copy_weights,
     open_adapter_weights,
     open_base,
     open_part,
     starting_weights,
 )
+from torchft.pretrained.materialize import materialize
 from torchft.pretrained.spec import ModelSpec, has_tokenizer, open_spec
 from torchft.pretrained.transforms import ResizedWeights
 from torchft.run_dir import RunDirectory
@@ -94,8 +92,10 @@ class SavedModel:
 
     def policy(self, device: torch.device) -> DtypePolicy:
         """The policy that was asked for. Otherwise the run's own if it works on `device`, or else "auto"."""
-        args, support = self.spec.args, DtypeSupport.of(device)
-        policy = resolve_policy(settle_precision(self.spec.config, args, support).precision, device)
+        args = self.spec.args
+        support = DtypeSupport.of(device)
+        config = self.spec.config
+        policy = resolve_policy(config.replace(precision_settings(config, args, support)).precision, device)
         if self.inherits_precision and (fault := policy_fault(policy, args, support)):
             policy = automatic_policy(args, support)
             logger.warning(f"the run's precision {fault}, so {policy.name} is used")
@@ -103,18 +103,14 @@ class SavedModel:
         return policy
 
     def load(self, policy: DtypePolicy, device: torch.device, weights: Weights | None = None) -> Llama:
-        args = self.spec.args
-        check_policy(policy, args, device)
+        """Load the model whole on one device, for inference. `weights` take the place of its own."""
+        spec = self.spec
+        refuse_unfit_policy(policy, spec.args, DtypeSupport.of(device))
+        recipe = replace(ModelRecipe.trained(spec.config, spec.args), use="inference")
         weights = weights or self.weights
-        make = partial(build_model, config=self.spec.config, policy=policy)
-        model = make(args)
-        checks = Checks(args, make, device, policy.compute)
-        model.execution.kernels = select_kernels(checks, switch_flash=False, generates=True).model
-        cast_weights(model, policy.compute)
-        model.to_empty(device=device)
-        copy_weights(model, weights, policy)
-        _SPECS[model] = self.spec
-        return model.eval().requires_grad_(False)
+        model = materialize(recipe, weights, policy, device, kernel_options={"generates": True}).model
+        _SPECS[model] = spec
+        return model
 
     def starting_model(self) -> Llama:
         """The model as it was before the run's first step."""

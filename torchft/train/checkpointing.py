@@ -1,34 +1,22 @@
-"""The run's checkpoint policy: what is saved, when, and what a start restores."""
+"""Every decision to save a run."""
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-from torch.distributed.checkpoint.stateful import Stateful
-
-from torchft.checkpoint import store
-from torchft.checkpoint.manager import CheckpointManager
-from torchft.checkpoint.manifest import decode
-from torchft.checkpoint.mirror import Mirror
-from torchft.checkpoint.snapshot import take_snapshot
-from torchft.checkpoint.states import AdaptiveState, ModelState
 from torchft.checkpoint.store import Checkpoint
-from torchft.checkpoint.upgrade import RunOptimizerState, upgrade
-from torchft.checkpoint.writer import writing
-from torchft.config import Config
-from torchft.data.dataset import Dataset
-from torchft.distributed.process_groups import World
-from torchft.errors import CheckpointError, ConfigError
-from torchft.run_dir import RunDirectory
+from torchft.distributed.ranks import Ranks
+from torchft.engine.engine import Engine
+from torchft.errors import StorageError
 from torchft.run_metadata import RunMetadata
-from torchft.train.callbacks import callback_states
-from torchft.train.engine import Engine
-from torchft.train.progress import Progress
-from torchft.urls import without_credentials
+from torchft.train.clock import StepClock
+from torchft.train.hooks import Hooks
+from torchft.train.reporting import Reporter
+from torchft.train.run_state import RunState
+from torchft.train.run_store import RunStore
 
 logger = logging.getLogger(__name__)
 
@@ -38,298 +26,178 @@ _BYTES_PER_SECOND = 100e6
 
 
 class Checkpointer:
-    """It is made before the model, since the newest checkpoint says what to build. `track` completes it."""
+    """Decides when a run is saved. The loop only tells it what has happened, on all ranks together.
+
+    - After a step, a save is due by checkpoint.every_steps, every_minutes or on_best.
+    - A save that is due comes before the step's evaluation, and so does one before any evaluation that takes
+      longer than a save. That checkpoint gets the evaluation's result afterwards.
+    - A best step that gets no whole checkpoint keeps its weights.
+    - The run is saved when it ends, and after an error if its last step is still whole.
+    """
 
     def __init__(
-        self, config: Config, world: World, stack: ExitStack, on_commit: Callable[[Checkpoint], None]
-    ) -> None:
-        self._config, self._world, self._on_commit = config.checkpoint, world, on_commit
-        self._directory = RunDirectory(config.run.dir)
-        self._mirror: Mirror | None = None
-        with world.ranks.sync_errors():
-            if self._config.mirror and world.rank == 0:
-                timeout = config.parallel.timeout_seconds
-                self._mirror = Mirror(self._config.mirror, self._directory, self._config.keep, timeout)
-                stack.push(self._close_mirror)
-        exports_best = config.eval.patience is not None and config.export.final
-        self._keeps_best = self._config.on_best is None or (exports_best and not self._config.on_best)
-        self._weights_part = "adapter" if config.adapter else "model"
-        self.progress = Progress()
-        self._states: dict[str, Stateful] = {"progress": self.progress}
-        self.manager = CheckpointManager(
-            self._directory.checkpoints,
-            self._states,
-            keep=self._config.keep,
-            background=self._config.background,
-            timeout=world.timeout,
-            on_commit=self._committed,
-        )
-        stack.enter_context(self.manager)
-        self.saved_step: int | None = None
-        self.awaits_evaluation = False  # that save lacks the result of its step's evaluation
-
-    @contextmanager
-    def opening(self) -> Iterator[Checkpoint | None]:
-        """Yield the newest good checkpoint, on the disk or in the mirror, for the block to check and load.
-
-        Only after the block are damaged checkpoints set aside and downloads moved in, so that a start
-        which is refused leaves the run as it was.
-        """
-        found, fetched = self.manager.survey(), None
-        url = self._config.mirror and without_credentials(self._config.mirror)
-        with self._mirroring():
-            if self._mirror:
-                fetched = self._mirror.fetch(found.newest, has_saved=not found.is_empty)
-        fetched = self._world.ranks.broadcast(fetched)
-        latest = fetched or found.newest
-        if latest is None and not found.is_empty:
-            raise found.all_damaged(f", and the mirror {url} has none" if url else "")
-        try:
-            yield latest
-        except ConfigError as error:
-            if fetched is None:
-                raise
-            raise ConfigError(
-                f"cannot go on from step {fetched.step} of checkpoint.mirror {url}. If that holds another "
-                f"run than this config's, give this one a mirror of its own. The cause: {error}"
-            ) from None
-        if latest:
-            self.manager.set_aside(found.damaged, latest.step)
-        with self._mirroring(), writing(self._directory.path):
-            if self._mirror:
-                self._mirror.install()
-
-    def track(
         self,
+        store: RunStore,
+        state: RunState,
         metadata: RunMetadata,
         engine: Engine,
-        prepared: Mapping[str, Dataset],
-        callbacks: Sequence[object],
-        method_states: Mapping[str, Stateful],
+        reporter: Reporter,
+        hooks: Hooks,
+        clock: StepClock,
     ) -> None:
-        """`prepared` are the datasets that the objective's `prepare` pass covers, as "train" and "eval"."""
-        states = callback_states(callbacks)
-        # A program's own code may change anything in an evaluation, even the weights.
-        hooks = [each for each in callbacks if hasattr(each, "on_eval") or isinstance(each, Stateful)]
-        foreign = any(not type(each).__module__.startswith("torchft.") for each in hooks)
-        self._amends = None if foreign or isinstance(engine.objective, Stateful) else ["progress", *states]
-        self._metadata, self._saved_at = metadata, time.monotonic()
-        self.manager.keep = metadata.config.checkpoint.keep  # a resume may have inherited it
-        if self._mirror:
-            self._mirror.keep = self.manager.keep
-        self._bytes = _BYTES_PER_PARAMETER * sum(x.numel() for x in engine.model_parameters.values())
-        self.seconds_to_save = 2 + self._bytes / self._world.size / _BYTES_PER_SECOND
+        self._store = store
+        self._state = state
+        self._progress = state.progress
+        self._metadata = metadata
+        self._settings = metadata.config.checkpoint
+        self._engine = engine
+        self._ranks: Ranks = engine.ranks
+        self._reporter = reporter
+        self._hooks = hooks
+        self._clock = clock
+        store.track(state.parts, self._settings.keep, self._on_commit)
 
-        objective = {"objective": engine.objective} if isinstance(engine.objective, Stateful) else {}
-        # A program's state that cannot be saved must fail now, and not after the training.
-        take_snapshot({part: state.state_dict() for part, state in {**states, **objective}.items()})
-        self._optimizer = RunOptimizerState(
-            _as_module(engine.model_parameters | engine.objective_parameters), engine.optimizer
-        )
-        self._states |= {**states, **method_states}
-        self._states[self._weights_part] = ModelState(_as_module(engine.model_parameters))
-        self._states["optimizer"] = self._optimizer
-        if (buffers := _Buffers(engine.model)).state_dict():
-            self._states["buffers"] = buffers
-        self._states |= {"scaler": engine.loss_scale} if engine.loss_scale else {}
-        self._states |= objective
-        self.forward_changes_state = bool(objective) or "buffers" in self._states
-        if isinstance(engine.objective, nn.Module):
-            self._states["objective"] = _ObjectiveState(engine.objective)
-            # Its own state_dict may leave some out.
-            held = {x.data_ptr() for x in engine.objective.state_dict().values() if type(x) is torch.Tensor}
-            if others := {k: x for k, x in engine.objective_parameters.items() if x.data_ptr() not in held}:
-                self._states["objective_parameters"] = ModelState(_as_module(others))
-        part = "prepared" if objective else "objective"
-        for name, dataset in prepared.items():
-            self._states[part if name == "train" else f"{name}_{part}"] = _Extras(dataset)
+        config = metadata.config
+        exports_best = config.eval.patience is not None and config.export.final
+        on_best = self._settings.on_best
+        self._keeps_best_weights = on_best is None or (exports_best and not on_best)
+        self._bytes = _BYTES_PER_PARAMETER * sum(x.numel() for x in engine.parameters.of_model.values())
+        self.seconds_to_save = 2 + self._bytes / self._ranks.size / _BYTES_PER_SECOND
 
-    def resume(self, checkpoint: Checkpoint, *, keep_prepared: bool, new_eval: bool) -> None:
-        """Restore every part, and account for each that only one side has."""
-        stored = upgrade(checkpoint.manifest).parts
-        saved = set(stored)
-        optimizer = stored.get("optimizer", {})
-        if optimizer and self._optimizer.lacks_inner_optimizers(optimizer):
-            if any(optimizer["state"].values()):
-                logger.warning(
-                    "%s has no state for the inner optimizers, which start afresh", checkpoint.path
-                )
-            else:
-                saved.discard("optimizer")
-        if "optimizer" not in saved and self._config.missing_optimizer == "error":
-            raise CheckpointError(
-                f"{checkpoint.path} was saved without optimizer state, so the run cannot go on exactly. "
-                'To go on with a fresh optimizer, set checkpoint.missing_optimizer = "reset".'
-            )
-        fresh = {
-            part for part in self._states if part.startswith(("optimizer", "objective_", "callback."))
-        } - saved
-        for part in sorted(fresh):
-            logger.warning("%s has no state for %s, which starts afresh", checkpoint.path, part)
-        for part in sorted(saved - self._states.keys()):
-            logger.warning("%s has state for %s, which this run no longer has", checkpoint.path, part)
-        outdated = (_Extras,) * keep_prepared
-        fresh |= {part for part, state in self._states.items() if isinstance(state, outdated)}
-        self.manager.load(
-            checkpoint, parts=[part for part in self._states if part not in {*fresh, "progress"}]
-        )
-        self.progress.load_state_dict(decode(stored["progress"]))
-        self.saved_step, self.awaits_evaluation = checkpoint.step, self.progress.eval_pending
-        if new_eval:
-            self.progress.forget_evaluations()
-
-    def start_from(self, checkpoint: Checkpoint) -> None:
-        """Take the weights of another run's checkpoint, and nothing else. An adapter has them already."""
-        ours, theirs = self._metadata, RunMetadata.of(checkpoint)
-        has_base = ours.config.adapter or ours.model is None
-        if has_base and theirs.base.fingerprint != ours.base.fingerprint:
-            raise CheckpointError(
-                f"checkpoint.init_from: {checkpoint.path} was trained with another base model."
-            )
-        if ours.config.adapter is None:
-            self.manager.load(checkpoint, parts=[self._weights_part, *self._states.keys() & {"buffers"}])
-        logger.info("starting from the weights of %s", checkpoint.path)
-
-    def begin(self) -> None:
-        """Drop the weights of steps that will be taken again, and bring the mirror up to date."""
-        with self._world.ranks.sync_errors():
-            if self._world.rank == 0:
-                for step, folder in store.committed(self._directory.checkpoints, store.WEIGHTS).items():
-                    if step > self.progress.step:
-                        store.remove(folder)
-            if self._mirror:
-                self._mirror.upload()
+        self._saved_step: int | None = None
+        self._saved_at = time.monotonic()
+        self._awaits_evaluation = False  # the newest checkpoint lacks the result of its step's evaluation
+        self._unannounced: Path | None = None  # such a checkpoint, which on_checkpoint has not been told of
+        # The engine's count of updates when all the run's state was last that of one whole step.
+        self._whole_at: int | None = None
 
     @property
     def seconds_to_upload(self) -> float:
         """This rank's estimate of the wait for the mirror, if the run were to stop now."""
-        return self._mirror.seconds_to_finish(self._bytes) if self._mirror else 0.0
+        return self._store.seconds_to_upload(self._bytes)
 
     @property
     def seconds_to_stop(self) -> float:
         """What a time limit must leave for the last save and its upload."""
         return self.seconds_to_save + self.seconds_to_upload
 
-    def is_due(self, eval_seconds: float = 0) -> bool:
-        """This rank's view: clocks differ, so the ranks vote. `eval_seconds` is of an evaluation to come."""
-        progress = self.progress
+    def resumed(self) -> None:
+        """Note that the run's state has just come from a checkpoint."""
+        self._saved_step = self._progress.step
+        self._awaits_evaluation = self._progress.eval_pending
+
+    def before_first_step(self) -> None:
+        """Complete the checkpoint that the run resumed from, if it waited for the evaluation just taken."""
+        if self._awaits_evaluation:
+            self._save()
+
+    def before_step(self) -> None:
+        """Note that a step begins. Until its update, an error usually leaves the step before it whole."""
+        if self._state.forward_changes_state:
+            self._whole_at = None
+
+    @contextmanager
+    def recording_step(self) -> Iterator[None]:
+        """Surround the bookkeeping after an update. Only after it is the run's state that of the new step."""
+        self._whole_at = None
+        yield
+        self._whole_at = self._engine.updates_begun
+
+    def before_evaluation(self, seconds: float, *, is_last_step: bool) -> None:
+        """Save, if that is due or the evaluation will take longer. `seconds` is an estimate of its time."""
+        if self._any_rank(is_last_step or self._is_due(seconds)):
+            self._save(before_evaluation=True)
+
+    def after_step(self) -> None:
+        """Save the step if that is due, or else keep its weights if it is the best so far."""
+        self._store.manager.poll()
+        if self._any_rank(self._awaits_evaluation or self._is_due()):
+            self._save()
+        elif self._keeps_best_weights and self._progress.is_best:
+            with self._clock.paused():
+                parts = self._state.weight_parts
+                self._store.manager.save(self._progress.step, parts=parts, resumable=False, **self._record())
+
+    def discard_step(self) -> None:
+        """Note that the run's present state is not worth saving, whatever happens next."""
+        self._whole_at = None
+
+    def at_end(self, *, finished: bool) -> None:
+        """Save a run that has finished or stopped, and wait until its checkpoints are on disk."""
+        self._whole_at = None  # a save that fails or is interrupted here is not tried again
+        if finished or self._progress.step > 0:
+            self._save()
+        self._store.manager.wait()
+        if self._unannounced:
+            self._hooks.call("on_checkpoint", self._unannounced)
+
+    def after_error(self, error: BaseException) -> None:
+        """Save the last step before `error` ends the run, if nothing of it is half changed or not finite."""
+        # A save needs every rank, and the others may be gone unless they have all met this error together.
+        if isinstance(error, StorageError) or (
+            self._ranks.size > 1 and error is not self._ranks.shared_error
+        ):
+            return
+        is_sound = (
+            self._whole_at == self._engine.updates_begun
+            and not self._hooks.state_has_missed_a_call
+            and not self._progress.diverged_in_a_row
+            and self._engine.weights_are_finite()
+        )
+        if self._any_rank(not is_sound):
+            return
+        self._save()
+        self._store.manager.wait()
+        logger.info("step %d is saved, and the same command resumes from it", self._progress.step)
+        if not isinstance(error, KeyboardInterrupt):
+            self._store.flush_mirror(exported=False)  # now, since a launcher soon ends ranks that have failed
+
+    def _is_due(self, eval_seconds: float = 0) -> bool:
+        """Whether this rank finds a save due. `eval_seconds` is the time of an evaluation that comes next."""
+        progress = self._progress
+        settings = self._settings
         # The weights may be what makes the steps fail, and saving them would prune the good checkpoints.
         if progress.diverged_in_a_row:
             return False
-        if eval_seconds > self.seconds_to_save or (self._config.on_best and progress.is_best):
+        if eval_seconds > self.seconds_to_save or (settings.on_best and progress.is_best):
             return True
-        steps, minutes = self._config.every_steps, self._config.every_minutes
-        by_clock = minutes > 0 and time.monotonic() - self._saved_at >= 60 * minutes
-        return by_clock or (steps is not None and progress.step % steps == 0)
+        minutes = (time.monotonic() - self._saved_at) / 60
+        by_clock = 0 < settings.every_minutes <= minutes
+        return by_clock or (settings.every_steps is not None and progress.step % settings.every_steps == 0)
 
-    def save(self, *, before_evaluation: bool = False) -> None:
-        """A save before an evaluation is waited for, and the next save of that step completes it."""
-        step = self.progress.step
-        self.manager.wait()
-        again, self.awaits_evaluation = step == self.saved_step, before_evaluation
-        if again and self._amends:
-            self.manager.amend(step, parts=self._amends, **self._results())
-        else:
-            parts = [part for part in self._states if part != "optimizer" or self._config.save_optimizer]
-            self.manager.save(step, parts=parts, **self._results())
-        if before_evaluation:
-            self.manager.wait()
-        self.saved_step, self._saved_at = step, time.monotonic()
+    def _save(self, *, before_evaluation: bool = False) -> None:
+        """Save the present step, or add its evaluation to its checkpoint, unless that is complete already."""
+        step = self._progress.step
+        is_new = step != self._saved_step
+        if not is_new and (not self._awaits_evaluation or self._progress.eval_pending):
+            return
+        manager = self._store.manager
+        with self._clock.paused():
+            self._reporter.before_save(is_event=is_new)
+            manager.wait()
+            self._awaits_evaluation = before_evaluation
+            if is_new or self._state.evaluation_changes_state:
+                parts = [x for x in self._state.parts if x != "optimizer" or self._settings.save_optimizer]
+                manager.save(step, parts=parts, **self._record())
+            else:
+                manager.amend(step, parts=["progress"], **self._record())
+            if before_evaluation:
+                manager.wait()
+        self._saved_step = step
+        self._saved_at = time.monotonic()
 
-    def keep_if_best(self) -> None:
-        """For a step that is not saved whole."""
-        if self._keeps_best and self.progress.is_best:
-            weights = (self._weights_part, "buffers", "objective_parameters")
-            parts = [part for part in self._states if part in weights]
-            parts += ["objective"] * isinstance(self._states.get("objective"), _ObjectiveState)
-            self.manager.save(self.progress.step, parts=parts, resumable=False, **self._results())
+    def _record(self) -> dict[str, Any]:
+        """Return the metadata and the score that a checkpoint of the present step gets."""
+        losses = {"loss": self._progress.loss, "eval_loss": self._progress.fresh_eval_loss}
+        return {"metadata": self._metadata.to_dict() | losses, "score": self._progress.fresh_score}
 
-    def flush_mirror(self, *, exported: bool) -> None:
-        """Wait until the mirror has all that the disk does. If it cannot be written, all ranks fail."""
-        with self._mirroring():
-            if self._mirror:
-                self._mirror.flush(self._directory.export if exported else self._directory.path)
+    def _on_commit(self, checkpoint: Checkpoint) -> None:
+        """Announce a checkpoint that is complete on disk, unless it still waits for its evaluation."""
+        self._reporter.checkpoint_step = checkpoint.step
+        self._unannounced = checkpoint.path if self._awaits_evaluation else None
+        if not self._awaits_evaluation:
+            self._hooks.call("on_checkpoint", checkpoint.path)
 
-    def finish_mirroring(self) -> None:
-        """After `flush_mirror`: send the status with which the run has ended."""
-        with self._mirroring():
-            if self._mirror:
-                self._mirror.flush_status()
-
-    def _mirroring(self) -> AbstractContextManager[None]:
-        """The other ranks wait in this while rank 0 uses the mirror."""
-        return self._world.ranks.slow_phase() if self._config.mirror else nullcontext()
-
-    def _results(self) -> dict[str, Any]:
-        losses = {"loss": self.progress.loss, "eval_loss": self.progress.fresh_eval_loss}
-        return {"metadata": self._metadata.to_dict() | losses, "score": self.progress.fresh_score}
-
-    def _committed(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.summary.resumable:
-            self._on_commit(checkpoint)
-        if self._mirror:
-            self._mirror.upload(checkpoint.path)
-
-    def _close_mirror(self, kind: type[BaseException] | None, *_: object) -> None:
-        assert self._mirror
-        if kind is KeyboardInterrupt:
-            self._mirror.abandon()
-        self._mirror.close()
-
-
-class _ObjectiveState:
-    """Without what it is given later, such as trainer.model, which it would lack when a resume loads it."""
-
-    def __init__(self, objective: nn.Module) -> None:
-        self._objective, self._keys = objective, set(objective.state_dict())
-
-    def state_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in self._objective.state_dict().items() if key in self._keys}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._objective.load_state_dict(state)
-
-
-class _Buffers:
-    """The persistent ones of a user's model, such as running averages. A Llama has none."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._names = sorted(dict(model.named_buffers()).keys() & model.state_dict().keys())
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: self._model.get_buffer(name) for name in self._names}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, buffer in self.state_dict().items():
-            buffer.copy_(state[name])
-
-
-class _Extras(AdaptiveState):
-    """What the objective's `prepare` pass found for a dataset's examples."""
-
-    def __init__(self, dataset: Dataset) -> None:
-        self._dataset = dataset
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: torch.from_numpy(rows) for name, rows in self._dataset.extras.items()}
-
-    def template(self, saved: dict[str, Any]) -> dict[str, Any]:
-        return dict.fromkeys(saved)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._dataset.extras = {name: rows.numpy() for name, rows in state.items()}
-
-
-def _as_module(parameters: Mapping[str, nn.Parameter]) -> nn.Module:
-    """A module that holds nothing but these, under these names, whatever a user does to the model."""
-    root = nn.Module()
-    for name, parameter in parameters.items():
-        *path, leaf = name.split(".")
-        owner = root
-        for part in path:
-            if part not in dict(owner.named_children()):
-                owner.add_module(part, nn.Module())
-            owner = owner.get_submodule(part)
-        owner.register_parameter(leaf, parameter)
-    return root
+    def _any_rank(self, flag: bool) -> bool:
+        """Whether `flag` is true on any rank. Clocks differ, so the ranks vote on each save."""
+        return self._ranks.any(flag)[0]

@@ -6,8 +6,8 @@ from typing import Any
 
 from torchft.config import TrainConfig
 from torchft.data.loader import Position
+from torchft.engine.engine import StepResult
 from torchft.errors import CheckpointError
-from torchft.train.engine import StepResult
 
 _EVALUATION_FIELDS = (
     "eval_step",
@@ -22,13 +22,16 @@ _EVALUATION_FIELDS = (
 
 @dataclass
 class Progress:
-    """Checkpoints store these fields. One that a checkpoint lacks keeps its default."""
+    """A run's counters: its step, its position in the data, and how its evaluations have gone.
+
+    Checkpoints store these fields. One that a checkpoint lacks keeps its default.
+    """
 
     step: int = 0
     position: Position = field(default_factory=Position)
     skipped_steps: int = 0
     diverged_in_a_row: int = 0
-    steps_without_signal: int = 0  # which had nothing to learn from, as when all of GRPO's rewards are equal
+    steps_without_signal: int = 0  # which had nothing to learn from, as when all rewards are equal
     loss: float | None = None  # of the last step that was not skipped
     eval_loss: float | None = None
     eval_step: int | None = None
@@ -46,21 +49,25 @@ class Progress:
 
     @property
     def fresh_score(self) -> float | None:
+        """The evaluation's score, if it is that of the weights as they are."""
         return self.eval_score if self.eval_step == self.step else None
 
     @property
     def is_best(self) -> bool:
+        """Whether the weights as they are have been evaluated, and scored the best of any trained step."""
         return math.isfinite(self.best_eval_loss) and self.fresh_score == self.best_eval_loss
 
     def advance(self, result: StepResult, examples: int, epoch_size: int) -> None:
-        """A skipped step counts too: its examples are spent, and the schedule moves on."""
+        """Count a step. A skipped one counts too: its examples are spent, and the schedule moves on."""
         self.step += 1
         self.position = self.position.after(examples, epoch_size)
         self.diverged_in_a_row = self.diverged_in_a_row + 1 if result.skipped else 0
         if result.skipped:
             self.skipped_steps += 1
-        else:
-            self.loss = result.loss
+            return
+        self.loss = result.loss
+        if not result.has_signal:
+            self.steps_without_signal += 1
 
     def evaluated(self, loss: float | None, score: float | None, min_delta: float) -> None:
         """Record this step's evaluation. It is a gain if it lowers the score by more than `min_delta`."""
@@ -87,13 +94,14 @@ class Progress:
             setattr(self, name, getattr(untried, name))
 
     def total_steps(self, config: TrainConfig, epoch_size: int) -> int:
-        """Counted on from here, because the batch size may have changed on the way."""
+        """Return the run's length in steps. It counts on from here, as the batch size may change."""
         if config.steps is not None:
             return config.steps
         batch = config.global_batch_size
         last_epoch = math.ceil(config.epochs)
         in_last = max(1, math.ceil(round((config.epochs - last_epoch + 1) * epoch_size, 6)))  # examples
-        epoch, consumed = self.position.epoch, self.position.consumed
+        epoch = self.position.epoch
+        consumed = self.position.consumed
         if epoch == last_epoch:
             return self.step + math.ceil((in_last - consumed) / batch)
         between = (last_epoch - epoch - 1) * math.ceil(epoch_size / batch)

@@ -2,11 +2,11 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from torchft.checkpoint.store import Checkpoint, find_checkpoint
 from torchft.config import Config
+from torchft.distributed.ranks import Ranks
 from torchft.errors import CheckpointError
 from torchft.formats.peft import PeftAdapter, open_adapter
 from torchft.model.args import ModelArgs
@@ -19,30 +19,33 @@ logger = logging.getLogger(__name__)
 _TOKENIZER_KEYS = ("model.tokenizer", "model.chat_template", "model.add_tokens")
 
 
-def with_first_stage(config: Config, start: Checkpoint | None) -> Config:
-    """Fill in the keys that `config` leaves open from what it starts from.
+def find_start(path: str | None, ranks: Ranks) -> Checkpoint | None:
+    """Return the checkpoint that checkpoint.init_from names, the same one on every rank."""
+    with ranks.sync_errors():
+        found = find_checkpoint(path).path if path else None
+    # If that run is live, ranks may have seen different checkpoints as its newest.
+    found = ranks.broadcast(found)
+    return find_checkpoint(found) if found else None
+
+
+def first_stage_settings(config: Config, start: Checkpoint | None) -> dict[str, Any]:
+    """Return values for the keys that `config` leaves open, from what it starts from.
 
     That is `start`, the checkpoint of checkpoint.init_from, or else adapter.init_from.
     """
     if start:
         first = RunMetadata.of(start).config
-        taken = _model_settings(config, first)
-        config = _with_adapter_settings(config, first, start)
-        # By its own folder, since that run may go on to later steps.
-        config = config.replace({"checkpoint.init_from": str(start.path)})
+        of_model = _model_settings(config, first)
+        # The checkpoint is named by its own folder, since that run may go on to later steps.
+        others = _adapter_settings(config, first, start) | {"checkpoint.init_from": str(start.path)}
     elif name := config.get("adapter.init_from"):
-        taken = _recorded_settings(config, open_adapter(name))
+        of_model = _recorded_settings(config, open_adapter(name))
+        others = {}
     else:
-        return config
-    if changed := [key for key, value in taken.items() if config.get(key) != value]:
+        return {}
+    if changed := [key for key, value in of_model.items() if config.get(key) != value]:
         logger.info(f"taken from the first stage: {', '.join(changed)}")
-    return config.replace(taken)
-
-
-def as_it_would_start(config: Config) -> Config:
-    """`with_first_stage`, for a command that only looks ahead. The first run need not exist yet."""
-    path = config.checkpoint.init_from
-    return with_first_stage(config, find_checkpoint(path) if path and Path(path).exists() else None)
+    return others | of_model
 
 
 def check_same_model(start: Checkpoint, config: Config, args: ModelArgs | None, tokenizer: Tokenizer) -> None:
@@ -64,7 +67,7 @@ def check_same_model(start: Checkpoint, config: Config, args: ModelArgs | None, 
 
 
 def _model_settings(config: Config, first: Config) -> dict[str, Any]:
-    """The first run's tokenizer, template, tokens and quantization. Its tokens keep their ids."""
+    """Return the first run's tokenizer, template, tokens and quantization. Its tokens keep their ids."""
     keys = [f"model.{name}" for name, _ in first.model if name not in ("source", "revision", "init")]
     if config.model.source == first.model.source:
         keys += ["model.revision", "model.init"]
@@ -72,10 +75,12 @@ def _model_settings(config: Config, first: Config) -> dict[str, Any]:
     return taken | {"model.add_tokens": list(dict.fromkeys(first.model.add_tokens + config.model.add_tokens))}
 
 
-def _with_adapter_settings(config: Config, first: Config, start: Checkpoint) -> Config:
-    ours, theirs = config.adapter, first.adapter
+def _adapter_settings(config: Config, first: Config, start: Checkpoint) -> dict[str, Any]:
+    """Return the first run's [adapter], and refuse keys of `config` that contradict it."""
+    ours = config.adapter
+    theirs = first.adapter
     if ours is None and theirs is None:
-        return config
+        return {}
     if ours is None or theirs is None:
         other_way = " To go on with its adapter, add an empty [adapter] section." if theirs else ""
         raise CheckpointError(
@@ -85,7 +90,8 @@ def _with_adapter_settings(config: Config, first: Config, start: Checkpoint) -> 
         )
     given = ours.model_dump(exclude_unset=True)
     for name in sorted(given.keys() - {"dropout", "init_from"}):
-        key, trained = f"adapter.{name}", getattr(theirs, name)
+        key = f"adapter.{name}"
+        trained = getattr(theirs, name)
         if name == "train_tokens":  # more may train
             agrees = set(given[name]) >= set(trained or [])
         else:
@@ -95,11 +101,11 @@ def _with_adapter_settings(config: Config, first: Config, start: Checkpoint) -> 
                 f"checkpoint.init_from: {key} is {given[name]}, but {start.path} was trained with another "
                 f"{key}, {trained}. Leave the key out to take that value"
             )
-    return config.replace({"adapter": theirs.model_dump(exclude={"init_from"}) | given})
+    return {"adapter": theirs.model_dump(exclude={"init_from"}) | given}
 
 
 def _recorded_settings(config: Config, adapter: PeftAdapter) -> dict[str, Any]:
-    """What an adapter's folder says of its base: the quantization, the revision and the tokenizer."""
+    """Return what an adapter's folder says of its base: the quantization, the revision and the tokenizer."""
     recorded: dict[str, Any] = {"model.quantize": adapter.quantize}
     if config.model.source == adapter.base:
         recorded["model.revision"] = adapter.base_revision
@@ -109,7 +115,10 @@ def _recorded_settings(config: Config, adapter: PeftAdapter) -> dict[str, Any]:
 
 
 def _has_own_tokenizer(adapter: PeftAdapter, config: Config) -> bool:
-    """Where it has only a copy of the base's, the run need not depend on the adapter's folder."""
+    """Whether an adapter's folder holds a tokenizer that is not a copy of its base's.
+
+    With only a copy, the run need not depend on that folder.
+    """
     if not has_tokenizer(adapter.folder):
         return False
     config = config.replace({"model.template_args": None})  # only one of the two templates need read them
@@ -117,8 +126,7 @@ def _has_own_tokenizer(adapter: PeftAdapter, config: Config) -> bool:
     ours = open_spec(config.replace({"adapter": None, "model.quantize": None})).tokenizer
     if set(theirs.user_tokens) - set(ours.user_tokens):
         return True
-    if (
-        config.model.chat_template
-    ):  # which was written for the base's eos_token, and an export may change that
+    if config.model.chat_template:
+        # That template was written for the base's eos_token, which an export may have changed.
         return theirs.backend.get_vocab() != ours.backend.get_vocab()
     return theirs.fingerprint != ours.fingerprint

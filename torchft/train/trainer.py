@@ -1,50 +1,59 @@
-"""The training loop."""
+"""`Trainer`: setting a run up, and the training loop."""
 
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any, Self, cast
 
 import torch
-from torch.distributed.checkpoint.stateful import Stateful
 
-from torchft.checkpoint.store import Checkpoint
 from torchft.config import Config
-from torchft.distributed.device import peak_flops
-from torchft.errors import StorageError, TrainingError, UserError
+from torchft.data.loader import step_ids
+from torchft.distributed.device import peak_flops, use_expandable_segments
+from torchft.distributed.process_groups import World
+from torchft.engine.engine import StepResult
+from torchft.engine.evaluation import Evaluation, check_best, evaluate
+from torchft.engine.inference import CheckStop
+from torchft.engine.objective import Objective
+from torchft.errors import UserError
 from torchft.generation.prompts import Prompts, prepare_prompts
 from torchft.generation.sampling import Sampling
 from torchft.generation.scorers import RewardFunctions
 from torchft.generation.user_code import Interrupted
-from torchft.metrics.logger import StepMetrics
+from torchft.metrics.logger import EvalMetrics, StepMetrics
 from torchft.metrics.replies import Reply
 from torchft.model.custom import ModelFactory
 from torchft.model.transformer import Llama
-from torchft.objectives.objective import Objective
+from torchft.objectives.base import Step
 from torchft.optim.registry import OptimizerFactory
 from torchft.optim.schedule import lr_factor
 from torchft.pretrained.destination import check_destination
 from torchft.pretrained.export import export_folder
 from torchft.pretrained.saved_model import open_saved
 from torchft.pretrained.transforms import WatchedWeights
-from torchft.run_dir import State
+from torchft.run_dir import RunDirectory, State
+from torchft.run_metadata import RunMetadata
 from torchft.tokenizer.chat_masks import Chat
-from torchft.train.build import Records, Run
-from torchft.train.callbacks import EarlyStopping, check_callbacks
-from torchft.train.custom_run import CustomRun
-from torchft.train.evaluation import CheckStop, evaluate, generating, prepare_pass
-from torchft.train.method import Step
+from torchft.train.build import build
+from torchft.train.checkpointing import Checkpointer
+from torchft.train.clock import StepClock
+from torchft.train.compare import evaluations_differ
+from torchft.train.given import Given, Records
+from torchft.train.hooks import Hooks
+from torchft.train.layout import advising_on_oom
+from torchft.train.outcome import failure_at_end, report_skipped_step
+from torchft.train.reporting import Reporter
+from torchft.train.resolve import resolve
+from torchft.train.resume import resume, start_from
+from torchft.train.run_state import RunState
+from torchft.train.run_store import RunStore
 from torchft.train.stopping import StopCondition
 
 logger = logging.getLogger(__name__)
-
-_IF_DIVERGED = "Lower optimizer.lr, or use a wider precision.policy."
-_STEPS_TO_FIND_A_SIGNAL = 10  # a shorter run without one may be a trial, or unlucky
 
 
 class Trainer:
@@ -70,45 +79,75 @@ class Trainer:
     ) -> None:
         if not isinstance(config, Config):
             raise UserError("Trainer takes a Config: make one with Config.from_toml or Config.from_dict")
-        self._callbacks = list(callbacks)
-        check_callbacks(self._callbacks)
-        for callback in self._callbacks:
-            if isinstance(callback, EarlyStopping):
-                config = config.replace(callback.config_overrides)
+        self._hooks = Hooks(callbacks, self)
         self._handle_signals = handle_signals
         self._stop = StopCondition(config.run.max_minutes)
-        self._begun = self._closed = False
-        self._unannounced: Path | None = None  # a checkpoint that waits for its step's evaluation
-        # The engine's count of updates when all that a checkpoint holds was last of one whole step.
-        self._whole_at: int | None = None
-        self._timed_from = self._slowest_step = self._eval_seconds = 0.0
+        self._clock = StepClock()
+        self._eval_seconds = 0.0  # that the last evaluation took
+        self._begun = False
+        self._closed = False
+        given = Given(
+            train_data, eval_data, model, objective, optimizer, rewards, self._hooks.config_overrides
+        )
         with ExitStack() as stack:
-            make_run = Run if model is None else partial(CustomRun, model)
-            self._run = run = make_run(
-                config,
-                stack,
-                train_data=train_data,
-                eval_data=eval_data,
-                objective=objective,
-                optimizer=optimizer,
-                rewards=rewards,
-                callbacks=self._callbacks,
-                on_commit=self._on_commit,
-            )
+            self._set_up(config, given, stack)
             stack.callback(setattr, self, "_closed", True)
-
-            self.config, self.tokenizer = run.config, run.tokenizer
-            self.model = cast(Llama, run.engine.model)  # or a CustomModel, whose `module` is the factory's
-            self.rank, self.device = run.world.rank, run.world.device
-            self.total_steps = run.progress.total_steps(run.config.train, len(run.datasets.train))
+            self.config = self._resolved.config
+            self.tokenizer = self._resolved.inputs.tokenizer
+            self.model = cast(Llama, self._engine.model)  # or a CustomModel, whose `module` is the factory's
+            self.rank = self._world.rank
+            self.device = self._world.device
+            self.total_steps = self._progress.total_steps(self.config.train, len(self._datasets.train))
             self.state: State = "running"
             self._take_up_saved_run()
             self._stack = stack.pop_all()
 
+    def _set_up(self, config: Config, given: Given, stack: ExitStack) -> None:
+        """Resolve the run, build it, and resume it. What needs closing goes on `stack`.
+
+        If any of that is refused, an existing run is left as it was.
+        """
+        self._world = world = stack.enter_context(closing(World(config.parallel)))
+        use_expandable_segments(world.device)
+        if config.optimizer.name == "muon" and given.optimizer is None:
+            world.connect_pairs(world.device_mesh.get_group("shard"))
+        if config.train.deterministic and world.device.type == "cuda":
+            _use_deterministic_cuda(stack)
+        self._directory = _lock_directory(config.run.dir, world, stack)
+        self._reporter = stack.enter_context(Reporter(self._directory, world.ranks))
+        self._store = RunStore(config, world, stack)
+
+        with self._store.opening() as newest:
+            if newest is None:
+                self._reporter.check_never_saved()
+            self._resolved = resolved = resolve(
+                config, given, RunMetadata.of(newest) if newest else None, world
+            )
+            with advising_on_oom(resolved.plan, resolved.layout):
+                parts = build(resolved, given, world)
+                state = RunState(resolved, parts, self._hooks)
+                self._checkpointer = Checkpointer(
+                    self._store, state, parts.metadata, parts.engine, self._reporter, self._hooks, self._clock
+                )
+                if newest:
+                    resume(newest, resolved, parts, state, self._store.manager)
+                    self._checkpointer.resumed()
+                elif resolved.start:
+                    start_from(resolved.start, parts.metadata, state, self._store.manager)
+
+        self._engine = parts.engine
+        self._algorithm = parts.algorithm
+        self._datasets = resolved.inputs.datasets
+        self._progress = state.progress
+        self._unprepared = [] if newest else list(state.prepared.values())  # that `prepare` has yet to cover
+        self._has_new_evaluations = bool(
+            resolved.saved and evaluations_differ(resolved.saved, parts.metadata)
+        )
+
     @property
     def step(self) -> int:
         """How many steps the run has taken."""
-        return self._run.progress.step
+        return self._progress.step
 
     @property
     def stop_ids(self) -> list[int]:
@@ -120,6 +159,11 @@ class Trainer:
         """Whether this rank has had a request or a signal to stop."""
         return self._stop.requested
 
+    @property
+    def ended_early(self) -> bool:
+        """Whether eval.patience has ended the run before its last step. Its export is then the best step."""
+        return self._is_out_of_patience and self.step < self.total_steps
+
     def fit(self) -> None:
         """Train until the run is finished or stopped."""
         for _ in self.steps():
@@ -127,23 +171,24 @@ class Trainer:
 
     def steps(self) -> Iterator[StepMetrics]:
         """Train, yielding after each step. Leave the loop on all ranks or on none."""
-        run = self._run
         if self.state == "finished":
             return
         if self.state != "running":
             raise UserError(f"this Trainer has {self.state}. To resume the run, close it and make a new one")
         with self._recording_failure():
             self._begin()
-            self._timed_from = time.perf_counter()
+            self._clock.start()
             with self._stoppable("the step", self._must_cut_step) as check_stop:
-                for take_step in run.method.steps(range(self.step + 1, self.total_steps + 1), check_stop):
+                for step in self._algorithm.batches(self._remaining_steps()):
                     if self._is_out_of_patience or self._must_stop():
                         break
-                    metrics = self._train_step(take_step)
-                    if run.progress.eval_pending:
-                        self._save_and_evaluate(metrics)
-                    run.checkpointer.manager.poll()
-                    self._save_if_due()
+                    metrics = self._train_step(step, check_stop)
+                    if self._progress.eval_pending:
+                        self._checkpointer.before_evaluation(
+                            self._evaluation_seconds(metrics), is_last_step=self.step == self.total_steps
+                        )
+                        self._evaluate()
+                    self._checkpointer.after_step()
                     yield metrics
             self._end()
 
@@ -160,20 +205,21 @@ class Trainer:
         system: str | None = None,
     ) -> list[Reply]:
         """As `torchft.generate`, with the weights as they are. All ranks call it with the same arguments."""
-        if isinstance(self._run, CustomRun):
+        spec = self._resolved.inputs.spec
+        if spec is None:
             raise UserError("torchft cannot generate with a model of your own: save it, and use its library")
         sampling = Sampling(max_tokens, temperature, top_p, top_k, stop)
-        ids, sampling = prepare_prompts(self._run.spec.text, prompts, system, sampling)
+        ids, sampling = prepare_prompts(spec.text, prompts, system, sampling)
         if self._closed:
             raise UserError("this Trainer is closed. Use torchft.generate with its run directory")
-        if not self._run.world.ranks.all_equal(repr((ids, sampling, seed))):
+        if not self._world.ranks.all_equal(repr((ids, sampling, seed))):
             raise UserError("trainer.generate needs the same arguments on every rank: it shares out the work")
-        with self._untimed(), generating(self._run) as generator:
+        with self._clock.paused(), self._engine.generating() as generator:
             return generator.replies(ids, sampling, seed)
 
     def log(self, **values: Any) -> None:
         """Add numbers to the current line of metrics.jsonl, and to the dashboards. Rank 0's count."""
-        self._run.reporter.log(values)
+        self._reporter.log(values)
 
     def request_stop(self) -> None:
         """Save and stop before the next step. One rank's request stops all."""
@@ -190,23 +236,27 @@ class Trainer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        if error[0] is None:
+    def __exit__(
+        self, error_type: type[BaseException] | None, error: BaseException | None, trace: Any
+    ) -> None:
+        if error is None:
             self.close()
-        else:
-            try:
-                self._fail(error[1])
-            finally:
-                self._stack.__exit__(*error)
+            return
+        try:
+            self._fail(error)
+        finally:
+            self._stack.__exit__(error_type, error, trace)
+
+    # The start.
 
     def _take_up_saved_run(self) -> None:
-        """A run that has finished takes no step, and only has its mirror made whole."""
-        run = self._run
-        if run.saved is None:
+        """Say where a saved run goes on. A finished one takes no step, and only completes its mirror."""
+        saved = self._resolved.saved
+        if saved is None:
             return
-        if self._is_at_end and run.reporter.finished_at(self.step, self.config, run.saved.config):
-            run.checkpointer.flush_mirror(exported=self.config.export.final)
-            run.checkpointer.finish_mirroring()
+        if self._is_at_end and self._reporter.finished_at(self.step, self.config, saved.config):
+            self._store.flush_mirror(exported=self.config.export.final)
+            self._store.finish_mirroring()
             self.state = "finished"
             limit = "eval.patience" if self._is_out_of_patience else "train.steps or train.epochs"
             logger.info("this run has already finished. To extend it, raise %s.", limit)
@@ -214,56 +264,176 @@ class Trainer:
             logger.info("resuming from the checkpoint of step %d", self.step)
 
     def _begin(self) -> None:
-        run = self._run
+        """Do, once, what comes before this process's first step: open the logs, prepare, and evaluate."""
         if self._begun:
             return
         self._begun = True
-        with run.world.ranks.slow_phase():
-            run.reporter.open(
-                self.config, run.progress, self.total_steps, run.saved is not None, run.new_eval
+        with self._world.ranks.slow_phase():
+            is_resumed = self._resolved.saved is not None
+            self._reporter.open(
+                self.config, self._progress, self.total_steps, is_resumed, self._has_new_evaluations
             )
-            if self.rank == 0 and run.datasets.is_private:
-                run.directory.keep_data_private(self.config)
-        run.checkpointer.begin()
+            if self.rank == 0 and self._datasets.is_private:
+                self._directory.keep_data_private(self.config)
+        self._store.begin(self.step)
         if self._handle_signals:
             self._stack.enter_context(self._stop.catching_signals())
-        self._notify("on_start")
-        if run.unprepared and self._any_rank(self.stop_requested):
+        self._hooks.call("on_start")
+
+        if self._unprepared and self._any_rank(self.stop_requested):
             return
         with self._stoppable("the pass over the starting model") as check_stop:
-            while run.unprepared:
-                with run.engine.inference():
-                    prepare_pass(
-                        run.engine.model,
-                        run.engine.objective,
-                        run.unprepared[0],
-                        run.loader,
-                        run.world.ranks,
-                        check_stop,
-                    )
-                del run.unprepared[0]
-        run.progress.eval_pending = self._evaluates and (self.step == 0 or run.progress.eval_pending)
-        if run.progress.eval_pending and not run.unprepared:
+            while self._unprepared:
+                self._engine.prepare(self._algorithm.objective, self._unprepared[0], check_stop)
+                del self._unprepared[0]
+        self._progress.eval_pending = self._evaluates and (self.step == 0 or self._progress.eval_pending)
+        if self._progress.eval_pending and not self._unprepared:
             self._evaluate()
-        if run.checkpointer.awaits_evaluation:
-            self._save()
+        self._checkpointer.before_first_step()
+
+    # A step.
+
+    def _remaining_steps(self) -> Iterator[Step]:
+        """Return each step that the run has still to take, with the ids of its examples."""
+        ids = step_ids(self._datasets.train, self._progress.position, self.config.train.global_batch_size)
+        return map(Step, range(self.step + 1, self.total_steps + 1), ids)
+
+    def _train_step(self, step: Step, check_stop: CheckStop) -> StepMetrics:
+        """Let the algorithm take a step, then count it, log it and tell the callbacks."""
+        progress = self._progress
+        self._reporter.line = None
+        self._checkpointer.before_step()
+        with self._profile(step.number) if step.number in self.config.profile.steps else nullcontext():
+            factor = lr_factor(self.config.schedule, step.number, self.total_steps)
+            result = self._algorithm.step(step, factor, check_stop)
+
+        with self._checkpointer.recording_step():
+            metrics = self._step_metrics(step, result, self._clock.end_step())
+            progress.advance(result, len(step.ids), len(self._datasets.train))
+            progress.eval_pending = self._evaluation_is_due()
+            if result.rollouts:
+                self._reporter.write_rollouts([{"step": step.number} | line for line in result.rollouts])
+            self._reporter.write(metrics)
+        self._hooks.call("on_step", metrics)
+        if result.skipped:
+            report_skipped_step(progress, self.config.train.max_skipped_steps)
+        if step.number == self.total_steps:
+            self._check_outcome()
+        return metrics
+
+    def _step_metrics(self, step: Step, result: StepResult, seconds: float) -> StepMetrics:
+        """Return the public form of a step's result, with its place in the run and its speed."""
+        peak = peak_flops(self.device, self._resolved.policy.compute)
+        return StepMetrics(
+            step=step.number,
+            epoch=self._progress.position.epoch,
+            loss=result.loss,
+            grad_norm=result.grad_norm,
+            lr=result.lr,
+            examples=len(step.ids),
+            tokens=result.tokens,
+            supervised_tokens=result.supervised_tokens,
+            computed_tokens=result.computed_tokens,
+            tokens_per_s=result.tokens / seconds,
+            peak_memory_bytes=result.peak_memory_bytes,
+            skipped=result.skipped,
+            mfu=result.flops / (seconds * peak * self._world.size) if peak and result.flops else None,
+            loss_scale=result.loss_scale,
+            extra=result.extra,
+            expert_load=result.expert_load,
+        )
+
+    @contextmanager
+    def _profile(self, step: int) -> Iterator[None]:
+        """Record the block with torch.profiler, as this rank's trace of a step under the run's profile/."""
+        with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
+            yield
+        folder = self._directory.path / "profile"
+        folder.mkdir(exist_ok=True)
+        profiler.export_chrome_trace(str(folder / f"step-{step:06d}-rank-{self.rank}.json"))
+
+    # Evaluations.
+
+    @property
+    def _evaluates(self) -> bool:
+        return self._datasets.eval is not None or bool(self.config.eval.prompts)
+
+    def _evaluation_is_due(self) -> bool:
+        """Whether the step just taken is evaluated: by eval.every_steps, or else at the end of an epoch."""
+        every = self.config.eval.every_steps
+        scheduled = self.step % every == 0 if every else self._progress.position.consumed == 0
+        return self._evaluates and (scheduled or self.step == self.total_steps)
+
+    def _evaluation_seconds(self, last_step: StepMetrics) -> float:
+        """Return how long the last evaluation took, or at first an estimate from the steps' speed."""
+        held_out = self._datasets.eval
+        if self._eval_seconds or held_out is None:
+            return self._eval_seconds
+        # A forward pass is about a third of a step.
+        return len(held_out.ids) * held_out.mean_tokens / last_step.tokens_per_s / 3
+
+    def _evaluate(self) -> None:
+        """Evaluate the present weights and record the result. If a stop cuts it short, it stays pending."""
+        began = time.perf_counter()
+        step_line = self._reporter.line
+        self._reporter.line = None
+        with self._clock.paused(), self._stoppable("the evaluation") as check_stop:
+            loss_metrics = self._algorithm.evaluate(check_stop) if self._datasets.eval else {}
+            resolved = self._resolved
+            found = evaluate(
+                self._engine, loss_metrics, resolved.scoring, resolved.sample_prompts, check_stop
+            )
+            self._eval_seconds = time.perf_counter() - began
+            self._record_evaluation(found)
+        self._reporter.line = step_line
+
+    def _record_evaluation(self, found: Evaluation) -> None:
+        """Count an evaluation toward the best step and eval.patience, log it and tell the callbacks."""
+        settings = self.config.eval
+        if found.scored_replies:
+            self._reporter.write_replies(self.step, found.scored_replies)
+        if found.metrics:  # only now are the metrics of a program's own objective known
+            check_best(settings.best, list(found.metrics))
+        extra = {name: value for name, value in found.metrics.items() if name != "loss"}
+        samples = dict(zip(settings.prompts, map(str, found.samples), strict=True))
+        metrics = EvalMetrics(self.step, found.metrics.get("loss"), extra, samples)
+        self._progress.evaluated(metrics.eval_loss, metrics.score(settings.best), settings.min_delta)
+        self._reporter.write(metrics)
+        self._hooks.call("on_eval", metrics)
+
+    # Stopping.
+
+    @property
+    def _is_out_of_patience(self) -> bool:
+        return self._progress.evals_without_gain >= (self.config.eval.patience or math.inf)
+
+    @property
+    def _is_at_end(self) -> bool:
+        return self.step == self.total_steps or self._is_out_of_patience
 
     def _must_stop(self) -> bool:
-        return self._any_rank(self.stop_requested or self._lacks_time(1.5 * self._slowest_step))
+        """Whether any rank has been asked to stop, or lacks the time for one more step."""
+        return self._any_rank(self.stop_requested or self._lacks_time(1.5 * self._clock.slowest_step))
 
     def _must_cut_step(self) -> bool:
-        """For a step that is sampling or scoring. A program's request waits for the step's end."""
+        """Whether to abandon a step that is sampling or scoring. A program's request waits for its end."""
         return self._stop.signalled or self._lacks_time(0)
 
     def _lacks_time(self, seconds: float) -> bool:
-        """For so much work and then a stop. The clock allows one step, so that every start gets somewhere."""
-        needed = seconds + self._run.checkpointer.seconds_to_stop
-        return self._slowest_step > 0 and self._stop.out_of_time(needed)
+        """Whether run.max_minutes leaves too little for `seconds` of work and then a save.
+
+        It always allows a first step, so that every start gets somewhere.
+        """
+        needed = seconds + self._checkpointer.seconds_to_stop
+        return self._clock.slowest_step > 0 and self._stop.out_of_time(needed)
 
     @contextmanager
     def _stoppable(self, phase: str, cut_if: Callable[[], bool] | None = None) -> Iterator[CheckStop]:
-        """For a long phase, which calls what this yields as it goes, on all ranks together."""
-        must_cut = cut_if or self._stop.for_phase(self._run.checkpointer.seconds_to_stop)
+        """Surround a long phase that a stop may cut short. The phase calls what this yields as it goes.
+
+        That call ends the block on all ranks if `cut_if()` is true on any. `phase` names it in the log.
+        """
+        must_cut = cut_if or self._stop.for_phase(self._checkpointer.seconds_to_stop)
 
         def check_stop() -> None:
             if self._any_rank(must_cut()):
@@ -275,269 +445,102 @@ class Trainer:
             self._stop.request()
             logger.info("%s is cut short, and a resume takes it again", phase)
 
-    def _train_step(self, take_step: Callable[[float], Step]) -> StepMetrics:
-        run = self._run
-        step, epoch = self.step + 1, run.progress.position.epoch
-        run.reporter.line = None
-        if run.checkpointer.forward_changes_state:
-            self._whole_at = None
-        with self._profile(step) if step in self.config.profile.steps else nullcontext():
-            factor = lr_factor(self.config.schedule, step, self.total_steps)
-            result, examples, tokens, supervised_tokens, has_signal = take_step(factor)
-        self._whole_at = None
-        now = time.perf_counter()
-        seconds, self._timed_from = now - self._timed_from, now
+    def _any_rank(self, flag: bool) -> bool:
+        return self._world.ranks.any(flag)[0]
 
-        self._slowest_step = max(self._slowest_step, seconds)
-        run.progress.advance(result, examples, len(run.datasets.train))
-        run.progress.steps_without_signal += not (has_signal or result.skipped)
-        run.progress.eval_pending = self._evaluation_is_due()
-        peak = peak_flops(self.device, run.policy.compute)
-        metrics = StepMetrics(
-            step=step,
-            epoch=epoch,
-            loss=result.loss,
-            grad_norm=result.grad_norm,
-            lr=result.lr,
-            examples=examples,
-            tokens=tokens,
-            supervised_tokens=supervised_tokens,
-            computed_tokens=result.computed_tokens,
-            tokens_per_s=tokens / seconds,
-            peak_memory_bytes=result.peak_memory_bytes,
-            skipped=result.skipped,
-            mfu=result.flops / (seconds * peak * run.world.size) if peak and result.flops else None,
-            loss_scale=result.loss_scale,
-            extra=result.extra,
-            expert_load=result.expert_load,
-        )
-        run.reporter.write(metrics)
-        self._whole_at = run.engine.updates_begun
-        self._notify("on_step", metrics)
-        if result.skipped:
-            self._report_skip()
-        if step == self.total_steps:
-            self._check_result()
-        return metrics
+    # The end.
 
-    def _report_skip(self) -> None:
-        run = self._run
-        logger.warning(
-            "step %d skipped: its loss or gradient is not finite (%d skipped so far)",
-            self.step,
-            run.progress.skipped_steps,
-        )
-        if run.progress.diverged_in_a_row >= self.config.train.max_skipped_steps:
-            raise TrainingError(
-                f"the loss or gradient was not finite in {run.progress.diverged_in_a_row} steps in a row, "
-                f"up to step {self.step}. None of them changed the weights. {_IF_DIVERGED}"
-            )
-
-    def _check_result(self) -> None:
-        """A run that reaches its last step with nothing usable has failed."""
-        progress, advice = self._run.progress, _IF_DIVERGED
-        if 0 < progress.step == progress.skipped_steps:
-            fault = "every step was skipped"
-        elif (
-            _STEPS_TO_FIND_A_SIGNAL <= progress.step == progress.skipped_steps + progress.steps_without_signal
-        ):
-            fault = f"none of its {progress.step} steps had anything to learn from"
-            advice = (
-                "Each group's rewards were equal, or its replies were masked. Read rollouts.jsonl, and give "
-                "partial credit, raise grpo.max_tokens or choose other prompts."
-            )
-        elif progress.diverged_in_a_row:
-            fault = "the loss or gradient of its last step is not finite"
-        elif not math.isfinite(progress.fresh_eval_loss or 0):
-            fault = "its last evaluation loss is not finite"
-        elif self._any_rank(not self._run.engine.weights_are_finite()):
-            fault = "its weights are not finite"
-        else:
-            return
-        self._whole_at = None  # it is not worth saving
-        raise TrainingError(f"the run has failed, and is not exported: {fault}. {advice}")
-
-    @property
-    def _is_out_of_patience(self) -> bool:
-        return self._run.progress.evals_without_gain >= (self.config.eval.patience or math.inf)
-
-    @property
-    def ended_early(self) -> bool:
-        """Whether eval.patience has ended the run before its last step. Its export is then the best step."""
-        return self._is_out_of_patience and self.step < self.total_steps
-
-    @property
-    def _is_at_end(self) -> bool:
-        return self.step == self.total_steps or self._is_out_of_patience
-
-    @property
-    def _evaluates(self) -> bool:
-        return self._run.datasets.eval is not None or bool(self.config.eval.prompts)
-
-    def _evaluation_is_due(self) -> bool:
-        every = self.config.eval.every_steps
-        scheduled = self.step % every == 0 if every else self._run.progress.position.consumed == 0
-        return self._evaluates and (scheduled or self.step == self.total_steps)
-
-    def _save_and_evaluate(self, metrics: StepMetrics) -> None:
-        """A save that is due comes first. One is due before an evaluation that takes longer than a save."""
-        run, held_out = self._run, self._run.datasets.eval
-        # Until one has been timed: a forward pass is about a third of a step.
-        estimate = len(held_out.ids) * held_out.mean_tokens / metrics.tokens_per_s / 3 if held_out else 0
-        if self._any_rank(
-            self.step == self.total_steps or run.checkpointer.is_due(self._eval_seconds or estimate)
-        ):
-            self._save(before_evaluation=True)
-        self._evaluate()
-
-    def _evaluate(self) -> None:
-        run, began = self._run, time.perf_counter()
-        step_line, run.reporter.line = run.reporter.line, None
-        with self._untimed(), self._stoppable("the evaluation") as check_stop:
-            metrics = evaluate(run, check_stop)
-            self._eval_seconds = time.perf_counter() - began
-            run.progress.evaluated(
-                metrics.eval_loss, metrics.score(self.config.eval.best), self.config.eval.min_delta
-            )
-            run.reporter.write(metrics)
-            self._notify("on_eval", metrics)
-        run.reporter.line = step_line
-
-    def _save_if_due(self) -> None:
-        checkpointer = self._run.checkpointer
-        if self._any_rank(checkpointer.awaits_evaluation or checkpointer.is_due()):
-            self._save()
-        else:
-            with self._untimed():
-                checkpointer.keep_if_best()
-
-    def _save(self, *, before_evaluation: bool = False) -> None:
-        run = self._run
-        is_new = run.checkpointer.saved_step != self.step
-        if is_new or (run.checkpointer.awaits_evaluation and not run.progress.eval_pending):
-            with self._untimed():
-                run.reporter.before_save(is_event=is_new)
-                run.checkpointer.save(before_evaluation=before_evaluation)
-
-    def _on_commit(self, checkpoint: Checkpoint) -> None:
-        self._run.reporter.checkpoint_step = checkpoint.step
-        self._unannounced = checkpoint.path if self._run.checkpointer.awaits_evaluation else None
-        if not self._unannounced:
-            self._notify("on_checkpoint", checkpoint.path)
+    def _check_outcome(self) -> None:
+        """Fail a run that has reached its end with nothing usable."""
+        error = failure_at_end(self._progress, self._engine, self._algorithm.advice_without_signal)
+        if error:
+            self._checkpointer.discard_step()
+            raise error
 
     def _end(self) -> None:
-        run = self._run
-        self._whole_at = None  # a save that fails or is interrupted here is not tried again
-        finished = self._is_at_end and not (run.unprepared or run.progress.eval_pending)
+        """Save the run, export it if it has finished, and record how it ended."""
+        finished = self._is_at_end and not (self._unprepared or self._progress.eval_pending)
         if finished:
-            self._check_result()
-        if finished or self.step > 0:
-            self._save()
-        run.checkpointer.manager.wait()
-        if self._unannounced:
-            self._notify("on_checkpoint", self._unannounced)
+            self._check_outcome()
+        self._checkpointer.at_end(finished=finished)
+        export = self._directory.export
         if finished and self.config.export.final:
             finished = self._export()
-        elif finished and run.directory.export.exists() and run.directory.exported_step() != self.step:
-            logger.warning("%s is of an earlier step. export.final = true renews it", run.directory.export)
+        elif finished and export.exists() and self._directory.exported_step() != self.step:
+            logger.warning("%s is of an earlier step. export.final = true renews it", export)
+
         state: State = "finished" if finished else "stopped"
         # status.json says "running" until the mirror has everything, since scripts give up the machine on it.
-        run.checkpointer.flush_mirror(exported=finished and self.config.export.final)
-        run.reporter.end(state)
-        run.checkpointer.finish_mirroring()
+        self._store.flush_mirror(exported=finished and self.config.export.final)
+        self._reporter.end(state)
+        self._store.finish_mirroring()
         self.state = state
-        self._notify("on_end")
+        self._hooks.call("on_end")
         logger.info("%s at step %d of %d", state, self.step, self.total_steps)
         if finished and self.ended_early:
             logger.info(
-                f"eval_{self.config.eval.best} has not improved in {run.progress.evals_without_gain} "
+                f"eval_{self.config.eval.best} has not improved in {self._progress.evals_without_gain} "
                 "evaluations, so the best step is the result. To take it from the run, give --best to "
                 "export, eval or generate"
             )
 
     def _export(self) -> bool:
-        """False if it was cut short."""
-        run, must_cut = self._run, self._stop.for_phase(self._run.checkpointer.seconds_to_upload)
+        """Let rank 0 write export/ from the run's checkpoint. Returns False if a stop cut that short."""
+        must_cut = self._stop.for_phase(self._checkpointer.seconds_to_upload)
 
         def check_stop() -> None:
             if must_cut():
                 raise Interrupted
 
         done = False
-        with run.world.ranks.slow_phase(), suppress(Interrupted):
+        with self._world.ranks.slow_phase(), suppress(Interrupted):
             if self.rank == 0:
-                check_destination(folder := run.directory.export.resolve(), replace=True)
-                saved = open_saved(run.directory.path, best=self.ended_early)
+                folder = self._directory.export.resolve()
+                check_destination(folder, replace=True)
+                saved = open_saved(self._directory.path, best=self.ended_early)
                 assert saved.trained
                 watched = replace(saved, trained=WatchedWeights(saved.trained, check_stop))
                 export_folder(watched, folder, last_step=self.step)
                 done = True
         return self._any_rank(done)
 
-    def _any_rank(self, flag: bool) -> bool:
-        return self._run.world.ranks.any(flag)[0]
-
-    def _notify(self, hook: str, *details: object) -> None:
-        callbacks = [each for each in self._callbacks if getattr(each, hook, None)]
-        for index, callback in enumerate(callbacks):
-            try:
-                getattr(callback, hook)(self, *details)
-            except BaseException:
-                if any(isinstance(each, Stateful) for each in callbacks[index:]):
-                    self._whole_at = None  # its state has missed this call
-                raise
-
-    @contextmanager
-    def _untimed(self) -> Iterator[None]:
-        """A step's time is the wall clock's since the step before, less these blocks."""
-        started = time.perf_counter()
-        yield
-        self._timed_from += time.perf_counter() - started
-
-    @contextmanager
-    def _profile(self, step: int) -> Iterator[None]:
-        with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
-            yield
-        (folder := self._run.directory.path / "profile").mkdir(exist_ok=True)
-        profiler.export_chrome_trace(str(folder / f"step-{step:06d}-rank-{self.rank}.json"))
-
     @contextmanager
     def _recording_failure(self) -> Iterator[None]:
+        """Mark the run as failed if the block raises, and let the error go on."""
         try:
-            with self._run.advising_on_oom():
+            with advising_on_oom(self._resolved.plan, self._resolved.layout):
                 yield
         except (Exception, KeyboardInterrupt, SystemExit) as error:
             self._fail(error)
             raise
 
     def _fail(self, error: BaseException) -> None:
+        """End a run that `error` has interrupted: save its last step if that is safe, and set its status."""
         if self.state != "running":
             return
-        insisted = isinstance(error, KeyboardInterrupt) and self._stop.signalled
+        insisted = isinstance(error, KeyboardInterrupt) and self._stop.signalled  # by a second Ctrl-C
         self.state = "stopped" if insisted else "failed"
         try:
-            self._save_sound_weights(error)
+            self._checkpointer.after_error(error)
         except Exception as second:  # the first error matters more
             logger.warning("an error came while saving step %d before the exit: %s", self.step, second)
         finally:
             if self._begun:
-                self._run.reporter.end_alone(self.state)
+                self._reporter.end_alone(self.state)
 
-    def _save_sound_weights(self, error: BaseException) -> None:
-        """Save the last step before `error` ends the run, if nothing of it is half changed or not finite."""
-        run = self._run
-        # A save needs every rank, and the others may be gone unless they have all met this error together.
-        if isinstance(error, StorageError) or (
-            run.world.size > 1 and error is not run.world.ranks.shared_error
-        ):
-            return
-        is_whole = self._whole_at == run.engine.updates_begun and not run.progress.diverged_in_a_row
-        if self._any_rank(not (is_whole and run.engine.weights_are_finite())):
-            return
-        self._save()
-        run.checkpointer.manager.wait()
-        logger.info("step %d is saved, and the same command resumes from it", self.step)
-        if not isinstance(
-            error, KeyboardInterrupt
-        ):  # now, since a launcher soon ends ranks that report an error
-            run.checkpointer.flush_mirror(exported=False)
+
+def _lock_directory(path: str, world: World, stack: ExitStack) -> RunDirectory:
+    """Take the run's folder for this job until `stack` closes, and check that all nodes see the same one."""
+    directory = RunDirectory(path)
+    with world.ranks.sync_errors():
+        if world.rank == 0:
+            stack.enter_context(directory.lock())
+    world.check_shared(directory.path)
+    return directory
+
+
+def _use_deterministic_cuda(stack: ExitStack) -> None:
+    """Make torch use deterministic kernels until `stack` closes."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+    torch.use_deterministic_algorithms(True)

@@ -1,4 +1,4 @@
-"""What the training loop asks of an objective."""
+"""`Objective`, the public form of a loss, and how the engine calls one."""
 
 import inspect
 import logging
@@ -25,11 +25,11 @@ class Objective(Protocol):
     """
 
     def weights(self, supervised_tokens: np.ndarray) -> np.ndarray:
-        """Each example's weight, given how many supervised tokens each has."""
+        """Return each example's weight, given how many supervised tokens each has. Both are [examples]."""
         ...
 
     def __call__(self, batch: MicroBatch, head: Head) -> dict[str, Tensor]:
-        """Sums over the micro-batch: "loss", and any others to log.
+        """Return sums over the micro-batch: "loss", and any others to log.
 
         It runs inside the model's forward. A padding batch has no examples: its sums must be zero, and its
         loss must still come from `head`.
@@ -38,22 +38,23 @@ class Objective(Protocol):
 
 
 def objective_sums(model: Callable[..., Any], batch: MicroBatch, objective: Objective) -> dict[str, Tensor]:
-    """A forward pass. The objective may be a user's, so its result is checked."""
+    """Run the model and the objective on a micro-batch, and check the result: it may be a user's."""
     sums = model(batch, objective)
-    # Names that start with _ are the engine's own sums.
     if not isinstance(sums, dict) or "loss" not in sums or any(name.startswith("_") for name in sums):
         raise UserError(
             f'{type(objective).__name__} must return a dict with the key "loss", and none that starts with _'
         )
-    if part := batch.context_slice:  # each rank that holds the micro-batch answers for a share of its sums
-        return {name: torch.as_tensor(x).double() / part.ranks for name, x in sums.items()}
+    if batch.context_slice:
+        # Every rank of a context group has the whole micro-batch's sums, so each answers for a share.
+        return {name: torch.as_tensor(x).double() / batch.context_slice.ranks for name, x in sums.items()}
     return sums
 
 
 def has_prepare_pass(objective: Objective) -> bool:
-    if not callable(prepare := getattr(objective, "prepare", None)):
+    """Whether an objective has `prepare(batch, head)`. One with other parameters does not count."""
+    prepare = getattr(objective, "prepare", None)
+    if not callable(prepare):
         return False
-    # By the names, since a program may have an unrelated method that is called so.
     if list(inspect.signature(prepare).parameters)[:2] != ["batch", "head"]:
         logger.warning("%s.prepare does not take (batch, head), so it is not run", type(objective).__name__)
         return False

@@ -1,0 +1,63 @@
+"""`ModelRecipe`: all that decides which parameters a model has, and in which form each one is kept."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from torchft.config import AdapterConfig, Config
+from torchft.model.args import ModelArgs
+from torchft.model.build import meta_model
+from torchft.model.linear import cast_weights, layer_formats, use_float8, use_formats
+from torchft.model.transformer import Llama
+from torchft.precision import DtypePolicy
+
+
+@dataclass(frozen=True)
+class ModelRecipe:
+    """A model without its weights' values. The planner and `materialize` both build from it.
+
+    `use` says what the model is for: a run trains it; it is "frozen" beside that one, as a teacher or a
+    reference; or it is loaded alone, for "inference".
+    """
+
+    args: ModelArgs
+    adapter: AdapterConfig | None = field(hash=False)
+    quantize: str | None
+    use: Literal["training", "frozen", "inference"]
+
+    @classmethod
+    def trained(cls, config: Config, args: ModelArgs) -> Self:
+        """Return the recipe of the model that a run of `config` trains."""
+        adapter = config.adapter
+        if adapter and not config.needs.dropout:
+            adapter = adapter.model_copy(update={"dropout": 0.0})
+        return cls(args, adapter, config.model.quantize, "training")
+
+    @classmethod
+    def reference(cls, config: Config, args: ModelArgs) -> Self | None:
+        """Return the recipe of a frozen copy of the starting model, if the objective needs a whole one.
+
+        An adapter's reference shares the base with the model in training, and so needs none.
+        """
+        if config.needs.reference is None or config.adapter is not None:
+            return None
+        return cls(args, config.adapter, config.model.quantize, "frozen")
+
+    def build(self, policy: DtypePolicy, args: ModelArgs | None = None) -> Llama:
+        """Build the model on the meta device. A kernel's check gives smaller `args` than the recipe's."""
+        model = meta_model(args or self.args, self.adapter)
+        if self.use == "training":
+            for weight in model.parameters():
+                weight.data = weight.data.to(policy.storage(weight.requires_grad))
+        else:
+            cast_weights(model, policy.frozen if self.use == "frozen" else policy.compute)
+        use_formats(model, layer_formats(model, self.quantize))
+        use_float8(model, policy.float8)
+        return model if self.use == "training" else model.eval().requires_grad_(False)
+
+
+def keeps_starting_adapter(config: Config) -> bool:
+    """Whether the reference needs a copy of what an adapter run trains: turning it off is not the start."""
+    adapter = config.adapter
+    if not (adapter and config.needs.reference):
+        return False
+    return bool(adapter.also_train or adapter.init_from or config.checkpoint.init_from)

@@ -1,0 +1,119 @@
+"""Opening and loading the frozen models that an objective needs: a teacher, or the starting model."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchft.checkpoint.store import find_checkpoint
+from torchft.config import Config
+from torchft.config.objectives import TeacherNeeds
+from torchft.distributed.process_groups import World
+from torchft.engine.engine import Engine
+from torchft.engine.other_models import OtherModel, StartingAdapter
+from torchft.errors import CheckpointError, ConfigError, UserError
+from torchft.formats.weights import Weights
+from torchft.model.execution import Execution
+from torchft.model.recipe import ModelRecipe, keeps_starting_adapter
+from torchft.model.recompute import tile_size
+from torchft.precision import DtypePolicy
+from torchft.pretrained.loading import open_base, open_part, starting_weights
+from torchft.pretrained.materialize import OnRanks, fingerprinting, materialize
+from torchft.pretrained.saved_model import SavedModel, open_saved
+from torchft.pretrained.spec import ModelSpec
+from torchft.run_metadata import RunMetadata
+
+logger = logging.getLogger(__name__)
+
+# The names under which checkpoints record what a run's reference is.
+SAVED_REFERENCE = "the KL reference"
+REFERENCE_WEIGHTS = "the weights of the KL reference"
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """A teacher on disk, and the form in which a run holds it."""
+
+    saved: SavedModel
+    recipe: ModelRecipe
+
+
+def open_teacher(needs: TeacherNeeds) -> Teacher:
+    """Read a teacher's config and tokenizer. No weights are read."""
+    try:
+        saved = open_saved(
+            needs.source, overrides={"model.revision": needs.revision} if needs.revision else {}
+        )
+    except UserError as error:
+        raise type(error)(f"{needs.section}.teacher: {error}") from None
+    own = saved.spec.config
+    return Teacher(
+        saved, ModelRecipe(saved.spec.args, own.adapter, needs.quantize or own.model.quantize, "frozen")
+    )
+
+
+def saves_reference(config: Config, saved: RunMetadata | None) -> bool:
+    """Whether checkpoints hold the reference: an earlier stage's adapter, which a resume may not find."""
+    key = config.needs.reference
+    if not (key and config.adapter):
+        return False
+    if saved and SAVED_REFERENCE in saved.depends_on:
+        return True
+    first = saved.config if saved else config
+    continues = bool(first.get("adapter.init_from") or first.checkpoint.init_from)
+    if not (saved and continues):
+        return continues
+    if not saved.config.needs.reference:
+        raise ConfigError(
+            f"the run in {config.run.dir} has had no {key}, so it has not kept the adapter that it "
+            "started from. For a penalty, start a new run from its weights, with checkpoint.init_from"
+        )
+    logger.warning(
+        f"this run began with torchft 0.1, whose {key} pulls toward the base and not toward the "
+        "adapter that the run started from. It goes on so. A new run stays near its start"
+    )
+    return False
+
+
+def load_frozen(
+    recipe: ModelRecipe,
+    open_weights: Callable[[], Weights],
+    config: Config,
+    policy: DtypePolicy,
+    world: World,
+) -> tuple[OtherModel, str]:
+    """Load a frozen model, sharded like the one in training. Returns it and its weights' fingerprint."""
+    assert config.train.micro_batch_tokens
+    # It has no backward, so recomputation only makes it take long micro-batches in tiles.
+    execution = Execution(
+        recompute="full", tile_tokens=tile_size(config.train.micro_batch_tokens, world.device.type)
+    )
+    place = OnRanks(world, config.parallel.model_copy(update={"reshard_after_forward": True}))
+    with world.ranks.slow_phase():
+        weights = open_weights()
+    model = materialize(recipe, weights, policy, place, execution).model
+    with fingerprinting(weights, world, "the frozen model's weights") as fingerprint:
+        return OtherModel(model), fingerprint()[:16]
+
+
+def reference_on_own_base(engine: Engine, config: Config, is_saved: bool) -> OtherModel:
+    """Return an adapter run's starting model, which shares its base. No checkpoint may be loaded yet."""
+    if is_saved or keeps_starting_adapter(config):
+        return OtherModel(engine.model, starting_adapter=StartingAdapter(engine.parameters.of_model))
+    return OtherModel(engine.model, adapter_off=True)
+
+
+def open_starting_weights(spec: ModelSpec, started_from: str | None) -> Weights:
+    """Open the weights that a run started from. No checkpoint has them, so a resume reads them too."""
+    config = spec.config
+    if started_from is None:
+        return starting_weights(open_base(spec), spec)
+    if not Path(started_from).exists():  # it may have moved. The fingerprint will tell
+        started_from = config.checkpoint.init_from or started_from
+    try:
+        start = find_checkpoint(started_from)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{config.needs.reference} needs the weights that the run started from: {error}"
+        ) from None
+    return starting_weights(open_base(spec), spec, start) if config.adapter else open_part(start, "model")
