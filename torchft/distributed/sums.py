@@ -50,6 +50,7 @@ def read_later(vectors: Mapping[str, Tensor]) -> Callable[[], dict[str, list[flo
     copied = torch.cuda.current_stream(on_device.device).record_event() if on_device.is_cuda else None
 
     def read() -> dict[str, list[float]]:
+        """Wait for the copy to the host, and return each vector's values by its name."""
         if copied is not None:
             copied.synchronize()
         parts = on_host.split([len(vector) for vector in vectors.values()])

@@ -38,6 +38,7 @@ class AdamW(AllocatingOptimizer):
         super().__init__(param_groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
 
     def initial_state(self, weight: Tensor) -> dict[str, Any]:
+        """Return zero moments, and a step count on the weight's device, where the fused kernel needs it."""
         step = local_shard(weight).new_zeros((), dtype=torch.float32)
         return {"step": step} | _zero_moments(weight, weight.dtype)
 
@@ -112,6 +113,7 @@ class StochasticAdamW(AllocatingOptimizer):
         self._kernel = fused_adamw if fused else plain_adamw
 
     def initial_state(self, weight: Tensor) -> dict[str, Any]:
+        """Return zero moments in the state's dtype, and a step count on the host."""
         return {"step": torch.tensor(0)} | _zero_moments(weight, self._state_dtype)
 
     @torch.no_grad()

@@ -34,6 +34,10 @@ class AdamW8bit(StochasticAdamW):
     """
 
     def initial_state(self, weight: Tensor) -> dict[str, Any]:
+        """Return zero codes, shaped like `weight`, and zero scales, one for each block of a row.
+
+        A vector gets plain moments instead.
+        """
         if weight.ndim < 2:
             return super().initial_state(weight)
         blocks = weight.detach()[..., ::BLOCK]  # only for its shape: an element for each block
@@ -46,6 +50,7 @@ class AdamW8bit(StochasticAdamW):
         }
 
     def _update(self, weights: dict[str, Tensor], group: dict[str, Any]) -> None:
+        """Update the named `weights` of one group: matrices with 8-bit moments, vectors with plain."""
         super()._update({name: weight for name, weight in weights.items() if weight.ndim < 2}, group)
         for name, weight in weights.items():
             if weight.ndim >= 2:

@@ -98,6 +98,7 @@ class Muon(StochasticAdamW):
         self._dtype = dtype
 
     def initial_state(self, weight: Tensor) -> dict[str, Any]:
+        """Return a zero momentum for a weight that Muon trains, and AdamW's state for any other."""
         if weight not in self._matrices:
             return super().initial_state(weight)
         return {"step": torch.tensor(0), "momentum_buffer": torch.zeros_like(weight, dtype=self._state_dtype)}

@@ -33,6 +33,7 @@ class Gemma3Config(FamilyConfig):
     window_by_layer = True
 
     def switches(self) -> dict[str, Any]:
+        """Return the fields of `ModelArgs` for Gemma's activation, norms, scales, biases and padding."""
         return {
             "activation": "gelu_tanh",
             "qk_norm": True,

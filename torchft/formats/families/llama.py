@@ -14,6 +14,7 @@ class LlamaConfig(FamilyConfig):
     mlp_bias: bool = False
 
     def switches(self) -> dict[str, Any]:
+        """Return the fields of `ModelArgs` that say which projections have a bias."""
         return {
             "qkv_bias": self.attention_bias,
             "output_bias": self.attention_bias,
@@ -38,6 +39,7 @@ class SmolLM3Config(LlamaConfig):
     window_by_layer = True
 
     def switches(self) -> dict[str, Any]:
+        """Return Llama's fields of `ModelArgs`, with the padding token and the layers that have no RoPE."""
         layers = range(self.num_hidden_layers)
         return super().switches() | {
             "padding_id": self.in_vocabulary(self.pad_token_id),
@@ -51,6 +53,7 @@ class SmolLM3Config(LlamaConfig):
         return not self._has_rope(layer)
 
     def _has_rope(self, layer: int) -> bool:
+        """Return whether `layer` has RoPE: as `no_rope_layers` lists, or else in all but every nth layer."""
         if self.no_rope_layers:
             return bool(self.no_rope_layers[layer])
         return (layer + 1) % self.no_rope_layer_interval != 0
@@ -66,6 +69,7 @@ class GraniteConfig(LlamaConfig):
     logits_scaling: PositiveFloat = 1.0
 
     def switches(self) -> dict[str, Any]:
+        """Return Llama's fields of `ModelArgs`, with the padding token and Granite's four factors."""
         return super().switches() | {
             "padding_id": self.in_vocabulary(self.pad_token_id),
             "attention_scale": self.attention_multiplier,

@@ -62,6 +62,7 @@ class MixtralConfig(_MistralKeys):
     rope_defaults: ClassVar = {"rope_theta": 1e6}
 
     def switches(self) -> dict[str, Any]:
+        """Return the fields of `ModelArgs` for Mixtral's experts and its padding token."""
         return {
             "padding_id": self.in_vocabulary(self.pad_token_id),
             "n_experts": self.num_local_experts or self.num_experts,

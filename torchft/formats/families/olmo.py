@@ -15,6 +15,7 @@ class Olmo2Config(FamilyConfig):
     pad_token_id: int | None = 1
 
     def switches(self) -> dict[str, Any]:
+        """Return the fields of `ModelArgs` for where OLMo has its norms, its biases and its padding token."""
         return {
             "pre_norm": False,
             "post_norm": True,

@@ -41,6 +41,7 @@ class Qwen3Config(_QwenKeys):
     window_by_layer = True
 
     def switches(self) -> dict[str, Any]:
+        """Return the fields of `ModelArgs` for Qwen3's QK norm and its optional biases."""
         return {"qk_norm": True, "qkv_bias": self.attention_bias, "output_bias": self.attention_bias}
 
     def slides(self, layer: int) -> bool:
@@ -62,6 +63,7 @@ class Qwen3MoeConfig(_QwenKeys):
     mlp_only_layers: list[int] | None = None  # these layers have none, whatever the step says
 
     def switches(self) -> dict[str, Any]:
+        """Return the fields of `ModelArgs` for Qwen3's attention, and for the experts and their router."""
         layers = range(self.num_hidden_layers)
         return {
             "qk_norm": True,
@@ -76,4 +78,5 @@ class Qwen3MoeConfig(_QwenKeys):
         }
 
     def _has_experts(self, layer: int) -> bool:
+        """Return whether `layer`, counted from 0, has experts in place of a dense MLP."""
         return (layer + 1) % self.decoder_sparse_step == 0 and layer not in (self.mlp_only_layers or ())
