@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -15,7 +16,8 @@ from torchft.formats.expert_layouts import experts_for_gguf
 from torchft.formats.families import FAMILIES
 from torchft.formats.families.family import Gguf
 from torchft.formats.weights import Weights, raw_bytes, row_slices
-from torchft.model.args import ModelArgs, RopeScaling
+from torchft.model.args import ModelArgs
+from torchft.model.rope import rotation
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +118,7 @@ class GgufModel:
             self._declare(names.get_name(name, try_suffixes=(".weight", ".bias")), shape, types[name])
             tensors.append(self._pieces(weights, name, types[name]))
         if args.rope_scaling and args.rope_scaling.kind == "llama3":
-            factors = _rope_factors(args, args.rope_scaling)
+            factors = _rope_factors(args)
             self._declare("rope_freqs.weight", factors.shape, _F32)
             tensors.append(iter([raw_bytes(factors)]))
 
@@ -204,10 +206,13 @@ def _encode(name: str, values: torch.Tensor, kind: GGMLQuantizationType) -> memo
         return gguf.quantize(values.float().numpy(), kind).data
 
 
-def _rope_factors(args: ModelArgs, scaling: RopeScaling) -> torch.Tensor:
-    """What llama.cpp divides each frequency by."""
-    frequencies = args.rope_theta ** -(torch.arange(0, args.head_dim, 2, dtype=torch.float64) / args.head_dim)
-    turns = scaling.original_max_positions * frequencies / (2 * math.pi)
-    band = scaling.high_freq_factor - scaling.low_freq_factor
-    kept = ((turns - scaling.low_freq_factor) / band).clamp(0, 1)
-    return (1 / ((1 - kept) / scaling.factor + kept)).float()
+def _rope_factors(args: ModelArgs) -> torch.Tensor:
+    """Return what llama.cpp must divide each plain RoPE frequency by to get the model's: [head_dim / 2]."""
+    return _frequencies(replace(args, rope_scaling=None)) / _frequencies(args)
+
+
+def _frequencies(args: ModelArgs) -> torch.Tensor:
+    """Return the model's RoPE frequencies, [head_dim / 2]: the angles by which it turns position 1."""
+    cos, sin = rotation(args, positions=torch.tensor([1]))  # each [1, 1, head_dim]
+    # Each table has every angle twice, and the first half of sin is negated.
+    return torch.atan2(sin, cos)[0, 0, args.head_dim // 2 :]
