@@ -25,7 +25,7 @@ from torchft.data.held_out import Ranges, as_ids, as_ranges, draw_held_out, exam
 from torchft.data.order import Order
 from torchft.data.prefixes import shared_with_previous
 from torchft.errors import ConfigError, DataError
-from torchft.tokenizer.chat_masks import UNREAD
+from torchft.tokenizer.chat_rendering import UNREAD
 from torchft.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

@@ -29,7 +29,8 @@ from torchft.data.records import (
 )
 from torchft.data.task_columns import check_task_columns
 from torchft.errors import BadRecordError, DataError
-from torchft.tokenizer.chat_masks import UNREAD, Chat, Encoded
+from torchft.tokenizer.chat_masks import Chat, Encoded
+from torchft.tokenizer.chat_rendering import UNREAD
 from torchft.tokenizer.chat_template import reads_clock
 from torchft.tokenizer.messages import Conversation, Turn
 from torchft.tokenizer.tokenizer import Tokenizer

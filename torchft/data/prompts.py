@@ -14,7 +14,8 @@ from torchft.data.file_formats import Row, record_of
 from torchft.data.records import BLANK, Content, Document, PlainText, RecordReader, Tokenized, texts_of
 from torchft.data.task_columns import check_task_columns
 from torchft.errors import BadRecordError, UnreadColumnError
-from torchft.tokenizer.chat_masks import UNREAD, Chat
+from torchft.tokenizer.chat_masks import Chat
+from torchft.tokenizer.chat_rendering import UNREAD
 from torchft.tokenizer.messages import Conversation, Fields, fields_of
 from torchft.tokenizer.reasoning import opens_reasoning
 from torchft.tokenizer.tokenizer import Tokenizer

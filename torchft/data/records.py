@@ -11,7 +11,7 @@ from torchft.config.objectives import Form
 from torchft.config.sections import DataConfig
 from torchft.data.columns import ColumnPattern, list_columns, nested_value, suggest_mapping
 from torchft.errors import BadRecordError
-from torchft.tokenizer.chat_masks import UNREAD
+from torchft.tokenizer.chat_rendering import UNREAD
 from torchft.tokenizer.messages import (
     Conversation,
     Fields,

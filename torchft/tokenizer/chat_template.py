@@ -1,4 +1,4 @@
-"""A chat template, run in Jinja's sandbox with the names that transformers gives it."""
+"""Runs a chat template in Jinja's sandbox, with the names that transformers gives it."""
 
 import datetime
 import json
@@ -23,10 +23,17 @@ _GIVEN = {"messages", "tools", "add_generation_prompt", "raise_exception", "strf
 
 
 def reads_clock(source: str | None) -> bool:
+    """Return whether a template asks for today's date, so that its text depends on data.template_date."""
     return source is not None and "strftime_now" in source
 
 
 class ChatTemplate:
+    """A compiled chat template.
+
+    `variables` are given to every rendering, such as bos_token. `date`, as YYYY-MM-DD, is the day that the
+    template's clock shows; the default is today.
+    """
+
     def __init__(self, source: str, variables: dict[str, Any], date: str | None) -> None:
         try:
             day = datetime.date.fromisoformat(date) if date else datetime.date.today()
@@ -56,8 +63,14 @@ class ChatTemplate:
         prompt: bool = False,
         arguments: dict[str, Any] | None = None,
     ) -> str:
+        """Return the text of a chat. With `prompt`, it ends with the generation prompt.
+
+        `arguments` are further variables for this one rendering. A chat that the template refuses is a
+        BadRecordError. A template that passes its limits, or those of the sandbox, is a DataError.
+        """
         given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
-        pieces, length = [], 0
+        pieces = []
+        length = 0
         try:
             for piece in self._template.generate((arguments or {}) | given | budget(len(messages))):
                 pieces.append(piece)
@@ -73,12 +86,13 @@ class ChatTemplate:
 
 
 def arguments_of(source: str) -> set[str]:
-    """The variables that a template reads, apart from the chat itself and the functions that it is given."""
+    """Return the variables that a template reads, apart from the chat and the functions that it is given."""
     with _compiling():
         return meta.find_undeclared_variables(_make_sandbox().parse(source)) - _GIVEN
 
 
 def _make_sandbox() -> ImmutableSandboxedEnvironment:
+    """Return Jinja's sandbox, with the options and filters that transformers gives a template."""
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
@@ -102,20 +116,22 @@ def _compiling() -> Iterator[None]:
 
 
 class _GenerationTag(Extension):
-    """Some templates put {% generation %} around replies. It writes nothing, and is not needed here."""
+    """Accepts the {% generation %} tag that some templates put around replies, and ignores it."""
 
     tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: Parser) -> list[Node]:
+        """Return the statements between the tag and {% endgeneration %}, as if the tags were not there."""
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """Stand in for Jinja's `tojson`, which escapes HTML and sorts keys, as no model was trained to see."""
     allowed = {name: options[name] for name in ("indent", "separators", "sort_keys") if name in options}
     return json.dumps(value, ensure_ascii=ensure_ascii, **allowed)
 
 
 def _refuse(message: str) -> NoReturn:
+    """Raise a template's own error. Templates call this as `raise_exception`."""
     raise jinja2.TemplateError(message)

@@ -1,4 +1,4 @@
-"""What transformers' tokenizer classes change about a tokenizer.json, so that we get AutoTokenizer's ids.
+"""Changes a tokenizer.json as transformers' tokenizer classes do, so that we get AutoTokenizer's ids.
 
 A class such as GPT2Tokenizer takes the vocabulary and the merges from the file, and splits words in its own
 way. Whether AutoTokenizer uses the class that a model names depends on the model's type.
@@ -59,16 +59,18 @@ def apply_class(backend: tokenizers.Tokenizer, settings: Settings, config: Setti
         case "CodeLlamaTokenizer", False:
             mark_spaces(backend, settings | {"legacy": False})
         case "GemmaTokenizer", False:
-            backend.normalizer, backend.pre_tokenizer = normalizers.Replace(" ", "▁"), None
+            backend.normalizer = normalizers.Replace(" ", "▁")
+            backend.pre_tokenizer = None
         case _:  # a class for the other kind of vocabulary, as DeepSeek's Llamas name
             return {}
-    backend.model.ignore_merges, backend.model.dropout = False, None
+    backend.model.ignore_merges = False
+    backend.model.dropout = None
     tokens = _DEFAULT_TOKENS[name]
     return {key: token for key, token in tokens.items() if backend.token_to_id(token) is not None}
 
 
 def apply_class_as_version_1(backend: tokenizers.Tokenizer, settings: Settings, config: Settings) -> Settings:
-    """What torchft 0.1 did in place of `apply_class`. Its runs are tied to these ids, so it never changes."""
+    """Do what torchft 0.1 did in place of `apply_class`. Its runs are tied to these ids: never change it."""
     name = str(settings.get("tokenizer_class")).removesuffix("Fast")
     if config.get("model_type") == "mistral":
         return {}
@@ -80,7 +82,7 @@ def apply_class_as_version_1(backend: tokenizers.Tokenizer, settings: Settings, 
 
 
 def _class_name(settings: Settings, config: Settings) -> str:
-    """The class that AutoTokenizer loads, or an empty name where it follows tokenizer.json."""
+    """Return the class that AutoTokenizer loads, or an empty name where it follows tokenizer.json."""
     model_type = str(config.get("model_type") or "")
     named = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
     if model_type == "qwen2":  # whatever it names
@@ -99,7 +101,8 @@ def _split_bytes(
     """Set a byte-level BPE to split a text by the pattern `words`, or without one as GPT-2 does."""
     prefixed = bool(settings.get("add_prefix_space"))
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefixed, use_regex=words is None)
-    backend.normalizer, backend.pre_tokenizer = normalizer, to_bytes
+    backend.normalizer = normalizer
+    backend.pre_tokenizer = to_bytes
     if words is not None:
         split = pre_tokenizers.Split(Regex(words), behavior="isolated")
         backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])

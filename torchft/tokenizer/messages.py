@@ -1,6 +1,8 @@
-"""Every vendor's turns, parts, tools and tool calls, brought to the one form that templates expect.
+"""Brings every vendor's turns, parts, tools and tool calls to the one form that templates expect.
 
-A reader pops the keys that it uses, so that whatever is left over can be reported.
+That form is OpenAI's: a message has a `role` and a text in `content`, and may have `tool_calls`,
+`reasoning_content`, `name` and `tool_call_id`. A reader pops the keys that it uses, so that whatever is left
+over can be reported. An argument `what` names the value in an error.
 """
 
 import ast
@@ -46,14 +48,17 @@ _NUMPY_SYNTAX = re.compile(
 
 @dataclass(slots=True)
 class Turn:
+    """One turn of a chat: its message, and what the record says about learning it."""
+
     message: Message  # what the template gets
-    learned: bool = True
-    parts: list[tuple[str, bool]] = field(default_factory=list)  # of its text, if only some are learned
-    may_inline_reasoning: bool = False  # it came as a part of the content, and not as a separate field
+    learned: bool = True  # False if the record masks it
+    # The pieces of its text, each with whether it is learned. Empty unless some differ from `learned`.
+    parts: list[tuple[str, bool]] = field(default_factory=list)
+    may_inline_reasoning: bool = False  # its reasoning came as a part of the content, not as a field
     is_open: bool = False  # a reply with which a prompt ends, and which the next turn goes on with
     is_added: bool = False  # a system turn that came from a column or from data.system
-    other_keys: Fields = field(default_factory=dict)
-    other_part_keys: set[str] = field(default_factory=set)
+    other_keys: Fields = field(default_factory=dict)  # the turn's keys that no reader has taken
+    other_part_keys: set[str] = field(default_factory=set)  # and those of its parts
 
     @property
     def is_reply(self) -> bool:
@@ -62,25 +67,27 @@ class Turn:
 
 @dataclass(slots=True)
 class Conversation:
+    """A chat: its turns, the tools that it offers, and its record's chat_template_kwargs."""
+
     turns: list[Turn]
     tools: list[Any] | None = None
     template_args: Fields = field(default_factory=dict)
 
 
 def fields_of(value: Any, what: str) -> Fields:
-    """An object's keys in lower case, without those that are null, or NaN as pandas writes null."""
+    """Return a copy of an object with its keys in lower case, and without those whose value is null."""
     if not isinstance(value, dict):
         raise BadRecordError(f"{what} must be an object with keys, not {reprlib.repr(value)}")
-    fields = {
-        str(key).strip().lower(): item for key, item in value.items() if item is not None and item == item
-    }
-    if len(fields) < len(value) and len(fields) < sum(x is not None and x == x for x in value.values()):
+    # NaN, which is not equal to itself, is how pandas writes null.
+    present = [(key, item) for key, item in value.items() if item is not None and item == item]
+    fields = {str(key).strip().lower(): item for key, item in present}
+    if len(fields) < len(present):
         raise BadRecordError(f"{what} has keys that differ only in case or spaces: {', '.join(value)}")
     return fields
 
 
 def take(fields: Fields, *keys: str) -> Any:
-    """Pop the first of `keys` that is there."""
+    """Pop the first of `keys` that `fields` has, and return its value, or None if it has none of them."""
     for key in keys:
         if key in fields:
             return fields.pop(key)
@@ -88,7 +95,7 @@ def take(fields: Fields, *keys: str) -> Any:
 
 
 def text_of(value: Any, what: str) -> str:
-    """A string, a list of text parts, or a number: spreadsheets and data frames make those of digits."""
+    """Return the text of a string, a list of text parts, or a number, which a table makes of digits."""
     if isinstance(value, str):
         return value
     if isinstance(value, list):
@@ -101,7 +108,11 @@ def text_of(value: Any, what: str) -> str:
 
 
 def parsed(value: Any, what: str) -> Any:
-    """A list or object, also from a table's cell: as JSON, or as pandas and `datasets` print it."""
+    """Return the value that a string spells, as a table's cell does. Any other value is returned as it is.
+
+    The string is JSON, or a list or dict as Python and NumPy print it, which is what pandas and `datasets`
+    write into a CSV file.
+    """
     if not isinstance(value, str):
         return value
     try:
@@ -109,7 +120,7 @@ def parsed(value: Any, what: str) -> Any:
     except ValueError as error:
         cause = error
     try:
-        literal = ast.literal_eval(_NUMPY_SYNTAX.sub(lambda match: match[1] or "," * bool(match[2]), value))
+        literal = ast.literal_eval(_NUMPY_SYNTAX.sub(_as_python_syntax, value))
         if isinstance(literal, list | dict):
             return json.loads(json.dumps(literal))
     except (ValueError, SyntaxError, TypeError, MemoryError):
@@ -117,8 +128,16 @@ def parsed(value: Any, what: str) -> Any:
     raise BadRecordError(f"{what} is a string that is not valid JSON: {cause}")
 
 
+def _as_python_syntax(match: re.Match[str]) -> str:
+    """Replace a match of _NUMPY_SYNTAX: a quoted string stays, a gap becomes a comma, and the rest goes."""
+    quoted, gap = match.groups()
+    if quoted:
+        return quoted
+    return "," if gap else ""
+
+
 def decode_turns(value: Any) -> Any:
-    """The turns that a string spells, as a table's cell does. Anything else is returned as it is."""
+    """Return the turn or turns that a string spells, as a table's cell does, or else `value` as it is."""
     if not (isinstance(value, str) and re.match(r"""\s*\[?\s*{\s*['"]""", value)):
         return value
     try:
@@ -129,6 +148,7 @@ def decode_turns(value: Any) -> Any:
 
 
 def are_turns(value: Any) -> bool:
+    """Return whether a value is a list of one or more objects that each have a known role."""
     return bool(value) and isinstance(value, list) and all(_role_of(item) in _ROLES for item in value)
 
 
@@ -137,6 +157,7 @@ def as_list(value: Any) -> list[Any]:
 
 
 def read_turns(values: Any) -> list[Turn]:
+    """Read a list of turns in any vendor's form, or a string that spells one."""
     values = parsed(values, "the list of turns")
     if not isinstance(values, list) or not values:
         raise BadRecordError(f"the turns must be a list of one or more, not {reprlib.repr(values)}")
@@ -155,6 +176,7 @@ def read_turns(values: Any) -> list[Turn]:
 
 
 def read_tools(value: Any) -> list[Any] | None:
+    """Read any vendor's list of tools into OpenAI's form. Returns None if there are none."""
     tools: list[Any] = []
     for item in as_list(parsed(value, "tools") or []):
         tool = fields_of(parsed(item, "a tool"), "a tool")
@@ -173,7 +195,10 @@ def read_tools(value: Any) -> list[Any] | None:
 
 
 def _read_schema(value: Any) -> Any:
-    """Where tools differ, `datasets` writes these as JSON text, or gives each the others' keys as null."""
+    """Read the JSON schema of a tool's parameters, and undo what `datasets` does where tools differ.
+
+    It then writes the schemas as JSON text, or gives each the others' properties as null.
+    """
     match schema := parsed(value, "a tool's parameters"):
         case {"properties": listed} if isinstance(known := parsed(listed, "a tool's properties"), dict):
             return schema | {"properties": {k: v for k, v in known.items() if v is not None}}
@@ -181,45 +206,45 @@ def _read_schema(value: Any) -> Any:
 
 
 def _role_of(value: Any) -> str:
+    """Return a turn's role as its record spells it, in lower case, or "" if `value` is no object."""
     return str(value.get("role", value.get("from"))).strip().lower() if isinstance(value, dict) else ""
 
 
 def _read_turn(fields: Fields, turns: list[Turn]) -> None:
-    """Append it, after any tool results that it holds as parts."""
+    """Read one item of a record's list of turns, and append what it holds to `turns`.
+
+    That is usually one turn. Tool results among its parts become turns of their own before it.
+    """
     if "human" in fields and "assistant" in fields:  # ms-swift has a whole exchange in one item
         _read_turn({"role": "user", "content": fields.pop("human")}, turns)
         fields |= {"role": "assistant", "content": fields.pop("assistant")}
     if isinstance(fields.get("parts"), list | dict):  # Gemini's, whose role is optional
         fields = {"role": "user"} | fields | {"parts": as_list(fields["parts"])}
-    spoken, name = _role_of(fields), take(fields, "role", "from")
-    if spoken not in _ROLES:
+    vendor_role = _role_of(fields)
+    name = take(fields, "role", "from")
+    if vendor_role not in _ROLES:
         problem = 'it has no "role" or "from"' if name is None else f"its role is {reprlib.repr(name)}"
         raise BadRecordError(f"{problem}; the roles are {', '.join(_ROLES)}")
-    role, content = _ROLES[spoken], take(fields, "content", "value", "parts", "message", "text")
-    turn = Turn({"role": role, "content": ""}, _is_learned(fields, True), other_keys=fields)
-    message, calls = turn.message, take(fields, "tool_calls") or take(fields, "function_call")
-    if spoken in ("function_call", "tool_call") and not calls:
-        thought = (
-            re.match(r"\s*<think>.*?</think>\s*", content, re.DOTALL) if isinstance(content, str) else None
-        )
-        calls, content = (content[thought.end() :], thought[0]) if thought else (content, None)
+    role = _ROLES[vendor_role]
+    content = take(fields, "content", "value", "parts", "message", "text")
+    message: Message = {"role": role, "content": ""}
+    turn = Turn(message, _is_learned(fields, True), other_keys=fields)
+
+    calls = take(fields, "tool_calls") or take(fields, "function_call")
+    if vendor_role in ("function_call", "tool_call") and not calls:
+        calls, content = _split_call_turn(content)
     if role == "assistant" and take(fields, "prefix") is True:  # Mistral's and DeepSeek's start of a reply
-        turn.is_open, turn.learned = True, False
+        turn.is_open = True
+        turn.learned = False
     if calls:
         calls = as_list(parsed(calls, "its tool call"))
         message["tool_calls"] = [_read_call(call, turn.learned, turn) for call in calls]
     for key in ("name", "tool_call_id"):
         if key in fields:
             message[key] = text_of(fields.pop(key), f"its {key}")
-    thoughts = []
-    if (reasoning := take(fields, "reasoning_content", "thinking", "reasoning")) is not None:
-        message["reasoning_content"] = text_of(reasoning, "its reasoning")
-        thoughts = [
-            (text_of([part], "its reasoning"), _is_learned(fields_of(part, "its reasoning"), turn.learned))
-            for part in (reasoning if isinstance(reasoning, list) else [])
-        ]
+    thoughts = _read_reasoning(fields, turn)
 
-    count = len(turns)
+    turns_before = len(turns)
     if role == "tool" and _is_structured(content):
         message["content"] = json.dumps(content, ensure_ascii=False)
     elif isinstance(content, list):
@@ -233,15 +258,43 @@ def _read_turn(fields: Fields, turns: list[Turn]) -> None:
     if "tool_calls" in message and role != "assistant":
         raise BadRecordError(f"it has tool calls, and its role is {role}, not assistant")
 
-    if spoken == "tool_call" and turns and turns[-1].is_reply and turns[-1].learned == turn.learned:
-        turns[-1].message.setdefault("tool_calls", []).extend(message["tool_calls"])  # ms-swift: one a turn
+    held_only_results = len(turns) > turns_before and not message["content"]
+    if vendor_role == "tool_call" and turns and turns[-1].is_reply and turns[-1].learned == turn.learned:
+        # ms-swift writes each call of a reply as a turn of its own.
+        turns[-1].message.setdefault("tool_calls", []).extend(message["tool_calls"])
         turns[-1].message["content"] += message["content"]
-    elif len(turns) == count or message["content"]:
+    elif not held_only_results:
         turns.append(turn)
 
 
+def _split_call_turn(content: Any) -> tuple[Any, str | None]:
+    """Split the content of a turn whose role says that it is a call: the calls, and any reasoning before."""
+    if isinstance(content, str) and (thought := re.match(r"\s*<think>.*?</think>\s*", content, re.DOTALL)):
+        return content[thought.end() :], thought[0]
+    return content, None
+
+
+def _read_reasoning(fields: Fields, turn: Turn) -> list[tuple[str, bool]]:
+    """Move a separate reasoning field into the turn's message.
+
+    If the field is a list of parts, returns each one's text and whether it is learned.
+    """
+    reasoning = take(fields, "reasoning_content", "thinking", "reasoning")
+    if reasoning is not None:
+        turn.message["reasoning_content"] = text_of(reasoning, "its reasoning")
+    if not isinstance(reasoning, list):
+        return []
+    return [
+        (text_of([part], "its reasoning"), _is_learned(fields_of(part, "its reasoning"), turn.learned))
+        for part in reasoning
+    ]
+
+
 def _read_parts(parts: list[Any], turn: Turn, turns: list[Turn]) -> None:
-    message, texts, flags = turn.message, [], []
+    """Read content that is a list of parts into `turn`. Each tool result is appended to `turns` instead."""
+    message = turn.message
+    texts = []  # this and the next: each part's text, and whether it is learned
+    thoughts = []
     for value in parts:
         part = fields_of({"text": value} if isinstance(value, str) else value, "a part of its content")
         kind, body = _open_part(part, "its content")
@@ -255,7 +308,7 @@ def _read_parts(parts: list[Any], turn: Turn, turns: list[Turn]) -> None:
             text = text_of(body, "its reasoning")
             message["reasoning_content"] = message.get("reasoning_content", "") + text
             turn.may_inline_reasoning = True
-            flags.append((text, learned))
+            thoughts.append((text, learned))
         elif kind == "call":
             call = _read_call(parsed(body, "its tool call"), learned, turn)
             message.setdefault("tool_calls", []).append(call)
@@ -263,12 +316,15 @@ def _read_parts(parts: list[Any], turn: Turn, turns: list[Turn]) -> None:
             turns.append(_read_result(fields_of(body, "a tool's result"), learned))
         turn.other_part_keys.update(part)
     message["content"] = "".join(text for text, _ in texts)
-    if any(learned != turn.learned for _, learned in flags + texts):
-        turn.parts = flags + texts
+    if any(learned != turn.learned for _, learned in thoughts + texts):
+        turn.parts = thoughts + texts
 
 
 def _open_part(part: Fields, what: str) -> tuple[str, Any]:
-    """A part's kind, and its text or object."""
+    """Pop a part's kind (text, reasoning, call or result) and its text or object, and return both.
+
+    The keys that say whether to learn the part stay in it.
+    """
     named = part.pop("type", None)
     key = next((key for key in part if key.replace("_", "") in _PART_KINDS), None)
     kind = _PART_KINDS.get(str(named or key).lower().replace("_", ""))
@@ -281,10 +337,13 @@ def _open_part(part: Fields, what: str) -> tuple[str, Any]:
         part.clear()
         part.update(flags)
         return kind, body
-    return "reasoning" if part.pop("thought", False) else kind, take(part, key or "value", "content")
+    if part.pop("thought", False):  # Gemini's mark on a text
+        kind = "reasoning"
+    return kind, take(part, key or "value", "content")
 
 
 def _part_text(value: Any, what: str) -> str:
+    """Return the text of one part, in a place where calls, results and reasoning are not allowed."""
     if isinstance(value, dict) and value.keys() == {"json"}:  # in Bedrock's tool results
         return json.dumps(value["json"], ensure_ascii=False)
     kind, body = _open_part(fields_of(value, f"a part of {what}"), what)
@@ -294,6 +353,10 @@ def _part_text(value: Any, what: str) -> str:
 
 
 def _is_learned(fields: Fields, default: bool) -> bool:
+    """Pop the keys that say whether to learn a turn or part, and return whether all of them say yes.
+
+    Returns `default` if there are none.
+    """
     votes = []
     for key in _LEARN_FLAGS.keys() & fields.keys():
         if (value := fields.pop(key)) not in (0, 1):
@@ -303,7 +366,11 @@ def _is_learned(fields: Fields, default: bool) -> bool:
 
 
 def _cut_at_offsets(text: str, details: Any, default: bool) -> list[tuple[str, bool]]:
-    """Axolotl's ranges of characters, whose ends are inclusive. If some are to learn, the rest is not."""
+    """Cut a turn's text into parts, each with whether it is learned, by Axolotl's `train_detail`.
+
+    Its ranges of characters include their ends. Text outside all ranges follows `default`, unless some range
+    is to be learned: then it is not.
+    """
     flags: list[bool | None] = [None] * len(text)
     for detail in as_list(details):
         match detail:
@@ -314,12 +381,17 @@ def _cut_at_offsets(text: str, details: Any, default: bool) -> list[tuple[str, b
             case _:
                 raise BadRecordError("each train_detail needs begin_offset, end_offset and train")
     rest = default and True not in flags
-    runs = itertools.groupby(zip(text, flags, strict=True), lambda pair: rest if pair[1] is None else pair[1])
-    return [("".join(character for character, _ in run), learned) for learned, run in runs]
+    parts = []
+    position = 0
+    for is_learned, run in itertools.groupby(rest if flag is None else flag for flag in flags):
+        length = len(list(run))
+        parts.append((text[position : position + length], is_learned))
+        position += length
+    return parts
 
 
 def _is_structured(content: Any) -> bool:
-    """Whether a tool's result is a JSON value, and not a list of parts."""
+    """Return whether a tool's result is a JSON value of its own, and not a text or a list of parts."""
     if not isinstance(content, list):
         return isinstance(content, dict | bool)
     return not content or not all(
@@ -333,6 +405,7 @@ def _is_structured(content: Any) -> bool:
 
 
 def _read_result(fields: Fields, learned: bool) -> Turn:
+    """Return a tool's turn for a result that came as a part of another turn."""
     content = take(fields, "content", "response")
     if isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
@@ -343,6 +416,10 @@ def _read_result(fields: Fields, learned: bool) -> Turn:
 
 
 def _read_call(value: Any, learned: bool, turn: Turn) -> dict[str, Any]:
+    """Read any vendor's tool call into OpenAI's form, with its arguments as an object.
+
+    `learned` is the flag of the part that held the call. It must agree with that of `turn`.
+    """
     call = fields_of(value, "a tool call")
     if _is_learned(call, learned) != turn.learned:
         raise BadRecordError("a tool call cannot be masked apart from its turn: mark the whole turn")
@@ -355,6 +432,7 @@ def _read_call(value: Any, learned: bool, turn: Turn) -> dict[str, Any]:
 
 
 def _function(fields: Fields, what: str) -> Fields:
+    """Return the object that has a tool's or a call's name: that under `function`, or `fields` itself."""
     function = fields_of(fields["function"], f"the function of {what}") if "function" in fields else fields
     if not isinstance(function.get("name"), str):
         raise BadRecordError(f"{what} has no name")

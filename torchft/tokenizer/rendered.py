@@ -21,24 +21,28 @@ _KEEP_AS_TEXT = 'set data.special_tokens = "text"'
 
 
 class Markers:
-    """The markers of one tokenizer. `finders` describe its chat template, and are empty if it has none."""
+    """Recognises one tokenizer's markers in data. `finders` describe its chat template, if it has one."""
 
     def __init__(self, tokenizer: Tokenizer, finders: Sequence[ReplyFinder]) -> None:
         added = {token.content for token in tokenizer.backend.get_added_tokens_decoder().values()}
         written = {marker for finder in finders for marker in finder.markers}
         markers = written | {token.content for token in tokenizer.specials}
-        bos, eos = (tokenizer.named_tokens.get(name) for name in ("bos_token", "eos_token"))
+        bos = tokenizer.named_tokens.get("bos_token")
+        eos = tokenizer.named_tokens.get("eos_token")
         stops = {token for finder in finders for token in finder.stop_tokens} | {eos}
-        self._known, self._has_template = markers | added, bool(finders)
-        self._bos, self._stops = bos or "", tuple(filter(None, stops))
+        self._known = markers | added
+        self._has_template = bool(finders)
+        self._bos = bos or ""
+        self._stops = tuple(filter(None, stops))  # the markers that end a reply
         self._markers = tuple(markers)
-        self._openers = tuple(markers - (stops - {bos}))
+        self._openers = tuple(markers - (stops - {bos}))  # those with which a rendered chat can start
+        # The markers that are single tokens, but for model.add_tokens, which any text may use.
         self._token = re.compile(any_of(markers & added - set(tokenizer.user_tokens)))
         headers = any_of(header for finder in finders for header in finder.headers)
         self._header = re.compile(rf"(?:{headers if finders else _USUAL_HEADER})\n*")
 
     def is_rendered_text(self, parts: Sequence[tuple[str, bool]]) -> bool:
-        """Whether the markers in plain text are meant as tokens. It is an error if that cannot be told.
+        """Return whether the markers in plain text are meant as tokens. It is an error if that is unclear.
 
         Each part is a text, and whether it is learned.
         """
@@ -60,11 +64,15 @@ class Markers:
         return False
 
     def rendered_prompt(self, chat: Conversation) -> tuple[str, list[Turn]] | None:
-        """If a chat's only user turn is a rendered prompt: its text, and the replies that follow it."""
+        """If a chat's only user turn is a rendered prompt, return its text and the replies that follow.
+
+        A rendered prompt starts with a marker, and ends in a turn of the assistant's that is still open.
+        """
         turns = chat.turns[1:] if chat.turns[0].is_added else chat.turns
         if turns[0].message["role"] != "user" or not all(turn.is_reply for turn in turns[1:]):
             return None
-        prompt, replies = turns[0].message["content"], turns[1:]
+        prompt = turns[0].message["content"]
+        replies = turns[1:]
         self._refuse_another_models(prompt)
         if not prompt.lstrip().startswith(self._openers):
             return None
@@ -86,9 +94,9 @@ class Markers:
         return prompt, replies
 
     def without_own_ending(self, turn: Turn) -> Turn:
-        """A reply without an end-of-turn marker of its own, since it is about to be given one.
+        """Return a turn without the end-of-turn marker that its reply may spell, since it will get one.
 
-        One that follows a space is a word of the reply, as in "A turn ends with <|im_end|>".
+        A marker that follows a space is a word of the reply, as in "A turn ends with <|im_end|>".
         """
         content = turn.message["content"]
         if not (turn.is_reply and content.rstrip().endswith(self._stops)):
@@ -100,13 +108,14 @@ class Markers:
         return _with_content(turn, bare[header.end() :] if header else bare)
 
     def _without_ending(self, text: str) -> str:
-        """`text` without the stop tokens at its end, of which a rendered chat may have two."""
+        """Return `text` without the stop tokens at its end, of which a rendered chat may have two."""
         for _ in range(2):
             trimmed = text.rstrip()
             text = next((trimmed.removesuffix(stop) for stop in self._stops if trimmed.endswith(stop)), text)
         return text
 
     def _refuse_another_models(self, text: str) -> None:
+        """Refuse a text that looks like a chat rendered with markers which this tokenizer does not have."""
         opening = _USUAL_OPENING.match(text)
         if (
             self._has_template
@@ -122,7 +131,7 @@ class Markers:
 
 
 def without_listed_tools(chat: Conversation) -> Conversation:
-    """A chat without its tools, if its system text lists them already, as in Hermes's traces."""
+    """Return a chat without its tools, if its system text lists them already, as in Hermes's traces."""
     first = chat.turns[0].message
     if not chat.tools or first["role"] != "system":
         return chat
@@ -136,15 +145,20 @@ def without_listed_tools(chat: Conversation) -> Conversation:
 
 
 def _is_listed(tool: dict[str, Any], system: str) -> bool:
-    """Whether the system text has the tool's schema. An example of a call has a name too, but no more."""
-    name, description = tool["function"]["name"], tool["function"].get("description")
+    """Return whether a system text has a tool's schema. An example of a call has the name, but no more."""
+    name = tool["function"]["name"]
+    description = tool["function"].get("description")
     has_name = re.search(rf"""["']name["']\s*:\s*["']{re.escape(name)}["']""", system)
     schema_key = "description" if description else "parameters"
     return bool(has_name and re.search(rf"""["']{schema_key}["']\s*:""", system))
 
 
 def unwrapped_results(turn: Turn, tags: tuple[str, str] | None) -> list[Turn]:
-    """A tool's turn without the tags that the template puts around a result. It may hold several results."""
+    """Split a tool's turn into one turn for each result that it holds inside the template's own `tags`.
+
+    The tags, such as <tool_response> and </tool_response>, are removed, since the template writes them again.
+    Any other turn is returned as it is.
+    """
     if tags is None or turn.message["role"] != "tool":
         return [turn]
     opening, closing = tags

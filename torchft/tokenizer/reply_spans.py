@@ -1,7 +1,40 @@
-"""Finds each reply in a rendered chat, and checks on the way that the template has lost nothing.
+r"""Finds each reply in a rendered chat, and checks on the way that the template has lost nothing.
 
-How a template opens and ends a reply is learned from chats whose words are known. A real chat is then
-followed turn by turn through its own rendering, so the template needs no {% generation %} markers.
+A template is a program, and does not say where its replies are. So it is *probed*: it renders short chats
+whose words are known, and what it writes around those words is noted. A real chat is then followed turn by
+turn through its own rendering. The template needs no {% generation %} markers.
+
+A worked example. The probe chat has the turns ASK, REPLY, ASK_AGAIN and LAST_REPLY. Qwen3's template renders
+it in three ways, shown here with line breaks as \n and a row for each turn:
+
+    the first turn alone       <|im_start|>user\nASK<|im_end|>\n
+
+    with a generation prompt   <|im_start|>user\nASK<|im_end|>\n
+                               <|im_start|>assistant\n
+
+    the whole chat             <|im_start|>user\nASK<|im_end|>\n
+                               <|im_start|>assistant\nREPLY<|im_end|>\n
+                               <|im_start|>user\nASK_AGAIN<|im_end|>\n
+                               <|im_start|>assistant\n<think>\n\n</think>\n\nLAST_REPLY<|im_end|>\n
+
+After ASK, the second and the third both go on with `<|im_end|>\n<|im_start|>assistant\n`. The first shows
+that `<|im_end|>\n` only ends the user's turn. The rest, stripped, is the header. What follows both REPLY and
+LAST_REPLY, stripped, is the ending. In a real chat, a reply is then found by looking, from the end of the
+turn before it, for the header, the reply's own words, and an ending.
+
+    Term            Is                                        For Qwen3              Elsewhere
+    header          what opens a reply                        <|im_start|>assistant
+    result header   what opens a reply to a tool's result     the same               Mistral: [/TOOL_RESULTS]
+    prefill         what the model is given after the header  \n                     DeepSeek-R1: <think>\n
+    ending          what ends the chat's last reply           <|im_end|>             gpt-oss: <|return|>
+    history ending  what ends an earlier reply                the same               gpt-oss: <|end|>
+    call ending     what ends a reply that calls tools        the same               gpt-oss: <|call|>
+    mark            any of those, but for the prefill
+    tag             an added token, or a <tag> or [TAG]       <|im_start|>
+
+A reply is learned from after its header and prefill, through its ending. For the last reply above, that is
+`<think>\n\n</think>\n\nLAST_REPLY<|im_end|>`. GLM writes no ending: there the next turn's header, `<|user|>`,
+serves as one.
 """
 
 import json
@@ -19,12 +52,23 @@ OTHER_TEMPLATE = "set model.chat_template to a template that writes them, or tak
 THINK_TAGS = re.compile(r"</?think>")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
-_SYSTEM, _ASK, _REPLY, _ASK_AGAIN, _LAST_REPLY, _RESULT, _CALLED, _ARGUMENT, _OFFERED, _THOUGHT = (
-    f"Probe{n}Word" for n in range(10)
-)
+# The probes' words, which no template writes by itself.
+_SYSTEM = "Probe0Word"
+_ASK = "Probe1Word"
+_REPLY = "Probe2Word"
+_ASK_AGAIN = "Probe3Word"
+_LAST_REPLY = "Probe4Word"
+_RESULT = "Probe5Word"  # a tool's result
+_CALLED = "Probe6Word"  # the name of a tool that is called
+_ARGUMENT = "Probe7Word"  # and the call's argument
+_OFFERED = "Probe8Word"  # the name of a tool that is offered
+_THOUGHT = "Probe9Word"
+
 _CHAT: list[Message] = [
-    {"role": role, "content": word}
-    for role, word in zip(["user", "assistant"] * 2, [_ASK, _REPLY, _ASK_AGAIN, _LAST_REPLY], strict=True)
+    {"role": "user", "content": _ASK},
+    {"role": "assistant", "content": _REPLY},
+    {"role": "user", "content": _ASK_AGAIN},
+    {"role": "assistant", "content": _LAST_REPLY},
 ]
 _CALL = {"id": "123456789", "type": "function", "function": {"name": _CALLED, "arguments": {"a": _ARGUMENT}}}
 _TOOL_CHAT: list[Message] = [
@@ -41,55 +85,77 @@ PROBE_TOOLS = [
 
 
 class Reply(NamedTuple):
-    """Positions in a rendering."""
+    """The place of one reply in a rendered chat, as offsets of characters."""
 
-    opened: int  # the end of its header
-    start: int  # after what the generation prompt gives too
-    end: int  # after its end-of-turn token
-    has_reasoning: bool  # all that it came with
+    header_end: int
+    start: int  # the first character to learn, which is after the prefill
+    end: int  # after its ending
+    has_reasoning: bool  # False if the template has dropped some of the reply's reasoning
+
+    @classmethod
+    def covering(cls, start: int, end: int) -> "Reply":
+        """Return the place of a reply that was appended as it is, and not written by the template."""
+        return cls(header_end=start, start=start, end=end, has_reasoning=True)
 
 
 class ReplyFinder:
-    """For one template, with its arguments, and with or without tools."""
+    """What probing has shown of one template, with given arguments, and with or without tools.
+
+    Making one runs the probes, and raises a DataError if the template's replies cannot be found. The module's
+    docstring defines the terms. `added_tokens` are the spellings of the tokenizer's added tokens.
+    """
 
     def __init__(self, render: Render, added_tokens: list[str]) -> None:
         self._render = render
         added = re.compile(any_of(added_tokens))
-        self._mark = re.compile(rf"{added.pattern}|<[^<>\s]+>|\[[A-Z_/]+\]")
+        self._tag = re.compile(rf"{added.pattern}|<[^<>\s]+>|\[[A-Z_/]+\]")
         try:
-            text, asked, prompt = render(_CHAT), render(_CHAT[:1]), render(_CHAT[:1], prompt=True)
+            text = render(_CHAT)
+            asked = render(_CHAT[:1])
+            prompt = render(_CHAT[:1], prompt=True)
         except BadRecordError as error:
             raise _unusable(f"given a plain one of four turns, {error}") from None
         self._learn_header(_after(prompt, _ASK), _between(text, _ASK, _REPLY), _after(asked, _ASK))
         self._learn_endings(_after(text, _LAST_REPLY), _between(text, _REPLY, _ASK_AGAIN))
-        self._result_header, self._call_ending, self._ending = self._header, self.ending, self._endings()
+        self._result_header = self._header  # this and the next, until the probe with a call shows otherwise
+        self._call_ending = self.ending
+        self._any_ending = self._pattern_of_endings()
         if not self._finds(_CHAT, [_REPLY, _LAST_REPLY], [_ASK, _ASK_AGAIN]):
             raise _unusable("it does not open and end each reply in the same way")
 
-        with_system = self._try([{"role": "system", "content": _SYSTEM}, *_CHAT[:3]], prompt=True)
-        self.writes_system, self.writes_tools = _SYSTEM in with_system, _OFFERED in prompt
+        # What the template writes at all. A chat that has anything else is refused.
+        with_system = self._probe([{"role": "system", "content": _SYSTEM}, *_CHAT[:3]], prompt=True)
+        self.writes_system = _SYSTEM in with_system
+        self.writes_tools = _OFFERED in prompt
         self.result_tags: tuple[str, str] | None = None  # what it puts around a tool's result
         self.writes_calls = self._learn_calls()
         thinking = dict.fromkeys(REASONING_KEYS, _THOUGHT)
-        replies = [self._try([_CHAT[0], reply | thinking]) for reply in (_CHAT[1], _TOOL_CHAT[1])]
+        replies = [self._probe([_CHAT[0], reply | thinking]) for reply in (_CHAT[1], _TOOL_CHAT[1])]
         self.writes_reasoning = any(_THOUGHT in reply for reply in replies)
 
         # What only the template may write. Some tokenizers do not call the tokens between turns special.
         between = _between(text, _REPLY, _ASK_AGAIN) + _after(asked, _ASK) + self._header + self.ending
         self.marks = [self._header, self._result_header, self._call_ending, self.ending, self._history_ending]
         self.marks += filter(str.strip, added.findall(between))
-        self.stop_tokens = [self._last_mark(self.ending), self._last_mark(self._call_ending)]
+        self.stop_tokens = [self._last_tag(self.ending), self._last_tag(self._call_ending)]
 
-        # What tells text that this template has rendered already.
-        self.sample, self.headers = text, [self._header, self._result_header]
-        self.markers = set(filter(str.strip, self._mark.findall(THINK_TAGS.sub("", text + with_system))))
+        # What tells text that this template has rendered already: see rendered.py.
+        self.sample = text
+        self.headers = [self._header, self._result_header]
+        self.markers = set(filter(str.strip, self._tag.findall(THINK_TAGS.sub("", text + with_system))))
         # What it writes between the generation prompt and a reply's first word, such as Llama 2's space.
-        lead = self._try(_CHAT[:2]).partition(_REPLY)[0]
-        self._before_reply = lead.removeprefix(prompt) if lead.startswith(prompt) else ""
+        up_to_reply = self._probe(_CHAT[:2]).partition(_REPLY)[0]
+        self._before_reply = up_to_reply.removeprefix(prompt) if up_to_reply.startswith(prompt) else ""
 
     def find(self, text: str, messages: list[Message]) -> list[Reply]:
-        """Each reply. It is an error if a turn other than the system's is missing."""
-        replies, position, previous = [], 0, ""
+        """Return the place of each reply in `text`, which is the rendering of `messages`.
+
+        Raises a BadRecordError if a turn is missing there. System turns, which a template may move, are not
+        looked for.
+        """
+        replies = []
+        position = 0  # the end of the last turn that was found
+        previous = ""  # that turn's role
         for number, message in enumerate(messages, 1):
             role = message["role"]
             if role == "assistant":
@@ -99,9 +165,8 @@ class ReplyFinder:
                 found = -1
                 if role == previous == "tool" and self._result_header != self._header:
                     # Each result ends in that mark, and this one's text may occur in the one before.
-                    found = locate(
-                        text, message["content"], text.find(self._result_header, position) + 1 or len(text)
-                    )
+                    mark = text.find(self._result_header, position)
+                    found = locate(text, message["content"], mark + 1 if mark >= 0 else len(text))
                 position = found if found >= 0 else locate(text, message["content"], position)
                 if position < 0:
                     raise _dropped(f"turn {number}, from the {role}, or a part of it")
@@ -109,106 +174,138 @@ class ReplyFinder:
         return replies
 
     def closed(self, text: str, last: Message) -> str:
-        """A whole chat's text. Where the next turn's header ends a reply (GLM), the last gets one too."""
+        """Return a whole chat's text, with an ending after its last reply if the template writes none (GLM).
+
+        `last` is the chat's last message.
+        """
         if self._writes_ending or last["role"] != "assistant":
             return text
         return text.rstrip() + (self._call_ending if "tool_calls" in last else self.ending)
 
-    def given_by(self, prompt: str, previous: str) -> str:
-        """What a generation prompt has after its header."""
+    def prefill_of(self, prompt: str, previous: str) -> str:
+        """Return what a generation prompt has after its header. `previous` is the last turn's role."""
         return prompt.rpartition(self._result_header if previous == "tool" else self._header)[2]
 
     def with_start_of_reply(self, prompt: str, start: str) -> str:
-        """A generation prompt and then a reply's first words, for the model to go on from."""
+        """Return a generation prompt followed by a reply's first words, for the model to go on from."""
         if "<think>" not in start:
             return prompt + self._before_reply + start
         # The reply opens its own reasoning, which takes the place of what the template would open.
-        before, header, given = prompt.rpartition(self._header)
-        return before + header + (given + self._before_reply).partition("<think>")[0] + start
+        before, header, prefill = prompt.rpartition(self._header)
+        return before + header + (prefill + self._before_reply).partition("<think>")[0] + start
 
     def _find_reply(self, text: str, position: int, message: Message, previous: str, number: int) -> Reply:
+        """Find one reply in `text` from `position` on: its header, its reasoning, its words, its ending.
+
+        `previous` is the role of the turn before it, and `number` counts the turns from 1, for errors.
+        """
         header = self._result_header if previous == "tool" else self._header
-        opened = text.find(header, position) + len(header)
-        if opened < len(header) + position:
+        header_end = text.find(header, position) + len(header)
+        if header_end < len(header) + position:
             raise BadRecordError(
                 f"the chat template writes no header before turn {number}, so that there is no telling which "
                 "tokens are whose: make the user and the assistant take turns"
             )
-        start = opened + next(len(given) for given in self._given if text.startswith(given, opened))
+        prefill = next(each for each in self._prefills if text.startswith(each, header_end))
         thoughts, answer = split_reasoning(message)
-        # The reasoning may be dropped, and must not be taken from a later turn that has the same words.
-        limit = match.end() if thoughts and (match := self._final.search(text, opened)) else len(text)
-        position = opened
-        for thought in thoughts:
-            position = locate(text[:limit], thought, position) if position >= 0 else -1
-        has_reasoning, position = position >= 0, max(position, opened)
+        reasoning_end = self._end_of_reasoning(text, thoughts, header_end)
+        position = max(reasoning_end, header_end)
 
-        calls, ending = message.get("tool_calls", ()), self._ending
-        for name in (call["function"]["name"] for call in calls) if calls else [answer]:
-            if (position := locate(text, name, position)) < 0:
+        calls = message.get("tool_calls", ())
+        for words in [call["function"]["name"] for call in calls] if calls else [answer]:
+            position = locate(text, words, position)
+            if position < 0:
                 raise _dropped(
                     f"some of the tool calls of turn {number}" if calls else f"turn {number}, or a part of it"
                 )
+        endings = self._any_ending
         if calls and self._call_ending != self.ending:
-            ending = re.compile(re.escape(self._call_ending))
-        if (end := ending.search(text, position)) is None:
+            endings = re.compile(re.escape(self._call_ending))
+        ending = endings.search(text, position)
+        if ending is None:
             if calls:  # the last one's name was found in a later turn
                 raise _dropped(f"some of the tool calls of turn {number}")
             raise BadRecordError(f"the chat template writes no end-of-turn token after turn {number}")
-        if calls and locate(text[: end.end()], answer, opened) < 0:
+        if calls and locate(text[: ending.end()], answer, header_end) < 0:
             raise _dropped(f"the text beside the tool calls of turn {number}")
-        return Reply(opened, start, end.end(), has_reasoning)
+        return Reply(header_end, header_end + len(prefill), ending.end(), has_reasoning=reasoning_end >= 0)
 
-    def _learn_header(self, prompt: str, history: str, user_ending: str) -> None:
-        """Each argument is what follows the user's text: in a prompt, up to an earlier reply, and alone."""
-        lead = common_start(prompt, history)
-        stable = THINK_TAGS.split(lead)[0]  # what follows depends on the reply's reasoning
+    def _end_of_reasoning(self, text: str, thoughts: list[str], position: int) -> int:
+        """Return where the `thoughts` of a reply at `position` end, or -1 if the template has dropped one."""
+        if thoughts and (ending := text.find(self.ending, position)) >= 0:
+            text = text[: ending + len(self.ending)]  # a later turn may have the same words
+        for thought in thoughts:
+            position = locate(text, thought, position)
+            if position < 0:
+                break
+        return position
+
+    def _learn_header(self, in_prompt: str, in_history: str, alone: str) -> None:
+        """Work out the header and the prefill from what follows the user's words in three renderings.
+
+        Those are a generation prompt, a chat up to an earlier reply's first word, and the user's turn alone.
+        """
+        shared = common_start(in_prompt, in_history)
+        before_think = THINK_TAGS.split(shared)[0]  # what follows depends on the reply's reasoning
+        user_ending = common_start(before_think, alone)
         # Mistral has no header: its replies follow the end of the user's turn.
-        self._header = stable.removeprefix(common_start(stable, user_ending)).strip() or stable.strip()
+        self._header = before_think.removeprefix(user_ending).strip() or before_think.strip()
         if not self._header:
             raise _unusable("it writes nothing before a reply")
-        # What generation starts from is given to the model, and so not learned.
-        self._given = [*(text.rpartition(self._header)[2] for text in (prompt, lead, stable)), ""]
-        self.opens_reasoning = self._given[0].rstrip().endswith("<think>")
+        # The longest first: an earlier reply may have only a part of the generation prompt's prefill.
+        self._prefills = [text.rpartition(self._header)[2] for text in (in_prompt, shared, before_think)]
+        self._prefills.append("")
+        self.opens_reasoning = self._prefills[0].rstrip().endswith("<think>")
 
     def _learn_endings(self, last: str, history: str) -> None:
-        """The arguments are what follows the last reply's text, and an earlier one's."""
+        """Work out the ending and the history ending from what follows the words of two replies.
+
+        `last` follows the chat's last reply, and `history` an earlier one, up to the user's next words.
+        """
         self._writes_ending = bool(last.strip())
-        self._history_ending = self._first_mark(history)
+        self._history_ending = self._first_tag(history)
         # Some templates write a reply's header at the end of every chat.
-        if self._header in last and (before := self._mark.search(last.strip())):
+        if self._header in last and (before := self._tag.search(last.strip())):
             last = before[0]
-        self.ending = common_start(last, history).strip() or self._first_mark(last) or self._history_ending
+        self.ending = common_start(last, history).strip() or self._first_tag(last) or self._history_ending
         if self.ending.startswith(self._history_ending):
             self._history_ending = self.ending
-        if not (self._writes_ending or self._mark.fullmatch(self.ending)):
+        if not (self._writes_ending or self._tag.fullmatch(self.ending)):
             raise _unusable("it writes nothing after a reply")
 
-    def _endings(self) -> re.Pattern[str]:
-        self._final = re.compile(re.escape(self.ending))
+    def _pattern_of_endings(self) -> re.Pattern[str]:
+        """Return a pattern that matches whatever can end a reply that calls no tool."""
         endings = [self.ending, self._history_ending]
-        for role in () if self._writes_ending else ("system", "tool"):  # whichever header comes next
-            text = self._try([*_CHAT[:2], {"role": role, "content": _ASK_AGAIN}])
-            endings.append(self._first_mark(_between(text, _REPLY, _ASK_AGAIN)))
+        if not self._writes_ending:  # then whichever header comes next is the ending
+            for role in "system", "tool":
+                text = self._probe([*_CHAT[:2], {"role": role, "content": _ASK_AGAIN}])
+                endings.append(self._first_tag(_between(text, _REPLY, _ASK_AGAIN)))
         return re.compile(any_of(filter(None, endings)))
 
     def _learn_calls(self) -> bool:
-        text, called = self._try(_TOOL_CHAT), _after(self._try(_TOOL_CHAT[:2]), _ARGUMENT)
+        """Probe with a tool call, to work out the result header, the call ending and a result's tags.
+
+        Returns whether the template writes calls and results, and the replies among them can be found.
+        """
+        text = self._probe(_TOOL_CHAT)
         if _ARGUMENT not in text or _RESULT not in text:
             return False
         if tags := _TAGGED_RESULT.search(text):
             self.result_tags = tags["opening"], tags["closing"]
-        lead = common_start(_after(self._try(_TOOL_CHAT[:3], prompt=True), _RESULT), _after(text, _RESULT))
-        if self._header not in lead:  # as Mistral, whose reply follows [/TOOL_RESULTS]
-            self._result_header = self._last_mark(lead) or self._header
+        prompt = self._probe(_TOOL_CHAT[:3], prompt=True)
+        after_result = common_start(_after(prompt, _RESULT), _after(text, _RESULT))
+        if self._header not in after_result:  # as Mistral, whose reply follows [/TOOL_RESULTS]
+            self._result_header = self._last_tag(after_result) or self._header
+        after_call = _after(self._probe(_TOOL_CHAT[:2]), _ARGUMENT)  # where the chat ends with the call
         if not self._writes_ending:
-            self._call_ending = self._first_mark(_after(text, _ARGUMENT).removeprefix(called.rstrip()))
-        elif not self._ending.search(called):
-            self._call_ending = self._last_mark(called) or self.ending
+            self._call_ending = self._first_tag(_after(text, _ARGUMENT).removeprefix(after_call.rstrip()))
+        elif not self._any_ending.search(after_call):
+            self._call_ending = self._last_tag(after_call) or self.ending
         return self._finds(_TOOL_CHAT, [_ARGUMENT, _LAST_REPLY], [_ASK, _RESULT])
 
     def _finds(self, messages: list[Message], replies: list[str], others: list[str]) -> bool:
-        text = self.closed(self._try(messages), messages[-1])
+        """Check `find` on a probe: each reply must hold its word of `replies`, and no word of `others`."""
+        text = self.closed(self._probe(messages), messages[-1])
         try:
             found = [text[reply.start : reply.end] for reply in self.find(text, messages)]
         except BadRecordError:
@@ -216,14 +313,19 @@ class ReplyFinder:
         has_replies = all(word in span for word, span in zip(replies, found, strict=True))
         return has_replies and not any(word in span for word in others for span in found)
 
-    def _first_mark(self, text: str) -> str:
-        mark = self._mark.match(text := text.strip())
-        return mark[0] if mark else text.partition("\n")[0].strip()
+    def _first_tag(self, text: str) -> str:
+        """Return the tag with which `text` starts, or if there is none, its first line."""
+        text = text.strip()
+        tag = self._tag.match(text)
+        return tag[0] if tag else text.partition("\n")[0].strip()
 
-    def _last_mark(self, text: str) -> str:
-        return next(reversed([*filter(str.strip, self._mark.findall(text))]), text.strip())
+    def _last_tag(self, text: str) -> str:
+        """Return the last tag in `text`, or if there is none, all of it, stripped."""
+        tags = [tag for tag in self._tag.findall(text) if tag.strip()]
+        return tags[-1] if tags else text.strip()
 
-    def _try(self, messages: list[Message], **options: Any) -> str:
+    def _probe(self, messages: list[Message], **options: Any) -> str:
+        """Render a probe chat. One that the template refuses gives an empty text."""
         try:
             return self._render(messages, **options)
         except BadRecordError:
@@ -231,7 +333,7 @@ class ReplyFinder:
 
 
 def split_reasoning(message: Message) -> tuple[list[str], str]:
-    """A reply's reasoning, from its own field or from <think> tags, and the answer that follows."""
+    """Return a reply's pieces of reasoning, from its own field or from <think> tags, and its answer."""
     inline, _, answer = message["content"].rpartition("</think>")
     if not inline and "reasoning_content" not in message:
         return [], answer
@@ -240,7 +342,10 @@ def split_reasoning(message: Message) -> tuple[list[str], str]:
 
 
 def locate(text: str, piece: str, start: int) -> int:
-    """Where `piece` ends in `text`, or -1. A template may trim it, quote it, or change its white space."""
+    """Return where `piece` ends in `text`, looking from `start` on, or -1 if it is not there.
+
+    A template may have trimmed the piece, quoted it as JSON, or changed the white space inside it.
+    """
     piece = piece.strip()
     if (found := text.find(piece, start)) >= 0:
         return found + len(piece)
@@ -255,14 +360,17 @@ def locate(text: str, piece: str, start: int) -> int:
 
 
 def _after(text: str, word: str) -> str:
+    """Return what follows the first `word` in `text`, or an empty text if it is not there."""
     return text.partition(word)[2]
 
 
 def _between(text: str, first: str, second: str) -> str:
+    """Return the part of `text` after the word `first`, up to the next word `second`."""
     return _after(text, first).partition(second)[0]
 
 
 def _dropped(what: str) -> BadRecordError:
+    """Return the error for a record of which the template does not write `what`."""
     return BadRecordError(
         f"the chat template would drop {what}: set model.chat_template to a template that writes it, "
         "or take it out of the data"
@@ -270,6 +378,7 @@ def _dropped(what: str) -> BadRecordError:
 
 
 def _unusable(cause: str) -> DataError:
+    """Return the error for a template in which replies cannot be found."""
     return DataError(
         f"cannot tell where the chat template puts the assistant's replies: {cause}. Set model.chat_template "
         "to a template that writes a header before each reply and an end-of-turn token after it"

@@ -12,7 +12,10 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 
 # These are not identifiers, so that no template can name them.
-_BUDGET, _COUNT_ITEMS, _CHECK_SIZE = "steps left", "count items", "check size"
+_BUDGET = "steps left"
+_COUNT_ITEMS = "count items"
+_CHECK_SIZE = "check size"
+
 _STEPS = 1_000_000
 _STEPS_FOR_EACH_PAIR_OF_TURNS = 10  # some templates look through all turns at each turn
 _LARGEST_VALUE = 2**26  # characters or items: four times the largest record
@@ -46,21 +49,27 @@ def with_limits(tree: nodes.Template) -> nodes.Template:
 
 
 def budget(turns: int) -> dict[str, list[int]]:
-    """The variable that holds the steps which one rendering of a chat may still take."""
+    """Return the variable that counts down the steps left to one rendering of a chat of `turns` turns.
+
+    The count is in a list, so that a filter can change it.
+    """
     return {_BUDGET: [_STEPS + _STEPS_FOR_EACH_PAIR_OF_TURNS * turns**2]}
 
 
 def check_length(length: int) -> None:
+    """Raise a LimitError if a text or a list of this length is too large for a template to make."""
     if length > _LARGEST_VALUE:
         raise LimitError(f"makes a text or a list that is longer than {_LARGEST_VALUE:,}")
 
 
 def _through(name: str, value: nodes.Node, environment: Environment | None) -> nodes.Filter:
+    """Return the syntax node for `value | name`, which passes a value through a filter."""
     return nodes.Filter(value, name, [], [], None, None, environment=environment)
 
 
 @pass_context
 def _count_items(context: Context, items: Any) -> Any:
+    """Charge a step of the rendering's budget for each item that a loop will take, and return the items."""
     items = items if isinstance(items, Sized) else list(items)
     steps_left = context[_BUDGET]
     steps_left[0] -= len(items)
@@ -70,12 +79,14 @@ def _count_items(context: Context, items: Any) -> Any:
 
 
 def _check_size(value: Any) -> Any:
+    """Return a value that a template assigns, unless it is too large."""
     if isinstance(value, str | list | tuple):
         check_length(len(value))
     return value
 
 
 def _multiply(left: Any, right: Any) -> Any:
+    """Compute a template's `left * right`, unless the number or the repeated text would be too large."""
     if isinstance(left, int) and isinstance(right, int):
         _check_bits(left.bit_length() + right.bit_length())
     for repeated, times in (left, right), (right, left):
@@ -85,11 +96,13 @@ def _multiply(left: Any, right: Any) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Any:
+    """Compute a template's `base ** exponent`, unless the number would be too large."""
     if isinstance(base, int) and isinstance(exponent, int):
         _check_bits(base.bit_length() * exponent)
     return base**exponent
 
 
 def _check_bits(bits: int) -> None:
+    """Raise a LimitError if a number of this many bits is too large for a template to make."""
     if bits > _LARGEST_NUMBER:
         raise LimitError(f"makes a number of more than {_LARGEST_NUMBER:,} bits")

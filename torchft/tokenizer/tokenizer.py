@@ -1,4 +1,4 @@
-"""A model's tokenizer, with its special tokens and chat template."""
+"""Loads and saves a model's tokenizer, with its special tokens and chat templates."""
 
 import difflib
 import hashlib
@@ -34,6 +34,12 @@ _USER_TOKENS = "torchft_add_tokens"  # the setting in which an export names its 
 
 
 class Tokenizer:
+    """A model's vocabulary, with its settings, special tokens and chat templates. See `load_tokenizer`.
+
+    `backend` encodes and decodes, `settings` are those of tokenizer_config.json, and `file` is where the
+    vocabulary was read from.
+    """
+
     def __init__(
         self,
         backend: tokenizers.Tokenizer,
@@ -43,7 +49,8 @@ class Tokenizer:
         model: ModelConfig,
         file: Path,
     ) -> None:
-        self.backend, self.file = backend, file
+        self.backend = backend
+        self.file = file
         self.templates = templates  # by name
         self.template_args = model.template_args
         # These are read as tokens in the data. An export keeps those of the run that wrote it.
@@ -71,15 +78,19 @@ class Tokenizer:
         self.start_ids: list[int] = [id_ for id_ in backend.encode("").ids[:1] if id_ == self.bos_id]
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text` alone. A special token's spelling is that token, unlike in training data."""
+        """Return the ids of `text`, with no BOS. A special token's spelling is that token, unlike in data."""
         return self.backend.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Iterable[int]) -> str:
+        """Return the text of `ids`, with special tokens spelled out."""
         return self.backend.decode([int(id_) for id_ in ids], skip_special_tokens=False)
 
     @cached_property
     def fingerprint(self) -> str:
-        """Runs are resumed by this, so it leaves out the backend's JSON, which changes between releases."""
+        """A hash by which a resumed run knows its tokenizer. Checkpoints store it, so it must not change.
+
+        It leaves out the backend's JSON, which differs between releases of `tokenizers`.
+        """
         vocabulary = sorted(self._vocabulary.items(), key=itemgetter(0))
         template = self.templates.get("default")
         facts = [template, self.named_tokens, self.start_ids, self.encode(SAMPLE_TEXT), vocabulary]
@@ -87,7 +98,7 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        """Of everything that can change an id."""
+        """A hash of everything that can change an id, for the token cache's key."""
         facts = json.dumps([self.templates, self.template_tokens, self.template_args, self.user_tokens])
         return hashlib.sha256((facts + self.backend.to_str()).encode()).hexdigest()
 
@@ -96,7 +107,7 @@ class Tokenizer:
     ) -> None:
         """Write the source's Hugging Face files and settings, as training left them.
 
-        `model_type` is that of the folder's config.json, if it has one.
+        `eos_token` replaces the source's. `model_type` is that of the folder's config.json, if it has one.
         """
         folder = Path(folder)
         tokens = self.template_tokens | ({"eos_token": eos_token} if eos_token else {})
@@ -135,6 +146,7 @@ class Tokenizer:
             shutil.copyfile(file, folder / name)
 
     def _saved_settings(self, tokens: dict[str, str], templates: dict[str, str]) -> Settings:
+        """Return the tokenizer_config.json to save, with these named `tokens` and chat `templates`."""
         kept = {name: value for name, value in self._settings.items() if not _LOCAL_SETTING.fullmatch(name)}
         if isinstance(kept.get("extra_special_tokens"), list):  # transformers 4 fails on 5's form
             kept["additional_special_tokens"] = kept.pop("extra_special_tokens")
@@ -161,7 +173,10 @@ class Tokenizer:
         return defaults | kept | tokens | generic
 
     def _vocabulary_files(self) -> dict[str, Path]:
-        """Other forms of the vocabulary. llama.cpp's converter needs SentencePiece's, and fails on ranks."""
+        """Return the source's other forms of the vocabulary that an export copies, by their names there.
+
+        llama.cpp's converter needs SentencePiece's tokenizer.model, and fails on tiktoken's.
+        """
         files = {name: self.file.with_name(name) for name in ("vocab.json", "merges.txt")}
         model = self.file.with_name("tokenizer.model") if self.file.suffix == ".json" else self.file
         if model.is_file() and is_sentencepiece(model.read_bytes()):
@@ -169,11 +184,12 @@ class Tokenizer:
         return {name: file for name, file in files.items() if file.is_file()}
 
     def named_id(self, name: str) -> int | None:
+        """Return the id of a named token, such as "eos_token", or None if the tokenizer has none."""
         return self.backend.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None
 
 
 def load_tokenizer(path: Path, model: ModelConfig) -> Tokenizer:
-    """The tokenizer in a folder or a file, with model.chat_template and model.add_tokens applied."""
+    """Read the tokenizer in a folder or a file, and apply model.chat_template and model.add_tokens."""
     file = _find_file(path)
     tokenizer = _read_tokenizer(file, model)
     if model.tokenizer_version == 1:
@@ -184,6 +200,7 @@ def load_tokenizer(path: Path, model: ModelConfig) -> Tokenizer:
 
 
 def _refuse_unread_arguments(arguments: Iterable[str], templates: Mapping[str, str]) -> None:
+    """Refuse a key of model.template_args that none of the templates reads."""
     read = sorted({name for template in templates.values() for name in arguments_of(template)})
     for key in arguments:
         if key not in read:
@@ -212,14 +229,16 @@ def _tell_what_changed(kept: Tokenizer, model: ModelConfig) -> None:
 
 
 def _sample_split(tokenizer: Tokenizer) -> tuple[list[int], list[str]]:
-    """The ids and the words of a sample. The words tell two rules apart even on a small vocabulary."""
-    backend, text = tokenizer.backend, SAMPLE_TEXT + tokenizer.named_tokens.get("eos_token", "") + "Then."
+    """Return the ids and the words of a sample. Words tell two rules apart even on a small vocabulary."""
+    backend = tokenizer.backend
+    text = SAMPLE_TEXT + tokenizer.named_tokens.get("eos_token", "") + "Then."
     splits_words = backend.pre_tokenizer is not None and not getattr(backend.model, "byte_fallback", False)
     words = backend.pre_tokenizer.pre_tokenize_str(text) if splits_words else []
     return tokenizer.encode(text), [word for word, _ in words]
 
 
 def _read_tokenizer(file: Path, model: ModelConfig) -> Tokenizer:
+    """Read the vocabulary in `file` and the settings and templates beside it, and add model.add_tokens."""
     is_current = model.tokenizer_version > 1
     named = _read_settings(file.with_name("special_tokens_map.json"))
     settings = _read_settings(file.with_name("tokenizer_config.json"))
@@ -232,7 +251,8 @@ def _read_tokenizer(file: Path, model: ModelConfig) -> Tokenizer:
     try:
         backend, implied = read_vocabulary(file, settings)
         if file.suffix == ".json":
-            implied = (apply_class if is_current else apply_class_as_version_1)(backend, settings, config)
+            apply = apply_class if is_current else apply_class_as_version_1
+            implied = apply(backend, settings, config)
         settings = implied | settings
         _add_configured_tokens(backend, settings)
     except Exception as error:  # tokenizers raises plain Exceptions
@@ -249,7 +269,10 @@ def _read_tokenizer(file: Path, model: ModelConfig) -> Tokenizer:
 
 
 def with_variables(template: str, *, fixed: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
-    """`template`, first setting those variables that it reads. A caller's values replace only `defaults`."""
+    """Return `template` with lines in front that set those of the given variables which it reads.
+
+    Whoever renders the result can override `defaults`, but not `fixed`.
+    """
     words = set(re.findall(r"\w+", template))
     values = {name: f"{name} if {name} is defined else {value!r}" for name, value in defaults.items()}
     values |= {name: repr(value) for name, value in fixed.items()}
@@ -258,6 +281,7 @@ def with_variables(template: str, *, fixed: Mapping[str, Any], defaults: Mapping
 
 
 def _find_file(path: Path) -> Path:
+    """Return the vocabulary's file: `path` itself, or the tokenizer.json or tokenizer.model in it."""
     for file in (path, path / "tokenizer.json", path / "tokenizer.model"):
         if file.is_file():
             return file
@@ -268,6 +292,7 @@ def _find_file(path: Path) -> Path:
 
 
 def _read_text(file: Path) -> str:
+    """Return the text of a UTF-8 file, or raise a DataError that names it."""
     try:
         return file.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -275,6 +300,7 @@ def _read_text(file: Path) -> str:
 
 
 def _read_settings(file: Path) -> Settings:
+    """Return the JSON object in a file, or an empty one if there is no such file."""
     try:
         return dict(json.loads(_read_text(file))) if file.is_file() else {}
     except (ValueError, TypeError) as error:
@@ -286,11 +312,12 @@ def _as_json(values: Settings) -> str:
 
 
 def _spelling(token: str | Settings) -> str:
+    """Return the text of a token, which a settings file gives as a string or as an object."""
     return token if isinstance(token, str) else token["content"]
 
 
 def _add_configured_tokens(backend: tokenizers.Tokenizer, settings: Settings) -> None:
-    """tokenizer_config.json may add tokens to those of the vocabulary, and makes the named ones special."""
+    """Add to `backend` the tokens that tokenizer_config.json lists, and make the named ones special."""
     listed = settings.get("added_tokens_decoder", {})
     entries = [listed[id_] for id_ in sorted(listed, key=int)]
     backend.add_tokens(
@@ -307,7 +334,10 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, settings: Settings) ->
 
 
 def _find_templates(folder: Path, settings: Settings, model: ModelConfig) -> dict[str, str]:
-    """By name. As in transformers, files take the place of those in tokenizer_config.json."""
+    """Return the sources of a model's chat templates, by name.
+
+    model.chat_template comes first. Then, as in transformers, .jinja files win over tokenizer_config.json.
+    """
     if model.chat_template is not None:
         return {"default": _read_text(Path(model.chat_template))}
     files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}

@@ -1,4 +1,4 @@
-"""Each kind of tokenizer file, read into the one backend that encodes, decodes and is exported."""
+"""Reads each kind of tokenizer file into a `tokenizers.Tokenizer`, the backend that does all the work."""
 
 import base64
 from collections.abc import Iterable, Mapping
@@ -37,7 +37,7 @@ _LLAMA3_SPECIALS = [
 
 
 def read_vocabulary(file: Path, settings: Settings) -> tuple[tokenizers.Tokenizer, Settings]:
-    """The backend, and the settings that the file itself implies, such as its special tokens."""
+    """Return the backend for a tokenizer's file, and the settings that the file implies, such as its BOS."""
     if file.suffix == ".json":
         return _from_json(file), {}
     content = file.read_bytes()
@@ -45,11 +45,12 @@ def read_vocabulary(file: Path, settings: Settings) -> tuple[tokenizers.Tokenize
 
 
 def is_sentencepiece(content: bytes) -> bool:
-    """Such a file starts with protobuf's tag of field 1; a ranks file with base64."""
+    """Tell SentencePiece's tokenizer.model, which starts with a protobuf tag, from tiktoken's base64."""
     return content.startswith(b"\n")
 
 
 def _from_json(file: Path) -> tokenizers.Tokenizer:
+    """Read a tokenizer.json, without any truncation or padding that it asks for."""
     backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
     backend.no_truncation()
     backend.no_padding()
@@ -57,6 +58,10 @@ def _from_json(file: Path) -> tokenizers.Tokenizer:
 
 
 def _from_sentencepiece(content: bytes, settings: Settings) -> tuple[tokenizers.Tokenizer, Settings]:
+    """Convert a SentencePiece model to a BPE backend, and check on a sample that both give the same ids.
+
+    Returns the backend and the settings that the file implies.
+    """
     from sentencepiece import SentencePieceProcessor
 
     source = SentencePieceProcessor(model_proto=content)
@@ -87,6 +92,10 @@ def _from_sentencepiece(content: bytes, settings: Settings) -> tuple[tokenizers.
 
 
 def _from_ranks(content: bytes) -> tuple[tokenizers.Tokenizer, Settings]:
+    """Convert Llama 3's tiktoken file, a token in base64 and its rank on each line, to a BPE backend.
+
+    Returns the backend and the settings that the file implies.
+    """
     words = content.split()
     if len(words) != 2 * _LLAMA3_RANKS:
         raise ValueError("it is neither a SentencePiece model nor Llama 3's 128,000 tiktoken ranks")
@@ -110,7 +119,7 @@ def _from_ranks(content: bytes) -> tuple[tokenizers.Tokenizer, Settings]:
 
 
 def all_merges(tokens: Iterable[str]) -> list[tuple[str, str]]:
-    """Every way to make each token from two others, in the order of `tokens`."""
+    """Return BPE merges for a vocabulary: each way to make a token of two others, in the tokens' order."""
     known = dict.fromkeys(tokens)
     return [
         (token[:cut], token[cut:])
@@ -121,15 +130,20 @@ def all_merges(tokens: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def _byte_letters() -> Mapping[int, int]:
-    """Byte-level BPE writes each byte that is not a visible character as a letter from U+0100 on."""
+    """Return the `str.translate` table by which byte-level BPE writes invisible bytes as letters."""
     invisible = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
     return {byte: 0x100 + index for index, byte in enumerate(invisible)}
 
 
 def mark_spaces(backend: tokenizers.Tokenizer, settings: Settings) -> None:
-    """SentencePiece's spaces: each is a ▁, and the text gets one in front."""
+    """Make `backend` treat spaces as SentencePiece does: each is a ▁, and the text gets one in front."""
     prefixed = settings.get("add_prefix_space") is not False
-    scheme = "never" if not prefixed else "always" if settings.get("legacy") else "first"
+    if not prefixed:
+        scheme = "never"
+    elif settings.get("legacy"):
+        scheme = "always"  # also after each special token
+    else:
+        scheme = "first"
     backend.normalizer = None
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -137,6 +151,7 @@ def mark_spaces(backend: tokenizers.Tokenizer, settings: Settings) -> None:
 
 
 def _start_with(backend: tokenizers.Tokenizer, token: str) -> None:
+    """Make `backend` put `token`, its BOS, before a text when it is asked to add special tokens."""
     backend.post_processor = processors.TemplateProcessing(
         single=[token, "$A"],
         pair=[token, "$A", f"{token}:1", "$B:1"],
