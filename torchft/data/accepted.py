@@ -1,4 +1,4 @@
-"""Lists of accepted answers, as Natural Questions and TriviaQA have in place of one reply."""
+"""Reads lists of accepted answers, which Natural Questions and TriviaQA have in place of one reply."""
 
 import json
 from contextlib import suppress
@@ -10,7 +10,10 @@ from torchft.tokenizer.messages import Fields, parsed
 
 
 def accepted_answers(completion: ColumnPattern, fields: Fields, is_table_row: bool) -> list[str] | None:
-    """The completion, filled with each item of the list that it names. None if it names no such list."""
+    """Return `completion` filled with each item of the list that it names, or None if it names no list.
+
+    For "It is {answer}." and {"answer": ["4", "four"]}, that is ["It is 4.", "It is four."].
+    """
     values = {name: fields.get(name, nested_value(fields, name)) for name in sorted(completion.columns)}
     for name, value in values.items():
         if (items := _items(value, is_table_row)) is not None:
@@ -19,14 +22,14 @@ def accepted_answers(completion: ColumnPattern, fields: Fields, is_table_row: bo
 
 
 def with_list_as_text(fields: Fields, column: str) -> Fields:
-    """A list of answers in the reply's column becomes JSON, or it would be read as turns."""
+    """Return `fields` with a list of answers in `column` as JSON text, or it would be read as turns."""
     if isinstance(fields.get(column), list) and _items(fields[column], is_table_row=False):
         return fields | {column: json.dumps(fields[column], ensure_ascii=False, default=str)}
     return fields
 
 
 def _items(value: Any, is_table_row: bool) -> list[Any] | None:
-    """The texts or numbers of a list, without those that are null or blank."""
+    """Return a list of answers without those that are null or blank, or None if `value` is no such list."""
     kinds: tuple[type, ...] = (str, int, float)
     if is_table_row:  # a cell holds its list as text. Without quotes it may be an interval, as [2, 5] is
         kinds = (str,)

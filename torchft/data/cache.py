@@ -1,4 +1,8 @@
-"""The token cache: files that are written once into a folder named after all that decides them."""
+"""Keeps tokenized data on disk, in a folder that is named by a hash of all that decides its content.
+
+The folder is written once. It has a file for each array of _DTYPES, and the file `facts`, which has the
+arrays' sizes and checksums and the counts of what happened to the records.
+"""
 
 import errno
 import hashlib
@@ -32,36 +36,42 @@ from torchft.metrics.progress_bar import show_progress
 from torchft.permissions import OWNER_ONLY_FOLDER, is_public
 
 logger = logging.getLogger(__name__)
-_VERSION = 6  # raise it whenever the same records and options would give other files
+_VERSION = 7  # raise it whenever the same records and options would give other files
 
 _INDEX = np.dtype("<u4")
 _DTYPES = {
+    # These two have an item for each token, of all sequences end to end.
     "tokens": TOKEN,
     "mask": np.dtype(bool),
+    # The rest are the index, with an item for each sequence.
     "lengths": _INDEX,
-    "supervised": _INDEX,
-    "starts": np.dtype("<i8"),
-    "rank": _INDEX,
-    "shared": _INDEX,
-    "checksums": _INDEX,  # of each sequence's tokens and mask
-    "hashes": np.dtype("<u8"),  # of each sequence's tokens, by which copies are found
-    "rows": _INDEX,  # the row that each sequence is from, counted through all the sources
-    "labels": _INDEX,  # see TokenizedChunk. Most forms of record have none
+    "supervised": _INDEX,  # how many of its tokens are supervised
+    "starts": np.dtype("<i8"),  # its offset among the tokens. One more item marks the end
+    "rank": _INDEX,  # its place when all sequences are sorted by their tokens
+    "shared": _INDEX,  # by rank: the length of its common prefix with the sequence before
+    "checksums": _INDEX,  # of its tokens and mask
+    "hashes": np.dtype("<u8"),  # of its tokens, by which copies are found
+    "rows": _INDEX,  # the row that it is from, counted through all the sources
+    "labels": _INDEX,  # this and the next are empty for most forms of record: see TokenizedChunk
+    "record_checksums": _INDEX,
 }
 
 _FACTS = "facts"  # a line with its hash, then JSON
 
 
 class TokenCache:
-    """The tokens of `entries`. Of processes that ask at once, one builds and the others wait for it.
+    """The tokenized sequences of some entries, each a list of sources. Making one opens or builds them.
 
-    The index, a few numbers for each sequence, is verified and held in memory. A sequence's tokens are
-    verified each time that they are read. Nothing is mapped, where a file cut short would mean SIGBUS.
-    Tokens decode to the text, so those of data that not everyone can read are for their owner alone.
+    Of processes that ask at once, one builds and the others wait for it. The index, a few numbers for each
+    sequence, is verified and held in memory. A sequence's tokens are verified each time that they are read.
+    Nothing is mapped, where a file cut short would mean SIGBUS. Tokens decode to the text, so those of data
+    that not everyone can read are for their owner alone.
     """
 
     def __init__(self, entries: list[list[Source]], encoder: RecordEncoder, cache_dir: str | None) -> None:
-        self.entries, self._encoder, self.form = entries, encoder, encoder.form
+        self.entries = entries
+        self._encoder = encoder
+        self.form = encoder.form
         self.limit = encoder.limit  # the most tokens in a sequence
         self.width = 2 if self.form == "pairs" else 1  # the sequences in an example
         facts = [_VERSION, encoder.facts(), [[source.digest for source in entry] for entry in entries]]
@@ -77,6 +87,7 @@ class TokenCache:
             self._open_or_build(self._try_open)
 
     def sequence(self, index: int) -> TokenSequence:
+        """Return the sequence `index`. If its files are damaged, the cache is built again first."""
         if sequence := self._read(index):
             return sequence
         digest = self.digest
@@ -90,7 +101,9 @@ class TokenCache:
         return sequence
 
     def _read(self, index: int) -> TokenSequence | None:
-        start, length = int(self.starts[index]), int(self.lengths[index])
+        """Read a sequence from the files, or return None if it does not match its checksum."""
+        start = int(self.starts[index])
+        length = int(self.lengths[index])
         with suppress(OSError):
             tokens = os.pread(self._files["tokens"], length * TOKEN.itemsize, start * TOKEN.itemsize)
             mask = os.pread(self._files["mask"], length, start)
@@ -101,6 +114,7 @@ class TokenCache:
         return None
 
     def _try_open(self) -> bool:
+        """Verify and load the index, and open the tokens. Returns False if they are missing or damaged."""
         try:
             seal, _, content = (self._folder / _FACTS).read_bytes().partition(b"\n")
             if seal.decode() != hashlib.sha256(content).hexdigest():
@@ -123,13 +137,19 @@ class TokenCache:
         self.faults: list[str] = facts["faults"]
         self.refusals: list[str] = facts["refusals"]  # faults that only a whole entry shows
         self.entry_sizes: list[int] = facts["entry_sizes"]  # the sequences of each entry of data.train
-        self.starts, self.lengths, self.supervised = index["starts"], index["lengths"], index["supervised"]
-        self.rank, self._checksums, self.rows = index["rank"], index["checksums"], index["rows"]
-        self.shared = index["shared"]  # by rank: the common prefix with the sequence before
-        self.labels, self.hashes = index["labels"], index["hashes"]
+        self.starts = index["starts"]
+        self.lengths = index["lengths"]
+        self.supervised = index["supervised"]
+        self.rank = index["rank"]
+        self.shared = index["shared"]
+        self._checksums = index["checksums"]
+        self.hashes = index["hashes"]
+        self.rows = index["rows"]
+        self.labels = index["labels"]
         return True
 
     def _open_or_build(self, opens: Callable[[], bool]) -> None:
+        """Take the folder's lock, and build the cache unless `opens` shows that another process just has."""
         try:
             self._folder.parent.mkdir(parents=True, exist_ok=True)
             with self._folder.with_suffix(".lock").open("a") as lock, ExitStack() as stack:
@@ -147,6 +167,10 @@ class TokenCache:
             raise StorageError(f"{cause}. Set data.cache_dir to another folder for tokenized data") from None
 
     def _build(self, *, damaged: bool, locked: bool) -> None:
+        """Tokenize the data into a staging folder, and rename that into place.
+
+        `damaged` says that there is a folder to remove first, and `locked` that no other process is building.
+        """
         folder = self._folder
         if damaged:
             logger.warning("the tokenized data in %s is damaged, and is made again", folder)
@@ -168,6 +192,7 @@ class TokenCache:
 
 
 def cache_root(cache_dir: str | None) -> Path:
+    """Return the cache's folder: data.cache_dir, or $TORCHFT_CACHE, or the user's usual cache folder."""
     root = cache_dir or os.environ.get("TORCHFT_CACHE") or platformdirs.user_cache_dir("torchft")
     if "://" in root:
         raise ConfigError(f"the cache {root} is a URL: give a local folder in data.cache_dir")
@@ -175,18 +200,24 @@ def cache_root(cache_dir: str | None) -> Path:
 
 
 def _folder_for(facts: object, cache_dir: str | None) -> Path:
+    """Return the folder for the tokens that `facts`, any JSON value, describe."""
     key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
     return cache_root(cache_dir) / "tokens" / key
 
 
 class CacheEntry(NamedTuple):
+    """One tokenized dataset in the cache, as `torchft cache` lists it."""
+
     folder: Path
     size: int
     last_used: float
-    sources: list[str]  # none for an older version's, or an unfinished one
+    sources: list[str]  # the names of its data files. Empty if its facts cannot be read
 
     def remove(self) -> bool:
-        """False if it is being built. A run that is reading it goes on with its open files."""
+        """Delete the folder and return True, or return False if it is being built.
+
+        A run that is reading it goes on with its open files.
+        """
         lock_file = self.folder.with_name(self.folder.name.partition(".")[0] + ".lock")
         with lock_file.open("a") as lock, file_lock(lock.fileno(), wait=False) as state:
             if state != "busy":
@@ -195,7 +226,7 @@ class CacheEntry(NamedTuple):
 
 
 def list_cache(cache_dir: str | None) -> list[CacheEntry]:
-    """The most recently used first."""
+    """Return the tokenized datasets in the cache, the most recently used first."""
     entries = []
     for folder in cache_root(cache_dir).glob("tokens/" + "[0-9a-f]" * 32 + "*"):
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):  # or another user's
@@ -205,20 +236,25 @@ def list_cache(cache_dir: str | None) -> list[CacheEntry]:
 
 
 def _sources_of(folder: Path) -> list[str]:
+    """Return the names of the data files that a cache folder was made from, or none if it cannot say."""
     with suppress(OSError, ValueError):
         return json.loads((folder / _FACTS).read_bytes().partition(b"\n")[2])["sources"]
     return []
 
 
 def _checksum(tokens: bytes | memoryview, mask: bytes | memoryview) -> int:
+    """Return the CRC-32 of a sequence's tokens and mask, by which damage is noticed."""
     return zlib.crc32(mask, zlib.crc32(tokens))
 
 
 def _hash(tokens: memoryview) -> bytes:
+    """Return 8 bytes that stand for a sequence's tokens, by which its copies are found."""
     return hashlib.blake2b(tokens, digest_size=8).digest()
 
 
 class CacheWriter:
+    """Writes the files of a token cache into an empty folder: `add_entry` for each entry, then `finish`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._digests = {name: hashlib.sha256() for name in ("tokens", "mask", "lengths")}
@@ -227,30 +263,35 @@ class CacheWriter:
         self.faults: list[str] = []
         self.refusals: list[str] = []
 
-    def add_entry(self, blocks: Iterable[TokenizedChunk]) -> int:
-        """Append the blocks of one entry of data.train. Returns how many sequences they held."""
+    def add_entry(self, chunks: Iterable[TokenizedChunk]) -> int:
+        """Append the chunks of one entry of data.train, and return how many sequences they held."""
         size = 0
-        for block in blocks:
-            for name in ("tokens", "mask", "lengths", "supervised", "labels"):
-                self._append(name, np.asarray(getattr(block, name)))
-            tokens, mask = np.asarray(block.tokens).astype(TOKEN).data, memoryview(block.mask)
-            spans = list(itertools.pairwise(itertools.accumulate(block.lengths, initial=0)))
-            self._append("checksums", np.array([_checksum(tokens[a:b], mask[a:b]) for a, b in spans]))
-            self._append("hashes", np.frombuffer(b"".join(_hash(tokens[a:b]) for a, b in spans), "<u8"))
-            self._append("rows", np.asarray(block.rows) + self.counts["records"])
-            size += len(block.lengths)
-            self.counts += block.counts
-            self.faults = (self.faults + block.faults)[:FAULTS_KEPT]
+        for chunk in chunks:
+            for name in ("tokens", "mask", "lengths", "supervised", "labels", "record_checksums"):
+                self._append(name, np.asarray(getattr(chunk, name)))
+            tokens = np.asarray(chunk.tokens).astype(TOKEN).data
+            mask = memoryview(chunk.mask)
+            edges = itertools.accumulate(chunk.lengths, initial=0)
+            spans = [slice(start, end) for start, end in itertools.pairwise(edges)]
+            self._append("checksums", np.array([_checksum(tokens[span], mask[span]) for span in spans]))
+            self._append("hashes", np.frombuffer(b"".join(_hash(tokens[span]) for span in spans), "<u8"))
+            self._append("rows", np.asarray(chunk.rows) + self.counts["records"])
+            size += len(chunk.lengths)
+            self.counts += chunk.counts
+            self.faults = (self.faults + chunk.faults)[:FAULTS_KEPT]
         self._entry_sizes.append(size)
         return size
 
     def finish(self, sources: list[str]) -> None:
+        """Write the prefix index and the facts, and flush all to disk. `sources` names the data files."""
         starts = np.zeros(sum(self._entry_sizes) + 1, np.int64)
         np.cumsum(np.fromfile(self._folder / "lengths", _INDEX), out=starts[1:])
         rank, shared = sort_sequences(self._folder / "tokens", starts)
         for name, values in ("starts", starts), ("rank", rank), ("shared", shared):
             self._append(name, values)
-        parts = [*(part.digest() for part in self._digests.values()), (self._folder / "labels").read_bytes()]
+        # Checkpoints know their data by this digest, so the way in which it is made must not change.
+        parts = [part.digest() for part in self._digests.values()]
+        parts += [(self._folder / name).read_bytes() for name in ("labels", "record_checksums")]
         facts = {
             "digest": hashlib.sha256(b"".join(parts)).hexdigest(),
             "counts": self.counts,
@@ -271,6 +312,7 @@ class CacheWriter:
                 os.fsync(file.fileno())
 
     def _append(self, name: str, values: np.ndarray) -> None:
+        """Append values to the file of the array `name`, and to its digest if it has one."""
         content = values.astype(_DTYPES[name], copy=False).data
         if name in self._digests:
             self._digests[name].update(content)
@@ -279,9 +321,12 @@ class CacheWriter:
 
 
 def _write(writer: CacheWriter, entries: list[list[Source]], encoder: RecordEncoder) -> None:
-    total, done = sum(source.size for entry in entries for source in entry), 0
+    """Tokenize every entry into `writer`, with a progress bar. One that gives no sequence is an error."""
+    total = sum(source.size for entry in entries for source in entry)
+    done = 0
 
     def chunks(entry: list[Source], report: Callable[[int], None]) -> Iterator[Chunk]:
+        """Yield an entry's chunks, and report how much of all the data has been read."""
         nonlocal done
         for source in entry:
             for chunk, position in source.chunks():
@@ -294,7 +339,8 @@ def _write(writer: CacheWriter, entries: list[list[Source]], encoder: RecordEnco
         show_progress("tokenizing", total) as report,
     ):
         for entry in entries:
-            counts_before, faults_before = writer.counts.copy(), len(writer.faults)
+            counts_before = writer.counts.copy()
+            faults_before = len(writer.faults)
             if not writer.add_entry(encode_all(chunks(entry, report))):
                 raise _nothing_to_learn(entry, writer.counts - counts_before, writer.faults[faults_before:])
             writer.refusals += _refusals(entry, writer.counts - counts_before)
@@ -302,10 +348,15 @@ def _write(writer: CacheWriter, entries: list[list[Source]], encoder: RecordEnco
 
 
 def _name(entry: list[Source]) -> str:
+    """Return an entry's name for a message: its first file, and how many more it has."""
     return entry[0].name + (f" (and {len(entry) - 1} more)" if len(entry) > 1 else "")
 
 
 def _refusals(entry: list[Source], counts: Counter[str]) -> list[str]:
+    """Return the messages for faults that no single record shows, but an entry's `counts` of notes do.
+
+    They are stored and not raised, since a run that has begun on such data may go on.
+    """
     blank = [key.removeprefix(BLANK) for key in counts if key.startswith(BLANK)]
     refusals = [
         f"the column {column} is empty in every record of {_name(entry)}. Name the columns that you mean in "
@@ -328,6 +379,7 @@ def _refusals(entry: list[Source], counts: Counter[str]) -> list[str]:
 
 
 def _nothing_to_learn(entry: list[Source], counts: Counter[str], faults: list[str]) -> DataError:
+    """Return the error for an entry that left no example, with what became of its records."""
     name = _name(entry)
     if not counts["records"]:
         return DataError(f"{name} is empty: it has no records")

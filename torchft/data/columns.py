@@ -1,4 +1,4 @@
-"""data.prompt and its like: text with {column} in it, and advice on which columns to name."""
+"""Fills patterns such as data.prompt = "{question}" from a record, and advises on the columns to name."""
 
 import json
 import re
@@ -12,19 +12,22 @@ from torchft.tokenizer.messages import Fields, are_turns, parsed
 
 _BRACES = "Write a column as {name}, and a brace of its own as {{ or }}"
 _PROMPT_NAMES = {
-    *("question", "problem", "instruction", "prompt", "query", "input", "inputs", "human"),
-    *("dialogue", "article", "document"),
-}
+    "question", "problem", "instruction", "prompt", "query", "input", "inputs", "human",
+    "dialogue", "article", "document",
+}  # fmt: skip
 _REPLY_NAMES = {
-    *("answer", "solution", "response", "output", "outputs", "completion", "reply", "assistant"),
-    *("target", "targets", "summary", "highlights"),
-}
+    "answer", "solution", "response", "output", "outputs", "completion", "reply", "assistant",
+    "target", "targets", "summary", "highlights",
+}  # fmt: skip
 # Any other column may be part of the task, as a question's choices are.
 _METADATA = re.compile(r"(.*[ _])?(u?u?id|idx|index|category|topic|score|split|url|fname)")
 
 
 class ColumnPattern:
-    """A text with columns' names in braces. A name is never a Python attribute, an index or a format."""
+    """A text with columns' names in braces, such as "{question}". `key` is its config key, for errors.
+
+    Unlike in `str.format`, a name is never a Python attribute, an index or a format.
+    """
 
     def __init__(self, key: str, pattern: str) -> None:
         self._key = key
@@ -38,7 +41,7 @@ class ColumnPattern:
         self.columns = {name for _, name in self._parts if name is not None}
 
     def fill(self, fields: Fields) -> Any:
-        """The text; or the turns, if the pattern is just one column that holds turns."""
+        """Return the text with the columns' values put in, or the turns if it is one column of turns."""
         match self._parts:
             case [("", str(name))] if are_turns(fields.get(name)):
                 return fields[name]
@@ -47,6 +50,7 @@ class ColumnPattern:
         )
 
     def _cell(self, fields: Fields, name: str) -> str:
+        """Return the value of a column as text. A list, an object or a boolean is written as JSON."""
         if name not in fields:
             outer = name.partition(".")[0]
             inside = f", and {outer} is {reprlib.repr(fields[outer])}" if outer in fields else ""
@@ -63,7 +67,7 @@ class ColumnPattern:
 
 
 def nested_value(fields: Fields, name: str) -> Any:
-    """What a dotted name leads to, through objects by key and lists by number. None if there is nothing."""
+    """Return what a dotted name such as "answers.0" leads to in a record, or None if there is nothing."""
     value: Any = fields
     for step in name.split("."):
         with suppress(BadRecordError):
@@ -78,21 +82,33 @@ def nested_value(fields: Fields, name: str) -> Any:
 
 
 def how_to_ignore(column: str) -> str:
+    """Return the words with which an error says how to read the records without a column."""
     return f'set data.ignore_columns = ["{column}"]'
 
 
 def list_columns(fields: Fields) -> str:
+    """Return a record's column names for an error message, cut short if they are long or many."""
     names = [name[:40] for name in fields]
-    return ", ".join(names[:30] + ["..."] * (len(names) > 30)) or "none"
+    if len(names) > 30:
+        names = [*names[:30], "..."]
+    return ", ".join(names) or "none"
 
 
 def suggest_mapping(fields: Fields) -> str:
-    """Columns are named only if their names say what they are, and no other could be part of the task."""
+    """Return advice on data.prompt and data.completion, for a record whose form is not known.
+
+    Columns are suggested only if their names say what they are, and no other could be part of the task.
+    """
     if len(fields) < 2:
         return "Plain text goes in a column named text, and a table's first row must name its columns."
-    prompts, replies = ([name for name in fields if name in names] for names in (_PROMPT_NAMES, _REPLY_NAMES))
-    are_labels = all(_METADATA.fullmatch(name) for name in fields if name not in prompts + replies)
-    if len(prompts) == len(replies) == 1 and are_labels and isinstance(fields[replies[0]], str | int | float):
+    prompts = [name for name in fields if name in _PROMPT_NAMES]
+    replies = [name for name in fields if name in _REPLY_NAMES]
+    rest_is_metadata = all(_METADATA.fullmatch(name) for name in fields if name not in prompts + replies)
+    if (
+        len(prompts) == len(replies) == 1
+        and rest_is_metadata
+        and isinstance(fields[replies[0]], str | int | float)
+    ):
         lines = f'  prompt = "{{{prompts[0]}}}"\n  completion = "{{{replies[0]}}}"'
         return f"To make a chat of them, put under [data]:\n{lines}"
     return "To make a chat of them, name your columns in braces in data.prompt and data.completion."

@@ -1,4 +1,4 @@
-"""The training and evaluation data of a run."""
+"""Opens the training and evaluation data of a run, and keeps the two apart."""
 
 import datetime
 import hashlib
@@ -40,25 +40,33 @@ _ID_KEY = re.compile(
 
 
 class Dataset:
-    """Some of a cache's examples, and the order in which epochs take them."""
+    """Some of a token cache's examples, and the order in which epochs take them.
+
+    An example's id is its position in the cache, and it has `width` sequences there. A dataset that is
+    `split_off` from another leaves the counts of dropped and changed records to that one.
+    """
 
     def __init__(self, cache: TokenCache, order: Order, *, split_off: bool = False) -> None:
-        self._cache, self._order = cache, order
-        self.form, self.width, self.is_private = cache.form, cache.width, cache.is_private
-        self.id_limit = len(cache.lengths) // self.width
+        self._cache = cache
+        self._order = order
+        self.form = cache.form
+        self.width = cache.width
+        self.is_private = cache.is_private
+        self.id_limit = len(cache.lengths) // self.width  # every id is below this
         self.ids = np.concatenate(order.parts)
         self.extras: dict[str, np.ndarray] = {}  # from the objective's `prepare`: [id_limit, width, ...]
-        # What happened to the records is told once, with the training data.
         self.counts = {key: cache.counts[key] for key in COUNTS if cache.counts[key] and not split_off}
 
     def __len__(self) -> int:
+        """Return the number of examples in an epoch. Under data.weights some of them may be repeats."""
         return sum(self._order.quotas)
 
     def order(self, epoch: int) -> np.ndarray:
-        """The example ids of an epoch, which counts from 1."""
+        """Return the example ids of an epoch, which counts from 1."""
         return self._order.of_epoch(epoch)
 
     def example(self, id_: int) -> Example:
+        """Read an example's sequences from the cache, with its rows of `extras` and any label."""
         sequences = map(self._cache.sequence, range(int(id_) * self.width, (int(id_) + 1) * self.width))
         extras = {name: rows[id_] for name, rows in self.extras.items()}
         if self.form == "labelled":
@@ -66,16 +74,17 @@ class Dataset:
         return Example(int(id_), tuple(sequences), extras)
 
     def count_good(self, ids: np.ndarray) -> int:
-        """Of labelled replies."""
+        """Return how many of these examples, which are labelled replies, are labelled as good."""
         return int(self._cache.labels[ids].sum())
 
     def rows(self) -> Iterator[tuple[str, Row]]:
-        """The records that the examples come from, with their places. They are read again."""
+        """Read the sources again, and yield each row that an example comes from, after its place."""
         wanted = set(self._cache.rows[self._sequences(self.ids)].tolist())
         rows = islice(numbered_rows(chain(*self._cache.entries)), max(wanted) + 1)
         return (row for number, row in enumerate(rows) if number in wanted)
 
     def index(self, ids: Sequence[int] | np.ndarray) -> SequenceIndex:
+        """Return the lengths and shared prefixes of these examples' sequences, without reading tokens."""
         sequences = self._sequences(ids)
         ranks = self._cache.rank[sequences].astype(np.int64)
         order = np.argsort(ranks, kind="stable")
@@ -89,32 +98,35 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the tokens, the examples and the mix, by which a resumed run knows its data."""
         facts = f"{self._cache.digest} {self.width} {self._order.mix}"
         return hashlib.sha256(facts.encode() + self.ids.astype("<i8").tobytes()).hexdigest()
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        """Of every sequence."""
+        """The length in tokens of every sequence: [examples * width]."""
         return self._cache.lengths[self._sequences(self.ids)]
 
     @property
     def hashes(self) -> np.ndarray:
-        """A number for each example, which its copies share."""
+        """A hash of each example's tokens, which its copies share: [examples]."""
         return example_hashes(self._cache)[self.ids]
 
     @property
     def longest(self) -> int:
+        """The length in tokens of the longest sequence."""
         return int(self.lengths.max())
 
     @property
     def mean_tokens(self) -> float:
-        """Of an example."""
+        """The mean number of tokens in an example."""
         return int(self.lengths.sum()) / len(self.ids)
 
     @property
     def mix(self) -> list[tuple[int, int, float]]:
         """For each entry: its examples, how many of them an epoch draws, and its share of the tokens."""
-        parts, quotas = self._order.parts, self._order.quotas
+        parts = self._order.parts
+        quotas = self._order.quotas
         tokens = [quota * _mean_length(self._cache, part) for part, quota in zip(parts, quotas, strict=True)]
         return [
             (len(part), quota, each / sum(tokens))
@@ -122,27 +134,28 @@ class Dataset:
         ]
 
     def entries(self) -> list["Dataset"]:
-        """Each entry alone, with the same extras."""
+        """Return a dataset for each entry alone. They share this one's `extras`."""
         entries = [Dataset(self._cache, Order([part]), split_off=True) for part in self._order.parts]
         for entry in entries:
             entry.extras = self.extras
         return entries
 
     def shared_prefix(self) -> tuple[int, int]:
-        """From a sample: how many tokens the examples have in common, and how many more each has."""
+        """Estimate, from a sample, how many tokens all examples start with, and how many more each has."""
         sample = self.ids[:: max(1, len(self.ids) // 256)]
         index = self.index(sample)
         common = int(index.shared[1:].min()) if len(sample) > 1 else 0
         return common, round(int((index.length - common).sum()) / len(sample))
 
     def summary(self) -> str:
+        """Return one line with the numbers of examples and tokens, and of records dropped or changed."""
         supervised = int(self._cache.supervised[self._sequences(self.ids)].sum())
         noun = {"pairs": "pair", "prompts": "prompt"}.get(self.form, "example")
-        sizes = [
-            f"{len(self.ids):,} {noun}{'s' * (len(self.ids) != 1)}",
-            f"{int(self.lengths.sum()):,} tokens",
-        ]
-        sizes += [f"{supervised:,} supervised"] * (self.form != "prompts")
+        if len(self.ids) != 1:
+            noun += "s"
+        sizes = [f"{len(self.ids):,} {noun}", f"{int(self.lengths.sum()):,} tokens"]
+        if self.form != "prompts":
+            sizes.append(f"{supervised:,} supervised")
         notes = [f"{count:,} {_COUNTS[key]}" for key, count in self.counts.items()]
         if self.form == "labelled":
             good = self.count_good(self.ids)
@@ -150,11 +163,14 @@ class Dataset:
         return "; ".join([", ".join(sizes), *notes])
 
     def _sequences(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Return the cache's index of each sequence of these examples: [len(ids) * width]."""
         return (np.asarray(ids, np.int64)[:, None] * self.width + np.arange(self.width)).ravel()
 
 
 @dataclass(frozen=True)
 class Datasets:
+    """A run's training data, and its held-out data if it has any."""
+
     train: Dataset
     eval: Dataset | None
     eval_names: list[str]  # of the entries of `eval`, where they have names
@@ -162,6 +178,7 @@ class Datasets:
 
     @property
     def longest(self) -> int:
+        """The length in tokens of the longest sequence, for training or evaluation."""
         return max(self.train.longest, self.eval.longest if self.eval else 0)
 
     @property
@@ -171,7 +188,7 @@ class Datasets:
 
     @property
     def eval_sets(self) -> dict[str, Dataset]:
-        """By name. Held-out data that has no names is one set, named ""."""
+        """The held-out sets by name. Held-out data that has no names is one set, whose name is empty."""
         if self.eval is None:
             return {}
         return dict(zip(self.eval_names, self.eval.entries(), strict=False)) or {"": self.eval}
@@ -206,15 +223,21 @@ def open_datasets(
     encoder = _encoder(config, tokenizer, form, context)
     sources = partial(_sources, strict=not resuming)
     if isinstance(config.eval, dict) and eval_records is None:
-        names, eval_sources = list(config.eval), [list(chain(*sources(x))) for x in config.eval.values()]
+        names = list(config.eval)
+        eval_sources = [list(chain(*sources(paths))) for paths in config.eval.values()]
     else:
-        names, eval_sources = [], sources(config.eval, "eval_data", eval_records)
+        names = []
+        eval_sources = sources(config.eval, "eval_data", eval_records)
     eval_files = {Path(source.name).resolve() for source in chain(*eval_sources)}
     train_sources = sources(config.train, "train_data", train_records, held_out=eval_files)
     cache, parts = _open(train_sources, encoder, config, resuming)
-    hashes, keeps_copies = example_hashes(cache), resuming and left_out is None
+    hashes = example_hashes(cache)
+    keeps_copies = resuming and left_out is None
 
-    held_out, split_off, held_hashes = None, np.zeros(0, np.int64), hashes[:0]
+    # The held-out data comes from files of its own, or is split off from the training data.
+    held_out = None
+    split_off = np.zeros(0, np.int64)
+    held_hashes = hashes[:0]
     if eval_sources:
         held_out = _in_file_order(eval_sources, encoder, config, resuming)
         held_hashes = _hashes_to_hold_out(held_out, train_sources, are_named=bool(names), warn=not resuming)
@@ -222,8 +245,10 @@ def open_datasets(
         candidates = np.arange(len(hashes)) if keeps_copies else first_copies(hashes)
         records = candidates if keeps_copies else cache.rows[candidates * cache.width].astype(np.int64)
         split_off = draw_held_out(candidates, records, config.eval_fraction, seed)
-        held_out, held_hashes = Dataset(cache, Order([split_off]), split_off=True), hashes[split_off]
+        held_out = Dataset(cache, Order([split_off]), split_off=True)
+        held_hashes = hashes[split_off]
 
+    # Training examples with the same tokens as a held-out one are left out too.
     copies = np.setdiff1d(np.flatnonzero(np.isin(hashes, held_hashes)), split_off)
     if resuming:
         before = as_ids(left_out or [])
@@ -241,8 +266,13 @@ def open_datasets(
 def _hashes_to_hold_out(
     held_out: Dataset, train_sources: list[list[Source]], *, are_named: bool, warn: bool
 ) -> np.ndarray:
-    """The hashes of the evaluation data, but for a set that is just the training files over again."""
-    entries, training = held_out._cache.entries, _digests(chain(*train_sources))
+    """Return the hashes of the held-out examples, whose copies must be kept out of training.
+
+    A held-out set that is just the training files over again gives none, and with `warn` a warning. If the
+    sets `are_named`, each is judged alone.
+    """
+    entries = held_out._cache.entries
+    training = _digests(chain(*train_sources))
     sets = [(held_out, list(chain(*entries)))]
     if are_named and _digests(chain(*entries)) != training:
         sets = list(zip(held_out.entries(), entries, strict=True))
@@ -264,6 +294,7 @@ def _digests(sources: Iterable[Source]) -> set[str]:
 
 
 def _refuse_trained_on(ids: np.ndarray) -> None:
+    """Refuse a resume whose new held-out data has copies of `ids`, examples that the run trains on."""
     if len(ids):
         raise DataError(
             f"the held-out data has copies of {len(ids):,} examples that this run trains on, and a run that "
@@ -274,12 +305,17 @@ def _refuse_trained_on(ids: np.ndarray) -> None:
 def _training_set(
     cache: TokenCache, parts: list[np.ndarray], held: np.ndarray, config: DataConfig, seed: int
 ) -> Dataset:
-    """The examples of `parts` that are not `held`, mixed by data.weights."""
-    parts, weights = [part[~np.isin(part, held)] for part in parts], config.weights
-    if not (all if weights else any)(map(len, parts)):
-        cause, fix = "the evaluation data", "evaluate on other records"
+    """Return the dataset of the example ids in `parts` that are not `held` out, mixed by data.weights."""
+    parts = [part[~np.isin(part, held)] for part in parts]
+    weights = config.weights
+    is_empty = [len(part) == 0 for part in parts]
+    if all(is_empty) or (weights and any(is_empty)):  # an entry with a weight must give examples
         if config.eval_fraction:
-            cause, fix = f"data.eval_fraction = {config.eval_fraction}", "lower it, or give data.eval"
+            cause = f"data.eval_fraction = {config.eval_fraction}"
+            fix = "lower it, or give data.eval"
+        else:
+            cause = "the evaluation data"
+            fix = "evaluate on other records"
         raise DataError(f"{cause} holds out every example of an entry of data.train, or a copy of it: {fix}")
     if weights and config.weights_by == "tokens":
         weights = [w / _mean_length(cache, part) for w, part in zip(weights, parts, strict=True)]
@@ -294,12 +330,13 @@ def open_dataset(
     form: Form = "single",
     context: int = USUAL_SEQ_LEN,
 ) -> Dataset:
-    """All the examples of `paths`, in file order."""
+    """Open all the examples of `paths`, in file order, with nothing held out."""
     return _in_file_order(_sources(paths), _encoder(config, tokenizer, form, context), config)
 
 
 def _encoder(config: DataConfig, tokenizer: Tokenizer, form: Form, context: int) -> RecordEncoder:
-    date = config.template_date or datetime.date.today().isoformat()  # once, whenever a worker starts
+    """Return the encoder of records, with the template's date fixed so that all workers see the same."""
+    date = config.template_date or datetime.date.today().isoformat()
     return RecordEncoder(config.model_copy(update={"template_date": date}), tokenizer, form, context)
 
 
@@ -311,7 +348,10 @@ def _sources(
     strict: bool = True,
     held_out: Collection[Path] | None = None,
 ) -> list[list[Source]]:
-    """The sources of each entry. See find_files for the last two arguments."""
+    """Return the sources of each entry of `paths`, or one entry of `records`, called `name`, if given.
+
+    `strict` and `held_out` are passed to `find_files`.
+    """
     if records is not None:
         return [[MemorySource(name, records)]]
     entries = [paths] if isinstance(paths, str | Path) else paths or []
@@ -322,7 +362,7 @@ def _sources(
 def _open(
     entries: list[list[Source]], encoder: RecordEncoder, config: DataConfig, resuming: bool
 ) -> tuple[TokenCache, list[np.ndarray]]:
-    """The cache, and the example ids of each entry."""
+    """Open the entries' cache and log what it noted. Returns it, and the example ids of each entry."""
     cache = TokenCache(entries, encoder, config.cache_dir)
     if not resuming:
         _refuse_unfit(cache, config)
@@ -349,6 +389,7 @@ def _refuse_unfit(cache: TokenCache, config: DataConfig) -> None:
 
 
 def _name(cache: TokenCache) -> str:
+    """Return a name for a cache's data in a message: that of its first source."""
     first, *others = chain(*cache.entries)
     return f"{first.name} and others" if others else first.name
 
@@ -356,26 +397,35 @@ def _name(cache: TokenCache) -> str:
 def _in_file_order(
     entries: list[list[Source]], encoder: RecordEncoder, config: DataConfig, resuming: bool = False
 ) -> Dataset:
+    """Open all the examples of `entries` as a dataset that is neither shuffled nor weighted."""
     cache, parts = _open(entries, encoder, config, resuming)
     return Dataset(cache, Order(parts))
 
 
 def _mean_length(cache: TokenCache, ids: np.ndarray) -> float:
+    """Return the mean number of tokens in the examples `ids`, or 0 if there are none."""
     return int(cache.lengths.reshape(-1, cache.width)[ids].sum()) / max(len(ids), 1)
 
 
 def _report_notes(counts: Counter[str], name: str) -> None:
+    """Log the columns and keys that nothing read, and the records that spell a special token.
+
+    Keys that only identify a record are mentioned, and any others are warned of.
+    """
     unread = {
         key.removeprefix(UNREAD): count for key, count in counts.most_common() if key.startswith(UNREAD)
     }
     for level, are_ids in (logging.WARNING, False), (logging.INFO, True):
         keys = [key for key in unread if bool(_ID_KEY.search(key)) == are_ids]
+        # repr, without its quotes, escapes any control characters in a key.
         listed = [
             f"{key[:70]!r}"[1:-1] + f" ({unread[key]:,} of {counts['records']:,} records)"
             for key in keys[:20]
         ]
+        if len(keys) > 20:
+            listed.append("...")
         if listed:
-            logger.log(level, "%s: nothing reads %s", name, ", ".join(listed + ["..."] * (len(keys) > 20)))
+            logger.log(level, "%s: nothing reads %s", name, ", ".join(listed))
     if count := counts["spells_special"]:
         logger.warning(
             f"{name}: {count:,} records spell a special token, which is kept as "

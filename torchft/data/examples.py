@@ -1,4 +1,4 @@
-"""Records to tokenized examples that fit, with a count of whatever did not go in as it was."""
+"""Turns records into tokenized examples that fit, and counts whatever did not go in as it was."""
 
 import json
 import zlib
@@ -51,7 +51,8 @@ COUNTS = {
     "rebuilt": "with the last reply put after the generation prompt, where the template writes it otherwise",
     "spells_special": "with a special token's spelling, kept as text",
 }
-# Counts what the limit on length takes of each record: 1,000 if all, or else by the share of its replies.
+# The count of what the limit on length takes, in thousandths of a record. A shortened chat counts by the
+# share of its replies that it loses.
 LOST_THOUSANDTHS = "lost"
 FAULTS_KEPT = 5
 _MOST_NOTES = 200  # kinds of note in a chunk, since every record could have keys of its own
@@ -61,7 +62,9 @@ _OPTIONS = {key.removeprefix("data.") for key in keys_with(tokenizes=True)}
 
 @dataclass(frozen=True)
 class TokenSequence:
-    tokens: np.ndarray
+    """Token ids, with the mask of those that the loss covers."""
+
+    tokens: np.ndarray  # [length]
     # supervised[i]: the loss covers predicting tokens[i] from those before it. Never true at 0.
     supervised: np.ndarray
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)  # a row for each token
@@ -69,7 +72,7 @@ class TokenSequence:
 
 @dataclass(frozen=True)
 class Example:
-    """Sequences that are never separated: one for SFT; the chosen, then the rejected, for DPO."""
+    """What a step counts: sequences that stay together. A pair has two, the chosen and then the rejected."""
 
     id: int
     sequences: tuple[TokenSequence, ...]
@@ -78,29 +81,38 @@ class Example:
 
 @dataclass(frozen=True)
 class SequenceIndex:
-    """All that planning needs of some examples: an entry for each sequence, in lexicographic order."""
+    """What planning a step needs of some examples, without their tokens.
+
+    Each array is [sequences], with the sequences sorted by their tokens.
+    """
 
     example: np.ndarray  # the position of the sequence's example among those asked for
     length: np.ndarray
     supervised: np.ndarray  # how many of its tokens are supervised
-    shared: np.ndarray  # the length of its common prefix with the entry before; 0 for the first
+    shared: np.ndarray  # the length of its common prefix with the sequence before; 0 for the first
 
 
 @dataclass
 class TokenizedChunk:
-    """The sequences of a chunk, end to end."""
+    """The sequences that a chunk of rows gave. `tokens` and `mask` hold them end to end.
+
+    The other arrays have a number for each sequence, or are empty.
+    """
 
     tokens: array = field(default_factory=lambda: array("I"))
     mask: bytearray = field(default_factory=bytearray)
     lengths: array = field(default_factory=lambda: array("I"))
     supervised: array = field(default_factory=lambda: array("I"))
     rows: array = field(default_factory=lambda: array("I"))  # the index in the chunk of each one's row
-    # For a labelled reply, 1 if it is good. For a prompt, its record's checksum, since scorers read that.
-    labels: array = field(default_factory=lambda: array("I"))
-    counts: Counter[str] = field(default_factory=Counter)
+    labels: array = field(default_factory=lambda: array("I"))  # only of labelled replies: 1 if it is good
+    # Only of prompts: the CRC-32 of the whole record. Scorers read its other columns, so that a change in
+    # them must change the data's fingerprint, though it changes no token.
+    record_checksums: array = field(default_factory=lambda: array("I"))
+    counts: Counter[str] = field(default_factory=Counter)  # how many records have each note
     faults: list[str] = field(default_factory=list)  # why the first few records were skipped
 
     def add(self, ids: array, mask: bytearray) -> None:
+        """Append one sequence."""
         self.tokens += ids
         self.mask += mask
         self.lengths.append(len(ids))
@@ -108,10 +120,16 @@ class TokenizedChunk:
 
 
 class RecordEncoder:
-    """Turns rows into sequences. `context` is the most tokens that the model attends to."""
+    """Turns rows into sequences, for an objective that needs records of the given `form`.
+
+    `context` is the most tokens that the model attends to.
+    """
 
     def __init__(self, config: DataConfig, tokenizer: Tokenizer, form: Form, context: int) -> None:
-        self._config, self._tokenizer, self.form, self._context = config, tokenizer, form, context
+        self._config = config
+        self._tokenizer = tokenizer
+        self.form = form
+        self._context = context
         # A prompt must leave room for a reply.
         self.limit = config.max_seq_len or (context - 1 if form == "prompts" else context)
         self._piece_size = config.max_seq_len or min(context, USUAL_SEQ_LEN)
@@ -122,10 +140,11 @@ class RecordEncoder:
         self._prompts = PromptReader(config, tokenizer, self._chat, form=form)
 
     def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
+        """Pickle only the arguments, for a worker process: compiled templates cannot be pickled."""
         return type(self), (self._config, self._tokenizer, self.form, self._context)
 
     def facts(self) -> dict[str, Any]:
-        """Everything besides the rows that decides the result."""
+        """Return everything besides the rows that decides the result, for the token cache's key."""
         date = (
             self._config.template_date if any(map(reads_clock, self._tokenizer.templates.values())) else None
         )
@@ -134,11 +153,13 @@ class RecordEncoder:
         return options | sizes | {"form": self.form, "tokenizer": self._tokenizer.digest, "date": date}
 
     def encode(self, chunk: Chunk) -> TokenizedChunk:
-        block, add = TokenizedChunk(), self._add_prompt if self.form == "prompts" else self._add
+        """Tokenize the rows of a chunk. A bad record is an error or is counted, as data.bad_records says."""
+        tokenized = TokenizedChunk()
+        add = self._add_prompt if self.form == "prompts" else self._add_example
         for index, row in enumerate(chunk.rows):
             try:
-                add(record_of(row), block)
-                block.rows.extend([index] * (len(block.lengths) - len(block.rows)))
+                add(record_of(row), tokenized)
+                tokenized.rows.extend([index] * (len(tokenized.lengths) - len(tokenized.rows)))
             except (BadRecordError, RecursionError) as error:
                 cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
                 fault = f"{chunk.place} {row.number}: {cause}"
@@ -146,54 +167,67 @@ class RecordEncoder:
                     raise BadRecordError(
                         f'{fault}\nTo leave such records out, set data.bad_records = "skip".'
                     ) from None
-                block.counts["skipped"] += 1
-                block.faults = [*block.faults, fault][:FAULTS_KEPT]
+                tokenized.counts["skipped"] += 1
+                tokenized.faults = [*tokenized.faults, fault][:FAULTS_KEPT]
             except DataError as error:
                 error.args = (f"{chunk.place} {row.number}: {error}",)
                 raise
-        block.counts["records"] = len(chunk.rows)
-        return block
+        tokenized.counts["records"] = len(chunk.rows)
+        return tokenized
 
-    def _add_prompt(self, record: Any, block: TokenizedChunk) -> None:
-        """One that is too long is never truncated, which would take away its end."""
+    def _add_prompt(self, record: Any, tokenized: TokenizedChunk) -> None:
+        """Append a record's prompt, with nothing supervised, or count why it is dropped.
+
+        A prompt that is too long is never truncated, which would take away its end.
+        """
         content, ids, _ = self._prompts.split(record)
         check_task_columns(self._reader.unnamed_columns(record), content, has_scorers=True)
-        block.counts.update(self._prompts.notes)
+        tokenized.counts.update(self._prompts.notes)
         if _has_blank_prompt(content):
-            block.counts["blank_prompt"] += 1
+            tokenized.counts["blank_prompt"] += 1
         elif len(ids) <= self.limit:
-            block.add(array("I", ids), bytearray(len(ids)))
-            block.labels.append(zlib.crc32(json.dumps(record, default=str).encode()))
+            tokenized.add(array("I", ids), bytearray(len(ids)))
+            tokenized.record_checksums.append(zlib.crc32(json.dumps(record, default=str).encode()))
         elif self._config.overlong == "error":
             raise self._too_long(len(ids))
         else:
-            block.counts.update({"overlong": 1, LOST_THOUSANDTHS: 1000})
+            tokenized.counts.update({"overlong": 1, LOST_THOUSANDTHS: 1000})
 
-    def _add(self, record: Any, block: TokenizedChunk) -> None:
-        labels = [read_label(self._reader.columns_of(record))] if self.form == "labelled" else []
+    def _add_example(self, record: Any, tokenized: TokenizedChunk) -> None:
+        """Append the sequences of a record that is to be learned from, and count its notes.
+
+        A record gives one sequence, two for a pair, several for a long text, or none if it is dropped.
+        """
+        label = read_label(self._reader.columns_of(record)) if self.form == "labelled" else None
         contents, notes = self._reader.read(record)
         sequences = []
         if not self._is_to_be_learned(contents, notes):
             notes.add("labelled_bad")
-        elif labels != [False] and _has_blank_reply(contents[0], self._train_on):
+        elif label is not False and _has_blank_reply(contents[0], self._train_on):
             notes.add("blank_reply")  # one that is rejected, or bad, may well be blank
         elif _has_blank_prompt(contents[0]):
             notes.add("blank_prompt")
         elif isinstance(contents[0], Document):
             sequences = self._pieces(contents[0], notes)
         else:
-            sequences = self._fit(contents, block.counts)
+            sequences = self._fit(contents, tokenized.counts)
         for note in notes.union(*(sequence.notes for sequence in sequences)):
-            if len(block.counts) < _MOST_NOTES or note in block.counts or not note.startswith(UNREAD):
-                block.counts[note] += 1
+            if len(tokenized.counts) < _MOST_NOTES or note in tokenized.counts or not note.startswith(UNREAD):
+                tokenized.counts[note] += 1
         for ids, mask, _ in sequences:
             mask[0] = 0  # nothing predicts the first token
-            block.add(ids, mask)
-            block.labels.extend(labels)
+            tokenized.add(ids, mask)
+            if label is not None:
+                tokenized.labels.append(label)
 
     def _is_to_be_learned(self, contents: list[Content], notes: set[str]) -> bool:
-        """Judge the record that was just read by the columns that are left over, and correct its notes."""
-        unread, first = dict(self._reader.unread), contents[0]
+        """Return False if the record that was just read has a label or a weight that says to drop it.
+
+        Those are among the columns that the reader left over. They are taken out of the unread ones in
+        `notes`, and a leftover column that carries the task is refused.
+        """
+        unread = dict(self._reader.unread)
+        first = contents[0]
         is_good = take_weight(unread)
         if self.form == "labelled":
             unread = {key: value for key, value in unread.items() if key not in ("label", "kto_tag")}
@@ -208,7 +242,8 @@ class RecordEncoder:
         return is_good
 
     def _encode(self, content: Content) -> Encoded:
-        limit = None if self._config.overlong == "error" else self.limit
+        """Return the ids and mask of a content. They may be longer than the limit."""
+        limit = None if self._config.overlong == "error" else self.limit  # the error tells the whole length
         match content:
             case Conversation():
                 return self._chat.encode_conversation(content, self._train_on, limit)
@@ -226,19 +261,27 @@ class RecordEncoder:
                 return Encoded(array("I", ids), bytearray(supervised), set())
 
     def _pieces(self, document: Document, notes: set[str]) -> list[Encoded]:
-        """A piece starts with the last token of the one before, so that each token is predicted once."""
+        """Tokenize a document, and cut it into pieces that fit.
+
+        A piece starts with the last token of the one before, so that each token is predicted once.
+        """
         if self.form == "labelled":
             raise BadRecordError("KTO needs a prompt and a reply, and this is one text")
         if not document.text.strip():
             notes.add("unsupervised")
             return []
-        whole, size = self._encode(document), self._piece_size
+        whole = self._encode(document)
+        size = self._piece_size
         pieces = (slice(start, start + size) for start in range(0, len(whole.ids) - 1, size - 1))
         return [Encoded(whole.ids[piece], whole.mask[piece], whole.notes) for piece in pieces]
 
     def _fit(self, contents: list[Content], counts: Counter[str]) -> list[Encoded]:
-        """An example's sequences, with data.overlong applied. There are none if it is dropped."""
-        sequences, overlong = [self._encode(content) for content in contents], self._config.overlong
+        """Return an example's sequences with data.overlong applied, or none if it is dropped.
+
+        What happened to it is added to `counts`.
+        """
+        sequences = [self._encode(content) for content in contents]
+        overlong = self._config.overlong
         longest = max(len(sequence.ids) for sequence in sequences)
         if not all(map(_is_supervised, sequences)):
             counts["unsupervised"] += 1
@@ -262,7 +305,7 @@ class RecordEncoder:
         return []
 
     def _whole_turns(self, chat: Conversation, counts: Counter[str]) -> Encoded | None:
-        """The longest start of a chat that fits and ends with a reply to learn.
+        """Encode the longest start of a chat that fits and ends with a reply to learn, if there is one.
 
         Each start is rendered afresh, since a template may write the last reply unlike the others.
         """
@@ -271,6 +314,7 @@ class RecordEncoder:
             return self._encode(replace(chat, turns=chat.turns[:end]))
 
         ends = [end for end, turn in enumerate(chat.turns, 1) if _is_learned_reply(turn)]
+        # Starts grow longer with `end`, so a binary search counts those that fit.
         kept = bisect_left(ends, True, key=lambda end: len(up_to(end).ids) > self.limit)
         if not kept:
             return None
@@ -278,6 +322,7 @@ class RecordEncoder:
         return up_to(ends[kept - 1])
 
     def _too_long(self, tokens: int) -> DataError:
+        """Return the error for a record of this many tokens, where data.overlong is "error"."""
         return DataError(
             f"it has {tokens} tokens, and data.max_seq_len is {self.limit}: raise that, "
             'or set data.overlong to "turns" or "drop"'
@@ -285,15 +330,17 @@ class RecordEncoder:
 
 
 def _is_supervised(sequence: Encoded) -> bool:
+    """Return whether a sequence has a supervised token after its first, which nothing predicts."""
     return sequence.mask.find(1, 1) >= 0
 
 
 def _is_learned_reply(turn: Turn) -> bool:
+    """Return whether a turn is the assistant's, and at least a part of it is learned."""
     return turn.is_reply and (any(learned for _, learned in turn.parts) if turn.parts else turn.learned)
 
 
 def _has_blank_reply(content: Content, train_on: str) -> bool:
-    """Whether it would teach the model to end its turn at once."""
+    """Return whether a reply to learn is blank, which would teach the model to end its turn at once."""
     match content:
         case Conversation(turns):
             replies = [turn.message for turn in turns if _is_learned_reply(turn)]
@@ -308,7 +355,7 @@ def _has_blank_reply(content: Content, train_on: str) -> bool:
 
 
 def _has_blank_prompt(content: Content) -> bool:
-    """Whether the user's turns are all blank, as where a table's cell was left empty."""
+    """Return whether the user's turns are all blank, as where a table's cell was left empty."""
     if not isinstance(content, Conversation):
         return False
     asked = [turn.message["content"] for turn in content.turns if turn.message["role"] == "user"]

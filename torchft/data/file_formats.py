@@ -1,4 +1,4 @@
-"""Reads the rows of a data file, one at a time, each with its line."""
+"""Reads the rows of a data file in any of the known formats, each with its line number."""
 
 import csv
 import datetime
@@ -36,24 +36,31 @@ _FORMULA_ERRORS = {"#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#N
 
 
 class Row(NamedTuple):
-    number: int
-    # The record; or a line of JSON, which is parsed where it is tokenized; or why the row is no record.
+    """One line, item or table row of a source. `record_of` gives its record."""
+
+    number: int  # its line or row in a file, or its index in a list
+    # The record; or its JSON text, which is parsed where it is tokenized; or a BadRecordError.
     value: Any
-    size: int
+    size: int  # in characters
 
 
 class _UnreadableError(Exception):
-    """The rest of the file cannot be read. The arguments are the line and the cause."""
+    """The rest of the file, from the line or row `number` on, cannot be read."""
+
+    def __init__(self, number: int, cause: str) -> None:
+        super().__init__(cause)
+        self.number = number
 
 
 def format_of(file: Path) -> str | None:
-    """The ending that names a file's format, under that of any compression. None if it is not a known one."""
+    """Return the ending that names a file's format, as ".jsonl" for a.jsonl.gz, or None if it is unknown."""
     name = Path(file.name.lower())
     ending = Path(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix
     return ending if ending in _READERS else None
 
 
 def file_kind(file: Path) -> str:
+    """Return `format_of(file)`, and refuse a file whose format is unknown."""
     if (kind := format_of(file)) is None:
         raise DataError(
             f"cannot tell the format of {file} from its name: it must end in {', '.join(_READERS)}, "
@@ -63,16 +70,21 @@ def file_kind(file: Path) -> str:
 
 
 def row_noun(file: Path) -> str:
-    """What a message calls the number of a row in this file."""
+    """Return what a message calls a place in this file: a "line", or a "row"."""
     return "row" if _READERS[file_kind(file)] in (_arrow, _workbook) else "line"
 
 
 def read_rows(file: Path, raw: IO[bytes]) -> Iterator[Row]:
-    """The rows of `file`, which is open as `raw`."""
+    """Yield the rows of `file`, which is open as `raw`. Any failure is a DataError that names the file.
+
+    `raw` may be closed once the rows have been read.
+    """
     try:
-        yield from _READERS[file_kind(file)](compr[infer_compression(file.name)](raw, mode="rb"))
+        read = _READERS[file_kind(file)]
+        decompress = compr[infer_compression(file.name)]
+        yield from read(decompress(raw, mode="rb"))
     except _UnreadableError as error:
-        raise DataError(f"{file}, {row_noun(file)} {error.args[0]}: {error.args[1]}") from None
+        raise DataError(f"{file}, {row_noun(file)} {error.number}: {error}") from None
     except UnicodeDecodeError:
         raise DataError(f"{file} {_NOT_UTF8}") from None
     except Exception as error:  # the errors of the codecs and the readers share no base
@@ -80,6 +92,7 @@ def read_rows(file: Path, raw: IO[bytes]) -> Iterator[Row]:
 
 
 def record_of(row: Row) -> Any:
+    """Return the record in a row, parsed if it is JSON text. Raises a BadRecordError if it has none."""
     if isinstance(row.value, BadRecordError):
         raise row.value
     if row.size > RECORD_LIMIT:
@@ -183,14 +196,18 @@ def _rows_of_columns(table: dict[str, Any]) -> Iterator[Row]:
 
 
 def _table(stream: IO[bytes], separators: str = ",\t;|") -> Iterator[Row]:
-    """The separator is the commonest of `separators` in the row that names the columns."""
+    """Read a .csv or .tsv file, whose first row that is not blank names the columns.
+
+    The separator is whichever of `separators` is commonest in that row. `csv.Sniffer` guesses from the cells
+    too, and prose misleads it.
+    """
     lines = _limited_lines(stream)
-    above = []
+    above = []  # the lines up to and with the header
     for line in lines:
         above.append("\n" if re.fullmatch(r"sep=.\n", line) else line)  # a hint for Excel
         if above[-1].strip(',;|"\t\n '):
             break
-    names = re.sub(r'"[^"]*"', "", "".join(above[-1:]))
+    names = re.sub(r'"[^"]*"', "", "".join(above[-1:]))  # the header, without its quoted names
     separator = max(separators, key=names.count)
     # Spaces at a cell's start are text, unless the column names have them too.
     spaced = 0 < names.count(separator) == names.count(separator + " ")
@@ -218,12 +235,11 @@ def _table(stream: IO[bytes], separators: str = ",\t;|") -> Iterator[Row]:
 
 
 def _workbook(stream: IO[bytes]) -> Iterator[Row]:
-    """A spreadsheet's one sheet, read as the same table is in a .csv file."""
+    """Read the one sheet of data in an .xlsx or .xls file, as the same table is read in a .csv file."""
     book = CalamineWorkbook.from_filelike(stream)
     shown = (sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible)
-    sheets = [
-        sheet for name in shown if (sheet := book.get_sheet_by_name(name, load_merged_cells=True)).height
-    ]
+    sheets = [book.get_sheet_by_name(name, load_merged_cells=True) for name in shown]
+    sheets = [sheet for sheet in sheets if sheet.height]
     if len(sheets) > 1:
         sheets = [sheet for sheet in sheets if not _NOTES_SHEET.fullmatch(sheet.name)] or sheets
     if len(sheets) > 1:
@@ -248,7 +264,7 @@ def _workbook(stream: IO[bytes]) -> Iterator[Row]:
 
 
 def _cell_text(value: Any, percent_decimals: int | None) -> str:
-    """A cell as a spreadsheet shows it in its general format, or as a percentage with those decimals."""
+    """Return a cell as a spreadsheet shows it: in its general format, or as a percentage if it is one."""
     match value:
         case CellError():
             return "#N/A"
@@ -264,7 +280,10 @@ def _cell_text(value: Any, percent_decimals: int | None) -> str:
 
 
 def _table_row(header: list[str], cells: list[str], number: int, separator: str = ",") -> Iterator[Row]:
-    """The record in a row, if it has one. The first row that is not blank fills the empty `header`."""
+    """Yield the record in a row of cells, unless the row is blank or is the header.
+
+    `header` starts empty, and the first row that is not blank is stored in it. Joined files repeat that row.
+    """
     if cells == header or not any(map(str.strip, cells)):
         return
     if header:
@@ -274,7 +293,11 @@ def _table_row(header: list[str], cells: list[str], number: int, separator: str 
 
 
 def _has_stray_quote(cells: list[str], columns: int) -> bool:
-    """Many programs write tab-separated files without quoting, where a quote is just text."""
+    """Return whether a row that spans lines is really several rows, which a quote in a cell has joined.
+
+    Many programs write tab-separated files without quoting, where a quote is just text. The sign is that each
+    line has as many cells as the table has `columns`.
+    """
     rows = [line.split("\t") for line in "\t".join(cells).split("\n")]
     return columns > 1 and all(len(row) == columns and row[0].strip() for row in rows)
 
@@ -289,6 +312,7 @@ def _limited_lines(stream: IO[bytes]) -> Iterator[str]:
 
 
 def _checked_header(cells: list[str], number: int) -> list[str]:
+    """Return the row that names a table's columns, unless it has a name twice."""
     names = [cell.strip().lower() for cell in cells if cell.strip()]
     if len(set(names)) < len(names):
         raise _UnreadableError(number, "two columns have the same name: the first row must name each once")
@@ -296,6 +320,10 @@ def _checked_header(cells: list[str], number: int) -> list[str]:
 
 
 def _table_record(header: list[str], cells: list[str], separator: str) -> dict[str, str] | BadRecordError:
+    """Return a row's cells by their columns' names, or the error if it has too few or too many.
+
+    A column with no name and a failed formula are left out.
+    """
     named = max(index for index, name in enumerate(header, 1) if name.strip())
     if len(cells) < named or any(map(str.strip, cells[named:])):
         return BadRecordError(
@@ -307,7 +335,10 @@ def _table_record(header: list[str], cells: list[str], separator: str) -> dict[s
 
 
 def _arrow(stream: IO[bytes]) -> Iterator[Row]:
-    """Parquet, and Arrow's own two formats, of which `datasets` writes the stream and pandas the file."""
+    """Read a Parquet or Arrow file, and give each row as JSON text.
+
+    Arrow has two formats under the same endings: `datasets` writes the stream, and pandas the file.
+    """
     try:
         from pyarrow import ipc, parquet
     except ImportError:
@@ -333,7 +364,7 @@ def _arrow(stream: IO[bytes]) -> Iterator[Row]:
 
 
 def _from_arrow(value: Any, kind: Any) -> Any:
-    """An Arrow value of type `kind`, as the JSON that it was made from."""
+    """Convert a value of the Arrow type `kind`, as `to_pylist` gives it, to the JSON that it came from."""
     if value is None:
         return None
     if getattr(kind, "extension_name", None) == "arrow.json":
@@ -341,9 +372,8 @@ def _from_arrow(value: Any, kind: Any) -> Any:
     if isinstance(value, bytes):
         # Bytes that are no text, such as an image's, are refused if a record's reader uses them.
         return value.decode(errors="surrogateescape")
-    if isinstance(
-        value, dict
-    ):  # a struct has every key that any row has, which a template would write as null
+    if isinstance(value, dict):
+        # A struct has every key that any row has, which a template would write as null.
         return {f.name: _from_arrow(value[f.name], f.type) for f in kind if value[f.name] is not None}
     if hasattr(kind, "item_type"):  # a map
         return {key: _from_arrow(item, kind.item_type) for key, item in value}
@@ -360,6 +390,7 @@ def _plain_text(stream: IO[bytes]) -> Iterator[Row]:
 
 
 def _text_file(stream: IO[bytes]) -> Iterator[Row]:
+    """Read a .txt file as plain text, and refuse one that is a table saved under that ending."""
     for row in _plain_text(stream):
         if row.number == 1 and _TABLE_IN_TEXT.match(row.value["text"][:_LONGEST_HEADER]):
             raise _UnreadableError(

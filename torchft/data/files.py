@@ -1,4 +1,7 @@
-"""Where records come from: paths, globs, the hub or memory. Each source has a digest, and yields its rows."""
+"""Finds and opens the sources of records: files, globs, the hub, or a program's own list.
+
+Each source has a digest of its content, and yields its rows in chunks.
+"""
 
 import difflib
 import glob
@@ -19,11 +22,12 @@ from torchft.hub_download import hub_failure, hub_snapshot
 _HUB_PATH = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<pattern>.+)")
 _CHUNK_CHARACTERS = 2**18
 # Records that have no length are held in memory, and may have no end.
-_MOST_ITERATED_RECORDS, _MOST_ITERATED_CHARACTERS = 2_000_000, 2**30
+_MOST_ITERATED_RECORDS = 2_000_000
+_MOST_ITERATED_CHARACTERS = 2**30
 
 
 def find_files(entry: str, *, strict: bool = True, held_out: Collection[Path] | None = None) -> list[Path]:
-    """The files of one entry of data.train or data.eval, sorted by name.
+    """Return the files of one entry of data.train or data.eval, sorted by name.
 
     If `strict`, a folder or glob is refused where it mixes splits, or has data that cannot be read. For
     training data, `held_out` has the resolved paths of data.eval.
@@ -38,7 +42,7 @@ def find_files(entry: str, *, strict: bool = True, held_out: Collection[Path] | 
         raise _no_such_file(entry, pattern)
     parts = Path(pattern).parts
     depth = len(list(itertools.takewhile(_has_no_wildcard, parts)))
-    top = Path(*matches[0].parts[:depth])
+    top = Path(*matches[0].parts[:depth])  # the path up to the first wildcard
     if top.is_file():
         return [top]
     paths = list(dict.fromkeys(file for match in matches for file in _files_in(match)))
@@ -49,15 +53,18 @@ def find_files(entry: str, *, strict: bool = True, held_out: Collection[Path] | 
 
 
 def _has_no_wildcard(name: str) -> bool:
+    """Return whether a part of a glob pattern matches only itself."""
     unescaped = re.sub(r"\[[\[*?]\]", "", name)  # as glob.escape writes those characters
     return glob.escape(unescaped) == unescaped
 
 
 def _files_in(path: Path) -> list[Path]:
+    """Return the files in a folder and its subfolders, in order of name, or for a file, that file."""
     return [each for each in (sorted(path.rglob("*")) if path.is_dir() else [path]) if each.is_file()]
 
 
 def _no_such_file(entry: str, pattern: str) -> DataError:
+    """Return the error for an entry that matches nothing, with a similar name if there is one."""
     if Path(pattern).is_fifo():
         return DataError(f"{entry} is a pipe, and the data is read more than once: save it to a file")
     beside = [str(path) for path in Path(pattern).parent.glob("*")]
@@ -68,13 +75,15 @@ def _no_such_file(entry: str, pattern: str) -> DataError:
 
 
 def _download(entry: str) -> tuple[str, str]:
+    """Download the files of an hf://datasets/ address, and return their folder and the glob within it."""
     address = _HUB_PATH.fullmatch(entry)
     if address is None:
         raise DataError(
             f"cannot read {entry}: an address must be hf://datasets/OWNER/NAME[@REVISION]/FILES, "
             "where FILES is a path or a glob"
         )
-    pattern, revision = address["pattern"], address["revision"] and unquote(address["revision"])
+    pattern = address["pattern"]
+    revision = unquote(address["revision"]) if address["revision"] else None
     try:
         return str(hub_snapshot("dataset", address["name"], revision, [pattern])), pattern
     except Exception as error:  # the hub's, its HTTP client's and the disk's errors share no base
@@ -85,16 +94,21 @@ def _download(entry: str) -> tuple[str, str]:
 
 
 class Chunk(NamedTuple):
+    """Some consecutive rows of one source: the unit of work that a tokenizing process gets."""
+
     place: str  # with a row's number after it, this names the row
     rows: list[Row]
 
 
 class FileSource:
+    """The rows of one data file. Making one reads the whole file, to hash it."""
+
     def __init__(self, file: Path) -> None:
         self.name = str(file)
-        self._file, self._kind = file, file_kind(file)
+        self._file = file
+        self._kind = file_kind(file)
         self._stamp = self._read_stamp()
-        self.size = self._stamp[0]
+        self.size, _ = self._stamp
         try:
             with file.open("rb") as raw:
                 self.digest = self._kind + hashlib.file_digest(raw, "sha256").hexdigest()
@@ -102,7 +116,7 @@ class FileSource:
             raise DataError(f"cannot read {file}: {error.strerror}") from None
 
     def chunks(self) -> Iterator[tuple[Chunk, int]]:
-        """Each chunk, and how much of `size` has been read by then."""
+        """Yield each chunk, with how many of the file's `size` bytes have been read by then."""
         place = f"{self._file}, {row_noun(self._file)}"
         with self._file.open("rb") as raw:
             for rows in _grouped(read_rows(self._file, raw)):
@@ -111,12 +125,13 @@ class FileSource:
             raise DataError(f"{self._file} changed while it was being read: run again when it is complete")
 
     def _read_stamp(self) -> tuple[int, int]:
+        """Return the file's size and time of change, by which a change during the reading is noticed."""
         status = self._file.stat()
         return status.st_size, status.st_mtime_ns
 
 
 def table_rows(records: Any) -> Any:
-    """The rows of a data frame, whose iteration gives its columns. Anything else is returned as it is."""
+    """Return the rows of a data frame, which would iterate over its columns, and anything else as it is."""
     if hasattr(records, "to_dicts"):  # Polars
         return records.to_dicts()
     if hasattr(records, "to_pylist"):  # Arrow
@@ -127,6 +142,11 @@ def table_rows(records: Any) -> Any:
 
 
 class MemorySource:
+    """The rows of records that a program gives: a list, a table, a dataset or an iterator.
+
+    Each record becomes a line of JSON, and is then read as a file's would be. `name` is for messages.
+    """
+
     def __init__(self, name: str, records: Iterable[Any]) -> None:
         records = table_rows(records)
         indexed = hasattr(records, "__getitem__") and isinstance(records, Sized)  # as torch's Dataset
@@ -134,8 +154,10 @@ class MemorySource:
             raise DataError(f"{name} must be a sequence of records, not a {type(records).__name__}")
         self.name = name
         # They are read twice: for the digest, and again if the cache lacks them.
-        self._records, self._held = records, list[Row]()
-        digest, self.size = hashlib.sha256(), 0
+        self._records = records
+        self._held: list[Row] = []  # the rows of an iterator, which can be read only once
+        self.size = 0
+        digest = hashlib.sha256()
         for row in self._rows():
             digest.update(row.value.encode() + b"\n")
             self.size += row.size
@@ -150,12 +172,15 @@ class MemorySource:
         self.digest = digest.hexdigest()
 
     def chunks(self) -> Iterator[tuple[Chunk, int]]:
+        """Yield each chunk, with how many of the records' `size` characters have been read by then."""
         done = 0
         for rows in _grouped(iter(self._held) if self._held else self._rows()):
             done += sum(row.size for row in rows)
             yield Chunk(f"{self.name}, index", rows), done
 
     def _rows(self) -> Iterator[Row]:
+        """Yield each record as a line of JSON, numbered from 0."""
+        # A class with only __getitem__ may never raise the IndexError that would end the loop.
         count = len(self._records) if isinstance(self._records, Sized) else None
         for index, record in enumerate(itertools.islice(self._records, count)):
             try:
@@ -169,13 +194,14 @@ Source = FileSource | MemorySource
 
 
 def numbered_rows(sources: Iterable[Source]) -> Iterator[tuple[str, Row]]:
-    """Each row, after the words that name it in a message."""
+    """Yield each row of the sources, after the words that name it in a message, as "a.jsonl, line 3"."""
     for source in sources:
         for chunk, _ in source.chunks():
             yield from ((f"{chunk.place} {row.number}", row) for row in chunk.rows)
 
 
 def _plain(value: Any) -> Any:
+    """Convert a value that `json.dumps` does not know, such as an array or a date, to one that it does."""
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "tolist"):  # arrays and tensors
@@ -186,12 +212,15 @@ def _plain(value: Any) -> Any:
 
 
 def _grouped(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    group, size = [], 0
+    """Gather rows into lists of about _CHUNK_CHARACTERS characters."""
+    group = []
+    size = 0
     for row in rows:
         group.append(row)
         size += row.size
         if size >= _CHUNK_CHARACTERS:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     if group:
         yield group

@@ -1,4 +1,4 @@
-"""Which of the files in a folder, or of those that a glob matches, are data. One rule serves both."""
+"""Picks the data among the files of a folder, or among those that a glob matches. One rule serves both."""
 
 import logging
 import re
@@ -35,9 +35,10 @@ _ONLY_SPLIT_WORD = re.compile(rf"(^|/)({_SPLIT_NAMES})([-_\d]|of)*[/.]")
 
 
 def choose_files(entry: str, top: Path, paths: list[Path], *, strict: bool) -> list[Path]:
-    """The data files among `paths`, which lie under `top`. `entry` is the folder or glob as it was given.
+    """Return the data files among `paths`, which lie under `top`, and log the others.
 
-    If `strict`, a file that may hold records and cannot be read is an error.
+    `entry` is the folder or glob as it was given. If `strict`, a file that may hold records and cannot be
+    read is an error.
     """
     spelled = Path(entry).parts  # a hidden name that the glob spells out is meant
     paths = [
@@ -51,7 +52,7 @@ def choose_files(entry: str, top: Path, paths: list[Path], *, strict: bool) -> l
     }
 
     def describes_data(path: Path) -> bool:
-        """A README at the top, or over files of records, is about them. Any other is a book's chapter."""
+        """Return whether a file is about the data. A README in a subfolder of pages is a chapter instead."""
         if _README.fullmatch(path.name):
             return path.parent == top or path.parent in with_records
         return bool(_PROJECT_PAGE.fullmatch(path.name)) and path.parent in with_records
@@ -76,6 +77,7 @@ def choose_files(entry: str, top: Path, paths: list[Path], *, strict: bool) -> l
 
 
 def names_a_split(text: str) -> bool:
+    """Return whether a name or a glob has the word for a split in it, such as train or test."""
     return bool(_SPLIT_WORD.search(text.lower()))
 
 
@@ -84,13 +86,16 @@ def check_splits(entry: str, top: Path, files: list[Path], held_out: Collection[
 
     For training data, `held_out` has the resolved paths of data.eval, whose records are left out later.
     """
-    found: dict[str, Path] = {}
+    found: dict[str, Path] = {}  # for each kind of split, the first file or folder that is one
     for file in files:
-        name, kind = file.relative_to(top).as_posix().lower(), format_of(file)
+        name = file.relative_to(top).as_posix().lower()
+        kind = format_of(file)
         if kind == ".md" or (held_out and file.resolve() in held_out):
             continue  # a page's name is its subject
         word = (_LAST_SPLIT_WORD if kind == ".txt" else _SPLIT_WORD).search(name)
-        split = "unnamed" if not word else "train" if word[1].startswith("train") else "held out"
+        split = "unnamed"
+        if word:
+            split = "train" if word[1].startswith("train") else "held out"
         found.setdefault(split, top / file.relative_to(top).parts[0])
         if split == "held out" and kind != ".txt" and _ONLY_SPLIT_WORD.search(name):
             found.setdefault("surely held out", file)
@@ -106,5 +111,6 @@ def check_splits(entry: str, top: Path, files: list[Path], held_out: Collection[
 
 
 def _some(paths: list[Path], top: Path) -> str:
+    """Return the first few of `paths`, relative to `top`, for a message."""
     names = ", ".join(str(path.relative_to(top)) for path in paths[:5])
     return f"{names} and {len(paths) - 5:,} more" if len(paths) > 5 else names

@@ -10,7 +10,7 @@ Ranges = list[tuple[int, int]]
 
 
 def example_hashes(cache: TokenCache) -> np.ndarray:
-    """A number for each example, which its copies share."""
+    """Return a hash of each example's tokens, [examples], which its copies share."""
     if cache.width == 1:
         return cache.hashes
     chosen, rejected = cache.hashes.astype(np.uint64).reshape(-1, 2).T
@@ -18,29 +18,33 @@ def example_hashes(cache: TokenCache) -> np.ndarray:
 
 
 def draw_held_out(candidates: np.ndarray, records: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """A share of the ascending ids in `candidates`, at least one. `records` numbers each one's record.
+    """Draw about `fraction` of the ascending example ids in `candidates`, and at least one.
 
-    The pieces of a text are drawn together, unless that text alone is more than the share.
+    `records` has the number of each candidate's record. The pieces of a long text share one, and are drawn
+    together as a group, unless that text alone is more than the share.
     """
-    count = max(1, round(len(candidates) * fraction))
+    wanted = max(1, round(len(candidates) * fraction))
     _, record_of, sizes = np.unique(records, return_inverse=True, return_counts=True)
-    starts_group = (np.diff(records, prepend=-1) != 0) | (sizes[record_of] > count)
-    groups = np.cumsum(starts_group) - 1
+    starts_group = (np.diff(records, prepend=-1) != 0) | (sizes[record_of] > wanted)
+    groups = np.cumsum(starts_group) - 1  # the group of each candidate
     order = permutation(int(groups[-1]) + 1, seed, "eval split")
+    # Take groups in that order, as many as come closest to the wanted number of examples.
     totals = np.cumsum(np.bincount(groups)[order])
-    return candidates[np.isin(groups, order[: np.abs(totals - count).argmin() + 1])]
+    taken = order[: np.abs(totals - wanted).argmin() + 1]
+    return candidates[np.isin(groups, taken)]
 
 
 def first_copies(hashes: np.ndarray) -> np.ndarray:
-    """The id of each example that is no copy of an earlier one."""
+    """Return, in ascending order, the id of each example that is no copy of an earlier one."""
     return np.sort(np.unique(hashes, return_index=True)[1])
 
 
 def as_ranges(ids: np.ndarray) -> Ranges:
-    """Ascending ids as ranges."""
+    """Return ascending ids as ranges: [1, 2, 3, 7] becomes [(1, 4), (7, 8)]."""
     runs = np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1)
     return [(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
 
 
 def as_ids(ranges: Ranges) -> np.ndarray:
+    """Return the ids in some ranges. This undoes `as_ranges`."""
     return np.array([id_ for start, end in ranges for id_ in range(start, end)], np.int64)

@@ -1,4 +1,4 @@
-"""The columns that say whether a record is to be learned: its label and its weight."""
+"""Reads the columns that say whether a record is to be learned: its label and its weight."""
 
 import reprlib
 import zlib
@@ -16,9 +16,11 @@ _WEIGHT_KEYS = ("weight", "sample_weight", "loss_weight")
 # A note on a labelled record starts with this. It holds the label and short hashes of the prompt and reply,
 # which are enough to tell one text from several, and keep the kinds of note few.
 _LABELLED = "labelled:"
-_PROMPT_HASHES, _REPLY_HASHES = 7, 61
+_PROMPT_HASHES = 7
+_REPLY_HASHES = 61
 # These two note whether a reply only says what its label does, as "No" does beside false.
-_SAYS_LABEL, _SAYS_MORE = "reply says its label", "reply says more than its label"
+_SAYS_LABEL = "reply says its label"
+_SAYS_MORE = "reply says more than its label"
 
 ASK_ABOUT_LABEL = (
     'To learn the class, name the columns, as in data.prompt = "{text}" and data.completion = "{label}". '
@@ -28,7 +30,7 @@ ASK_ABOUT_LABEL = (
 
 
 def read_label(fields: Fields) -> bool:
-    """Whether a record of KTO's has a good reply."""
+    """Return whether a labelled record's reply is good, by its column `kto_tag` or `label`."""
     key = "kto_tag" if "kto_tag" in fields else "label"
     if key not in fields:
         raise BadRecordError(
@@ -41,10 +43,11 @@ def read_label(fields: Fields) -> bool:
 
 
 def take_label(unread: Fields, exchange: tuple[str, str] | None, notes: set[str]) -> bool:
-    """Pop the label of a record outside KTO, and return False if it marks the record as bad.
+    """Pop a label that the objective does not read, and return False if it marks the record as bad.
 
-    `exchange` is the record's prompt and last reply. A text has none, and its label is usually its class.
-    Nor has a pair, whose label often numbers the side that was preferred.
+    `exchange` is the record's prompt and last reply. A text has none, and its label is usually its class. Nor
+    has a pair, whose label often numbers the side that was preferred. What `labels_may_be_classes` needs to
+    know of the record is added to `notes`.
     """
     if "kto_tag" in unread:
         is_good = read_label(unread)
@@ -72,14 +75,15 @@ def take_label(unread: Fields, exchange: tuple[str, str] | None, notes: set[str]
 
 
 def labels_may_be_classes(counts: Counter[str]) -> bool:
-    """Whether labels that each read as good or bad look like classes when the notes on all are counted.
+    """Return whether an entry's labels, which each read as good or bad, together look like classes.
 
-    They do if they are -1, 0 and 1, if every reply only says its label, or if each label goes with one
-    reply, whatever the prompt.
+    They do if they are -1, 0 and 1, if every reply only says its label, or if each label goes with one reply,
+    whatever the prompt. `counts` has the notes that `take_label` made on the entry's records.
     """
     if counts["labelled_bad"] and counts[_SAYS_LABEL] and not counts[_SAYS_MORE]:
         return True
-    prompts, replies = defaultdict(set), defaultdict(set)
+    prompts = defaultdict(set)  # this and the next: by label, the hashes that were seen with it
+    replies = defaultdict(set)
     for note in counts:
         if note.startswith(_LABELLED):
             _, label, prompt, reply = note.split(":")
@@ -92,7 +96,7 @@ def labels_may_be_classes(counts: Counter[str]) -> bool:
 
 def take_weight(unread: Fields) -> bool:
     """Pop the record's weight, and return False if it is 0. A value that is no number is left unread."""
-    counts = True
+    is_learned = True
     for key in _WEIGHT_KEYS:
         spelled = _spelling(unread.get(key))
         number = spelled.replace(",", ".")  # a decimal comma
@@ -109,9 +113,10 @@ def take_weight(unread: Fields) -> bool:
                 key,
             )
         del unread[key]
-        counts = counts and weight == 1
-    return counts
+        is_learned = is_learned and weight == 1
+    return is_learned
 
 
 def _spelling(value: object) -> str:
+    """Return a label or a weight as text in lower case, so that 1, 1.0 and "1" compare as equal."""
     return str(value).strip().lower().removesuffix(".0")  # a data frame makes floats of a column with gaps

@@ -15,7 +15,7 @@ _PERCENT = re.compile(r"(?:\.(0*)#*)?\s*%")
 
 
 def percent_cells(stream: IO[bytes], sheet_name: str) -> dict[tuple[int, int], int]:
-    """For each such cell, by its row and column from 0, the number of decimals that it always shows."""
+    """Return the percentage cells of a sheet: by (row, column) from 0, the decimals that each shows."""
     if not is_zipfile(stream):  # the older .xls
         return {}
     with ZipFile(stream) as book:
@@ -31,7 +31,7 @@ def percent_cells(stream: IO[bytes], sheet_name: str) -> dict[tuple[int, int], i
 
 
 def _percent_styles(book: ZipFile) -> dict[str, int]:
-    """The decimals of each style that is a percentage, by the number with which cells name it."""
+    """Return the decimals of each style that is a percentage, by the number with which cells name it."""
     if "xl/styles.xml" not in book.namelist():
         return {}
     root = ElementTree.fromstring(book.read("xl/styles.xml"))
@@ -46,6 +46,7 @@ def _percent_styles(book: ZipFile) -> dict[str, int]:
 
 
 def _sheet_file(book: ZipFile, name: str) -> str:
+    """Return the name, inside a workbook's zip archive, of the XML file that holds the sheet `name`."""
     sheets = ElementTree.fromstring(book.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet")
     sheet = next(each for each in sheets if each.get("name") == name)
     link = next(value for key, value in sheet.items() if key.endswith("}id"))
@@ -55,8 +56,9 @@ def _sheet_file(book: ZipFile, name: str) -> str:
 
 
 def _position(reference: str) -> tuple[int, int]:
-    """The row and column of a reference such as AB12."""
-    letters, column = reference.rstrip("0123456789"), 0
+    """Return the row and the column, from 0, of a cell reference such as AB12."""
+    letters = reference.rstrip("0123456789")
+    column = 0
     for letter in letters:
         column = 26 * column + ord(letter) - ord("A") + 1
     return int(reference.removeprefix(letters)) - 1, column - 1

@@ -1,4 +1,4 @@
-"""Records as prompts: each without its own last reply, which is kept to compare with."""
+"""Reads records as prompts to generate from. A record's own last reply is set aside, to compare with."""
 
 import sys
 from contextlib import suppress
@@ -35,6 +35,8 @@ _TAG_TOKENS = 16  # enough for a tag and the space after it, even at a token a b
 
 
 class Prompt(NamedTuple):
+    """A record's prompt as token ids, with what a completion of it is scored against."""
+
     place: str  # names the record in a message
     record: dict[str, Any]
     ids: list[int]
@@ -44,26 +46,32 @@ class Prompt(NamedTuple):
 
     @property
     def answers(self) -> list[str]:
-        """The replies that are right. A list counts whole too, since that is how it is trained on."""
+        """The replies that are right. A list of answers counts whole too, since it is trained on so."""
         if self.reference is None or self.accepted == []:
             return []
         return [*(self.accepted or []), self.reference]
 
 
 class PromptReader:
-    """Reads every form of record that training reads, with or without its reply."""
+    """Reads a prompt from every form of record that training reads, with or without its reply.
+
+    `form` is the objective's form of record. Where that is "prompts", a record's other columns are *free*:
+    they go to the scorers, whatever their names. `context` is the most tokens that the model attends to.
+    """
 
     def __init__(
         self, config: DataConfig, tokenizer: Tokenizer, chat: Chat, *, form: Form, context: int = sys.maxsize
     ) -> None:
-        self._tokenizer, self._chat, self._context = tokenizer, chat, context
+        self._tokenizer = tokenizer
+        self._chat = chat
+        self._context = context
         words = chat.template_words if tokenizer.templates else None
         if config.prompt and not config.completion:
             config = config.model_copy(update={"completion": "{completion}"})  # which a record may lack
         self._completion = ColumnPattern("data.completion", config.completion) if config.completion else None
         forms: list[Form] = ["pairs", "single"] if form == "pairs" else ["single", "pairs"]
-        self._readers = [_Reader(config, template_words=words, form=each) for each in forms]
-        self._has_free_columns = form == "prompts"  # which are for scorers, whatever their names
+        self._readers = [_OptionalReplyReader(config, template_words=words, form=each) for each in forms]
+        self._has_free_columns = form == "prompts"
         # These hold lists where they are part of a chat. Prose in one is for the scorers, unless it is named.
         named = ColumnPattern("data.prompt", config.prompt or "").columns
         self._lists = {"history", "tools", "functions"} - named
@@ -72,7 +80,10 @@ class PromptReader:
         self.notes: set[str] = set()  # on the last record's prompt
 
     def read(self, place: str, row: Row, *, check_columns: bool = False) -> Prompt:
-        """`check_columns` refuses a task in an unread column, for rows that no dataset has checked."""
+        """Return the prompt in a row. `place` names the row in errors.
+
+        `check_columns` refuses a task in an unread column, for rows that no dataset has checked.
+        """
         try:
             record = record_of(row)
             content, ids, reference = self.split(record)
@@ -82,7 +93,8 @@ class PromptReader:
                 raise BadRecordError(
                     f"the prompt has {len(ids)} tokens, and the model attends to {self._context}: shorten it"
                 )
-            fields, is_table_row = fields_of(record, "a record"), not isinstance(row.value, str)
+            fields = fields_of(record, "a record")
+            is_table_row = not isinstance(row.value, str)
             accepted = self._accepted(fields, reference, is_table_row) if reference else None
             in_reasoning = opens_reasoning(self._tokenizer.decode(ids[-_TAG_TOKENS:]))
             return Prompt(place, record, ids, reference, accepted, in_reasoning)
@@ -93,7 +105,7 @@ class PromptReader:
             raise UnreadColumnError(f"{place}: {error}", error.column) from None
 
     def split(self, record: Any) -> tuple[Content, list[int], str | None]:
-        """What the record holds, its prompt's tokens, and its own last reply."""
+        """Return a record's content, its prompt's ids, and its own last reply. This also sets `notes`."""
         fields = fields_of(record, "a record")
         content = self._content(with_list_as_text(fields, _reply_column(fields)))
         ids, reference = self._split(content)
@@ -102,7 +114,7 @@ class PromptReader:
         return content, ids, reference
 
     def _accepted(self, fields: Fields, reference: str, is_table_row: bool) -> list[str] | None:
-        """Each answer, if the record's reply is a list of them."""
+        """Return each answer if the record's reply, `reference`, is a list of answers, and else None."""
         if self._completion:
             return accepted_answers(self._completion, fields, is_table_row)
         column = _reply_column(fields)
@@ -111,7 +123,7 @@ class PromptReader:
         return accepted_answers(ColumnPattern("data.completion", f"{{{column}}}"), fields, is_table_row)
 
     def _content(self, fields: Fields) -> Content:
-        """Of a pair, the chosen side."""
+        """Return a record's content, or a pair's chosen side, and keep its notes and unread columns."""
         has_free_input = self._has_free_columns and not self._is_mapped and bool(fields.get("prompt"))
         if self._has_free_columns:
             fields = {key: x for key, x in fields.items() if not (key in self._lists and _is_prose(x))}
@@ -125,13 +137,15 @@ class PromptReader:
         return content
 
     def _best_reading(self, fields: Fields) -> tuple[Content, set[str], Fields]:
-        """The first, with and then without a reply, with its notes and unread columns.
+        """Return the content, notes and unread columns of the first reading of a record that works.
 
-        Among free columns, one that reads `prompt` wins.
+        The readers for training need a reply. So the record is tried as it is, and then with a blank reply
+        added for each prompt column that it has; and each of those as a single record and as a pair. Where
+        columns are free, a reading that leaves `prompt` unread is only the last resort.
         """
         unanswered = [{reply: ""} | fields for prompt, reply in _REPLY_COLUMNS.items() if prompt in fields]
         has_prompt = fields.get("prompt") or fields.get("instruction")  # then `text` is just another column
-        first = None
+        last_resort = None
         for record, reader in product([fields, *unanswered], self._readers):
             with suppress(BadRecordError):
                 (content, *_), notes = reader.read(record)
@@ -139,18 +153,20 @@ class PromptReader:
                     continue
                 if not (self._has_free_columns and "prompt" in reader.unread):
                     return content, notes, reader.unread
-                first = first or (content, notes, reader.unread)
-        if first:
-            return first
+                last_resort = last_resort or (content, notes, reader.unread)
+        if last_resort:
+            return last_resort
         (content, *_), notes = self._readers[0].read(fields)  # for its error
         return content, notes, self._readers[0].unread
 
     def _encode(self, prompt: Conversation | str) -> list[int]:
+        """Return a prompt's ids, and keep the notes on it."""
         ids, notes = self._chat.encode_prompt(prompt)
         self.notes |= {note for note in notes if not note.startswith(UNREAD)}
         return ids
 
     def _split(self, content: Content) -> tuple[list[int], str | None]:
+        """Return the ids of a content up to its last reply, and that reply's text, or None without one."""
         match content:
             case Conversation(turns) if turns[-1].is_reply and not turns[-1].is_open:
                 if len(turns) == 1:
@@ -177,17 +193,24 @@ class PromptReader:
                 return self._split_tokens(ids, supervised)
 
     def _split_tokens(self, ids: list[int], supervised: list[bool]) -> tuple[list[int], str | None]:
-        """The reply is the last run of supervised tokens that follows one that is not."""
+        """Split ids into a prompt and the text of its reply, up to the reply's stop token.
+
+        The reply is the last run of supervised tokens that follows one that is not.
+        """
         starts = [index for index in range(1, len(ids)) if supervised[index] and not supervised[index - 1]]
         if not starts:
             return ids, None
-        reply = ids[starts[-1] : [*supervised, False].index(False, starts[-1])]
+        start = starts[-1]
+        reply = ids[start : [*supervised, False].index(False, start)]
         end = next((index for index, id_ in enumerate(reply) if id_ in self._chat.stop_ids), len(reply))
-        return ids[: starts[-1]], self._tokenizer.decode(reply[:end])
+        return ids[:start], self._tokenizer.decode(reply[:end])
 
 
-class _Reader(RecordReader):
+class _OptionalReplyReader(RecordReader):
+    """A RecordReader for which a record may lack the columns of data.completion and data.rejected."""
+
     def _fill(self, pattern: ColumnPattern, fields: Fields) -> Any:
+        """Fill a pattern as usual, but give a blank text for a reply whose column the record lacks."""
         missing = pattern.columns - self._record.keys()
         if not missing or pattern not in self._mapping[1:]:
             return super()._fill(pattern, fields)
@@ -196,14 +219,16 @@ class _Reader(RecordReader):
 
 
 def _reply_column(fields: Fields) -> str:
-    """The column of the record's reply, where data.completion names none."""
+    """Return the name of the column that has, or would have, a record's reply, without data.completion."""
     replies = (reply for prompt, reply in _REPLY_COLUMNS.items() if prompt in fields)
     return "completion" if "completion" in fields else next(replies, "completion")
 
 
 def _has_joined_input(fields: Fields, content: Content) -> bool:
+    """Return whether the record's `input` was joined to its `prompt` in `content`."""
     return "input" in fields and f"{fields['prompt']}\n\n{fields['input']}" in texts_of(content)
 
 
 def _is_prose(value: Any) -> bool:
+    """Return whether a value is a string that does not spell a list or an object."""
     return isinstance(value, str) and not value.lstrip().startswith(("[", "{"))

@@ -1,13 +1,29 @@
-"""Recognises a record by its keys, and gives what is to be learned from it.
+r"""Recognises a record by its keys, and gives what is to be learned from it: its *content*.
 
-A reader pops the keys that it uses, so that whatever is left over can be reported.
+Datasets do not say what form they have, and a record may have the keys of several. So the forms are tried in
+a fixed order, and the first that fits is taken. For a single text or chat (`_read_single`):
+
+    1. the columns that data.prompt and data.completion name     a prompt and a reply
+    2. input_ids                                                 Tokenized
+    3. a list of turns, in one of _TURNS_KEYS                    a Conversation
+    4. two columns of _EXCHANGES, such as prompt and completion  a prompt and a reply
+    5. chosen and rejected                                       an error that names the objective for pairs
+    6. text                                                      a Document
+    7. segments                                                  PlainText
+
+A prompt and a reply become a Conversation, or PlainText if the model has no chat template. A preference pair
+gives two contents, and `_read_pair` has its order.
+
+A reader pops the keys that it uses from `fields`, a copy of the record, so that whatever is left over can be
+reported. From {"instruction": "Add", "input": "1 2", "output": "3", "source": "quiz"}, step 4 makes a chat of
+the user's "Add\n\n1 2" and the reply "3", and leaves `source`, which is noted as unread.
 """
 
 import reprlib
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from torchft.config.objectives import Form
+from torchft.config.objectives import OBJECTIVE_FOR_FORM, Form
 from torchft.config.sections import DataConfig
 from torchft.data.columns import ColumnPattern, list_columns, nested_value, suggest_mapping
 from torchft.errors import BadRecordError
@@ -29,8 +45,10 @@ from torchft.tokenizer.messages import (
 from torchft.tokenizer.text_encoder import common_start
 
 IGNORED_LABEL = -100
-FILLED, BLANK = "filled:", "blank:"  # notes on whether a needed column has a value start with these
-UNREAD_COLUMN = f"{UNREAD}the column "  # and a note on a column that nothing read, with this
+# Each of these starts a note, and a column's name follows it.
+FILLED = "filled:"  # a column that the record's form needs has a value
+BLANK = "blank:"  # it has none. That is an error if it is so in every record
+UNREAD_COLUMN = f"{UNREAD}the column "  # nothing read the column
 
 _TURNS_KEYS = ("messages", "conversations", "conversation", "contents")
 # The columns of a prompt and its reply. `input` and `history` join any of them.
@@ -42,10 +60,14 @@ _RARER_EXCHANGES = [  # these yield to a `text` column
     ("text_input", "output"),  # the Gemini API
 ]
 _PAIR_PROMPTS = ("prompt", "question", "instruction", "query", "input")
-_PAIR_KEYS = [
+# The columns of a chosen and a rejected reply, by which a record is surely a pair.
+_ONLY_PAIR_KEYS = [
     ("chosen", "rejected"),
     ("preferred_output", "non_preferred_output"),  # OpenAI
     ("chosen_messages", "rejected_messages"),  # LLaMA-Factory
+]
+_PAIR_KEYS = [
+    *_ONLY_PAIR_KEYS,
     ("messages", "rejected_messages"),  # ms-swift, as the next
     ("response", "rejected_response"),
 ]
@@ -59,10 +81,14 @@ class PlainText(NamedTuple):
 
 
 class Document(NamedTuple):
+    """One text for continued pretraining. All of it is learned, and a long one is cut into pieces."""
+
     text: str
 
 
 class Tokenized(NamedTuple):
+    """A record that is token ids already, each with whether it is learned."""
+
     ids: list[int]
     supervised: list[bool]
 
@@ -71,7 +97,7 @@ Content = Conversation | PlainText | Document | Tokenized
 
 
 def texts_of(content: Content) -> list[str]:
-    """The text of each turn or part."""
+    """Return the text of each turn or part of a content. Token ids have none."""
     match content:
         case Conversation(turns):
             return [turn.message["content"] for turn in turns]
@@ -83,7 +109,10 @@ def texts_of(content: Content) -> list[str]:
 
 
 class RecordReader:
-    """`template_words` are the names that the chat template can read, or None without one."""
+    """Reads records into contents, in the order of forms that the module's docstring gives.
+
+    `template_words` are the names that the chat template can read, or None if the model has no template.
+    """
 
     def __init__(self, config: DataConfig, *, template_words: set[str] | None, form: Form) -> None:
         self._template_words = template_words
@@ -92,6 +121,7 @@ class RecordReader:
         self._learns_prompts = config.train_on == "all" and form == "single"
         self._system = ColumnPattern("data.system", config.system) if config.system else None
         keys = ["prompt", "completion", "rejected"] if self._pairs else ["prompt", "completion"]
+        # The patterns of those keys that are set, the prompt's first.
         self._mapping = [ColumnPattern(f"data.{key}", text) for key in keys if (text := getattr(config, key))]
         self._mapped_columns = {name for pattern in self._mapping for name in pattern.columns}
         named = self._mapped_columns | (self._system.columns if self._system else set())
@@ -99,9 +129,10 @@ class RecordReader:
         self.unread: Fields = {}  # the last record's columns that have a value, and that nothing read
 
     def read(self, record: Any) -> tuple[list[Content], set[str]]:
-        """One content, or a pair's two; and notes."""
-        self._record = self.columns_of(record)
-        fields, self._notes = dict(self._record), set[str]()
+        """Return a record's contents, of which a pair has two, and its notes. This also sets `unread`."""
+        self._record = self.columns_of(record)  # stays whole, for patterns and messages
+        self._notes = set[str]()
+        fields = dict(self._record)
         for name in self._nested_columns - fields.keys():
             if (value := nested_value(fields, name)) is not None:
                 self._record[name] = value
@@ -110,41 +141,42 @@ class RecordReader:
         return contents, self._notes | {UNREAD_COLUMN + key for key in self.unread}
 
     def columns_of(self, record: Any) -> Fields:
-        """The record's columns, without those of data.ignore_columns."""
+        """Return a record's columns, without those of data.ignore_columns."""
         fields = fields_of(record, "a record")
         for name in self._ignored:
             fields.pop(name, None)
         return fields
 
     def unnamed_columns(self, record: Any) -> Fields:
-        """The record's columns that have a value, and that data.prompt and its like do not name."""
+        """Return a record's columns that have a value, and that data.prompt and its like do not name."""
         named = {name.partition(".")[0] for name in self._mapped_columns}
         return {key: x for key, x in self.columns_of(record).items() if key not in named and not _is_empty(x)}
 
     def _read_single(self, fields: Fields) -> Content:
+        """Read a record as one text or chat, by the first form that fits: see the module's docstring."""
         if mapped := self._mapped(fields):
-            return self._exchanges(fields, mapped[0], mapped[1:])[0]
+            prompt, *replies = mapped
+            return self._exchanges(fields, prompt, replies)[0]
         if "input_ids" in fields:
             return _read_tokenized(fields)
-        is_pair = any(good in fields and bad in fields for good, bad in _PAIR_KEYS[:3])
+        is_pair = any(good in fields and bad in fields for good, bad in _ONLY_PAIR_KEYS)
         if key := next((key for key in _TURNS_KEYS if fields.get(key, "") != ""), None):
             turns = read_turns(fields[key])
             # Some preference files also have the chosen conversation as "messages", which is fit to learn.
             if any(turn.is_reply for turn in turns) or not (is_pair or "completion" in fields):
                 del fields[key]
                 return _chat_or_document(self._conversations(fields, [turns])[0])
-            if not is_pair:
+            if not is_pair:  # the turns are the prompt of a `completion`
                 return self._exchanges(fields, parsed(fields.pop(key), key), [fields.pop("completion")])[0]
-        known = _EXCHANGES if fields.get("text") or is_pair else _EXCHANGES + _RARER_EXCHANGES
-        forms = [(prompt, reply) for prompt, reply in known if prompt in fields and reply in fields]
-        # A table that mixes forms has blank cells in the columns of the others.
-        filled = [form for form in forms if any(fields[key] != "" for key in form)]
-        if forms and (filled or not fields.get("text")):
-            prompt, reply = (filled or forms)[0]
-            self._note_column(reply, fields[reply])
-            return self._exchanges(fields, self._read_prompt(fields, prompt), [fields.pop(reply)])[0]
+        if columns := _exchange_columns(fields, is_pair):
+            prompt_key, reply_key = columns
+            self._note_column(reply_key, fields[reply_key])
+            return self._exchanges(fields, self._read_prompt(fields, prompt_key), [fields.pop(reply_key)])[0]
         if is_pair:
-            raise BadRecordError('it is a preference pair: set train.objective = "dpo" to train on it')
+            objective = OBJECTIVE_FOR_FORM["pairs"]
+            raise BadRecordError(
+                f'it is a preference pair: set train.objective = "{objective}" to train on it'
+            )
         if "text" in fields:
             return Document(text_of(fields.pop("text"), "text"))
         if "segments" in fields:
@@ -155,19 +187,27 @@ class RecordReader:
         )
 
     def _read_pair(self, fields: Fields) -> list[Content]:
+        """Read a preference pair as two contents, the chosen and then the rejected.
+
+        The prompt is the first of these that the record has: the one that data.prompt makes; the turns with
+        which both sides start, if they are whole chats; a list of turns; a column of _PAIR_PROMPTS; or the
+        words with which both texts start.
+        """
         if mapped := self._mapped(fields):
-            if len(mapped) == 2 and "rejected" not in self._record:
+            prompt, *replies = mapped
+            if len(replies) == 1 and "rejected" not in self._record:
                 raise BadRecordError(
                     f"DPO needs the rejected reply, and the columns are: {list_columns(self._record)}. "
                     'Name it with data.rejected = "{COLUMN}"'
                 )
-            return self._exchanges(fields, mapped[0], [*mapped[1:], take(fields, "rejected")][:2])
+            rejected = take(fields, "rejected")
+            return self._exchanges(fields, prompt, [*replies, rejected] if len(replies) < 2 else replies)
         if isinstance(fields.get("input"), dict):  # OpenAI keeps messages and tools there
             fields.update(fields_of(fields.pop("input"), "input"))
         replies = [decode_turns(reply) for reply in _take_replies(fields)]
         if all(isinstance(reply, list) and not read_turns(reply)[0].is_reply for reply in replies):
             sides = [read_turns(reply) for reply in replies]
-            for key in fields.keys() & {"prompt", "messages"}:
+            for key in fields.keys() & {"prompt", "messages"}:  # read, if it only repeats the chosen side
                 with suppress(BadRecordError):  # it is then reported as not read
                     if _repeats(sides[0], read_turns(_as_turns(decode_turns(fields[key]), "user"))):
                         del fields[key]
@@ -179,7 +219,10 @@ class RecordReader:
             return self._exchanges(fields, prompt, replies)
         if key := next((key for key in _PAIR_PROMPTS if key in fields), ""):
             return self._exchanges(fields, self._read_prompt(fields, key), replies)
+        return self._split_texts(fields, replies)
 
+    def _split_texts(self, fields: Fields, replies: list[Any]) -> list[Content]:
+        """Read a pair of texts that has no prompt of its own: the words that both start with are that."""
         texts = [text_of(reply, "a reply with no prompt") for reply in replies]
         shared = common_start(*texts)
         # Replies often begin alike, so prose in another column is more likely to be the prompt.
@@ -193,9 +236,10 @@ class RecordReader:
         return [PlainText([(shared, False), (text[len(shared) :], True)]) for text in texts]
 
     def _split_conversations(self, fields: Fields, sides: list[list[Turn]]) -> list[Content]:
-        """The prompt is the turns that both sides start with."""
+        """Read a pair of whole chats. The turns that both start with are the prompt, and are not learned."""
         chosen, rejected = sides
-        shared, most = 0, min(len(chosen), len(rejected)) - 1
+        most = min(len(chosen), len(rejected)) - 1
+        shared = 0
         while shared < most and chosen[shared].message == rejected[shared].message:
             shared += 1
         if not (chosen[shared].is_reply and rejected[shared].is_reply):
@@ -203,7 +247,7 @@ class RecordReader:
         return self._conversations(fields, [_as_context(side[:shared]) + side[shared:] for side in sides])
 
     def _mapped(self, fields: Fields) -> list[Any] | None:
-        """The prompt and the replies that data.prompt and its like make."""
+        """Return the prompt and the replies that data.prompt and its like make, or None without those."""
         if not self._mapping:
             return None
         if self._mapped_columns.isdisjoint(fields) and any(key in fields for key in _TURNS_KEYS):
@@ -211,6 +255,7 @@ class RecordReader:
         return [self._fill(pattern, fields) for pattern in self._mapping]
 
     def _fill(self, pattern: ColumnPattern, fields: Fields) -> Any:
+        """Fill a pattern from the record, and pop from `fields` the columns that it names."""
         value = pattern.fill(self._record)
         for name in pattern.columns:
             fields.pop(name if name in fields else name.partition(".")[0], None)
@@ -218,15 +263,20 @@ class RecordReader:
         return value
 
     def _note_column(self, name: str, value: Any) -> None:
+        """Note whether a needed column has a value, so that one which never has can be refused."""
         self._notes.add((FILLED if str(value).strip() else BLANK) + name)
 
     def _read_prompt(self, fields: Fields, key: str) -> Any:
-        """The prompt in the column `key`, with the record's `input` and `history`."""
+        """Pop the prompt in the column `key`, and join to it the record's `input` and `history`.
+
+        Returns a text, or turns as the record has them, or for Alpaca's form a _WithHistory.
+        """
         prompt = decode_turns(fields.pop(key))
-        if isinstance(prompt, dict) or (isinstance(prompt, list) and key in _PAIR_PROMPTS[:2]):
+        if isinstance(prompt, dict) or (isinstance(prompt, list) and key in ("prompt", "question")):
             self._note_column(key, prompt)
             return prompt
-        prompt, more = text_of(prompt, key), text_of(fields.get("input", ""), "input")
+        prompt = text_of(prompt, key)
+        more = text_of(fields.get("input", ""), "input")
         if key == "instruction" or more not in prompt:  # a `prompt` may have been made from the input
             prompt = "\n\n".join(filter(None, [prompt, more]))
         if prompt.endswith(more):  # if it is elsewhere, that may be chance, and it is reported
@@ -239,12 +289,17 @@ class RecordReader:
             )
         if not history and key != "instruction":
             return prompt
-        texts = [*(text for pair in history for text in pair), prompt]
-        roles = ("user", "assistant")
-        return _WithHistory(read_turns([{"role": roles[i % 2], "content": x} for i, x in enumerate(texts)]))
+        messages = []
+        for asked, answered in history:
+            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+        return _WithHistory(read_turns([*messages, {"role": "user", "content": prompt}]))
 
     def _exchanges(self, fields: Fields, prompt: Any, replies: list[Any]) -> list[Content]:
-        """A prompt with each reply, which are texts or turns. Only the replies are learned."""
+        """Return a content for each of `replies`: the prompt, and then that reply.
+
+        Each is a text or turns. Replies inside the prompt are not learned, but for those of Alpaca's history
+        outside a pair. Texts stay PlainText if the model has no template and there is no system text.
+        """
         history = prompt.turns if isinstance(prompt, _WithHistory) else None
         prompt = decode_turns(prompt)
         replies = [_reply_turns(reply, isinstance(prompt, list)) for reply in replies]
@@ -265,10 +320,11 @@ class RecordReader:
         # Each reply is the whole conversation, the prompt included.
         if self._pairs:
             return self._split_conversations(fields, sides)
-        return self._conversations(fields, [_as_context(sides[0][: len(history)]) + sides[0][len(history) :]])
+        (whole,) = sides
+        return self._conversations(fields, [_as_context(whole[: len(history)]) + whole[len(history) :]])
 
     def _conversations(self, fields: Fields, sides: list[list[Turn]]) -> list[Content]:
-        """With what the record has beside its turns."""
+        """Make a Conversation of each list of turns, with the record's tools, system text and arguments."""
         tools = take(fields, "tools") or take(fields, "functions", "toolconfig")
         arguments = take(fields, "chat_template_kwargs") or {}
         arguments = parsed(arguments, "chat_template_kwargs")
@@ -277,15 +333,20 @@ class RecordReader:
         arguments = {key: value for key, value in arguments.items() if value is not None}
         if "documents" in fields and "documents" in (self._template_words or ()):
             arguments["documents"] = parsed(fields.pop("documents"), "documents")
-        if sides[0][0].message["role"] != "system":
+        first = sides[0][0].message
+        if first["role"] != "system":
             if system := self._system_text(fields):
                 added = Turn({"role": "system", "content": system}, is_added=True)
                 sides = [[added, *turns] for turns in sides]
-        elif fields.get("system") == sides[0][0].message["content"]:
+        elif fields.get("system") == first["content"]:
             del fields["system"]
         return [Conversation(turns, read_tools(tools) if tools else None, arguments) for turns in sides]
 
     def _system_text(self, fields: Fields) -> str:
+        """Pop the record's own system text and return it, or else data.system, or else an empty text.
+
+        data.system wins if it names the column `system`, since it then holds that text.
+        """
         own = take(fields, "system", "systeminstruction", "system_instruction")
         own = text_of(own.get("parts") if isinstance(own, dict) else own or "", "system")
         if self._system is None or (own and "system" not in self._system.columns):
@@ -299,8 +360,22 @@ class _WithHistory(NamedTuple):
     turns: list[Turn]
 
 
+def _exchange_columns(fields: Fields, is_pair: bool) -> tuple[str, str] | None:
+    """Return the names of a record's prompt and reply columns, or None if it is not to be read by such."""
+    known = _EXCHANGES if fields.get("text") or is_pair else _EXCHANGES + _RARER_EXCHANGES
+    present = [(prompt, reply) for prompt, reply in known if prompt in fields and reply in fields]
+    # A table that mixes forms has blank cells in the columns of the others.
+    for prompt, reply in present:
+        if fields[prompt] != "" or fields[reply] != "":
+            return prompt, reply
+    return present[0] if present and not fields.get("text") else None
+
+
 def _take_replies(fields: Fields) -> list[Any]:
-    """A pair's chosen and rejected."""
+    """Pop a pair's chosen and rejected reply, in any vendor's form.
+
+    Where a reply is the last of the record's `messages`, the turns before it stay there as the prompt.
+    """
     for good, bad in _PAIR_KEYS:
         if good in fields and bad in fields:
             return [fields.pop(good), fields.pop(bad)]
@@ -327,43 +402,52 @@ def _take_replies(fields: Fields) -> list[Any]:
 
 
 def _reply_turns(reply: Any, follows_turns: bool) -> Any:
-    """A reply's text may spell a chat that the model is to write. It is turns only if they can follow."""
+    """Return the turns that a reply's string spells, if they can follow the prompt, and else the reply.
+
+    They can if they start with the assistant's, or if the prompt is turns too (`follows_turns`). Any other
+    string spells a chat that the model is to write out as text.
+    """
     turns = decode_turns(reply)
     is_text = turns is not reply and not follows_turns and not read_turns(as_list(turns))[0].is_reply
     return reply if is_text else turns
 
 
 def _as_turns(value: Any, role: str) -> list[Any]:
+    """Return a turn or a list of turns as a list. A text becomes one turn of `role`."""
     return as_list(value) if isinstance(value, list | dict) else [{"role": role, "content": value}]
 
 
 def _repeats(conversation: list[Turn], prompt: list[Turn]) -> bool:
+    """Return whether `conversation` has every turn of `prompt` in it."""
     messages = [turn.message for turn in conversation]
     return all(turn.message in messages for turn in prompt)
 
 
 def _as_context(turns: list[Turn]) -> list[Turn]:
+    """Mark the replies among `turns` as not learned, in place, and return the turns."""
     for turn in turns:
         if turn.is_reply:
-            turn.learned, turn.parts = False, []
+            turn.learned = False
+            turn.parts = []
     return turns
 
 
 def _chat_or_document(content: Content) -> Content:
-    """An assistant's turn with nothing before it is ms-swift's way to write a text for pretraining."""
+    """Return a chat of one assistant's turn as a Document, which is what ms-swift means by it."""
     match content:
-        case Conversation([Turn({"role": "assistant", "content": text, **rest}, True, [])], None) if not rest:
-            return Document(text)
+        case Conversation(turns=[Turn(message=message, learned=True, parts=[])], tools=None):
+            if message["role"] == "assistant" and message.keys() == {"role", "content"}:
+                return Document(message["content"])
     return content
 
 
 def _is_empty(value: Any) -> bool:
-    """A table writes an empty list or object as text."""
+    """Return whether a column's value is blank, or an empty list or object, also as a table spells one."""
     return value.strip() in ("", "[]", "{}") if isinstance(value, str) else value in ([], {})
 
 
 def _read_segments(segments: Any) -> PlainText:
-    """Axolotl's template-free form."""
+    """Read Axolotl's template-free form: a list of texts, each with a label that says if it is learned."""
     parts = [fields_of(segment, "a segment") for segment in as_list(segments)]
     if not parts or not all(isinstance(part.get("label"), bool) for part in parts):
         raise BadRecordError("each of its segments needs a text, and a label of true or false")
@@ -371,13 +455,18 @@ def _read_segments(segments: Any) -> PlainText:
 
 
 def _read_tokenized(fields: Fields) -> Tokenized:
+    """Pop a record's input_ids, labels and masks. A token is learned if its label and every mask agree.
+
+    Padding, where attention_mask is 0, is removed.
+    """
     ids = _integers(fields, "input_ids")
     columns = {
         key: _integers(fields, key) for key in ("labels", "attention_mask", *_TOKEN_MASKS) if key in fields
     }
     if uneven := [key for key, values in columns.items() if len(values) != len(ids)]:
         raise BadRecordError(f"{uneven[0]} must be as long as input_ids, which has {len(ids)}")
-    labels, attended = columns.pop("labels", ids), columns.pop("attention_mask", [1] * len(ids))
+    labels = columns.pop("labels", ids)
+    attended = columns.pop("attention_mask", [1] * len(ids))
     if any(label not in (id_, IGNORED_LABEL) for id_, label in zip(ids, labels, strict=True)):
         raise BadRecordError(
             f"each label must be its own input id or {IGNORED_LABEL}: do not shift the labels"
@@ -392,7 +481,7 @@ def _read_tokenized(fields: Fields) -> Tokenized:
 
 
 def _integers(fields: Fields, key: str) -> list[int]:
-    """Data frames make floats of them, and a mask may be of booleans."""
+    """Pop a column of whole numbers. Data frames make floats of them, and a mask may be of booleans."""
     values = parsed(fields.pop(key), key)
     kinds = (int, float) if key in ("input_ids", "labels") else (int, float, bool)
     if not isinstance(values, list) or any(type(x) not in kinds or x % 1 != 0 for x in values):

@@ -1,4 +1,4 @@
-"""The file that `--to` names: records with their replies, in the format that its name says."""
+"""Writes the file that `--to` names: records with their replies, in the format that its name says."""
 
 import csv
 import hashlib
@@ -26,20 +26,21 @@ _OTHER_FORMATS = {".zip", ".tar", ".xls", ".ods", ".yaml", ".yml", ".xml", ".htm
 
 
 class RepliesFile:
-    """Making one refuses a path that will not do, before any time is spent on replies.
+    """The output file of `--to`. `sources` are the files that the records come from.
 
-    The file appears whole or not at all. A hidden file beside it has its SHA-256, by which a later command
-    knows that torchft wrote it and that nobody has changed it. No other file is ever replaced.
+    Making one refuses a path that will not do, before any time is spent on replies. The file appears whole or
+    not at all. A hidden file beside it, the receipt, has its SHA-256, by which a later command knows that
+    torchft wrote it and that nobody has changed it. No other file is ever replaced.
     """
 
     def __init__(self, path: Path, sources: Sequence[Path]) -> None:
-        """`sources` are the files that the records come from."""
         self.path = path
         if path.is_dir():
             raise UserError(f"--to {path} is a folder: name a file, such as {path / 'replies.jsonl'}")
         if path.exists() and any(map(path.samefile, sources)):
             raise UserError(f"--to {path} would overwrite the data: name another file")
-        self._write_records, self._compress = _writer_for(path), compr[infer_compression(path.name)]
+        self._write_records = _writer_for(path)
+        self._compress = compr[infer_compression(path.name)]
         is_descriptor = path.parent in (Path("/dev"), Path("/dev/fd"))
         self.is_stream = is_descriptor or (path.exists() and not path.is_file())  # such as a pipe
         self._file = path.resolve()  # a link stays a link
@@ -49,6 +50,7 @@ class RepliesFile:
             self._check_writable()
 
     def write(self, records: Records) -> None:
+        """Write all the records, in place of an earlier output, or to the end of a stream."""
         try:
             if self.is_stream:
                 self._write_to(self.path, records)
@@ -60,10 +62,11 @@ class RepliesFile:
             raise StorageError.writing(self.path, error) from None
 
     def create(self, path: str, flags: int) -> int:
-        """An `opener` for this file, and for any other that holds a part of it."""
+        """Open a file with this output's permissions. It is an `opener` for the built-in `open`."""
         return os.open(path, flags, self._mode)
 
     def _check_writable(self) -> None:
+        """Make the file's folder, and refuse a path that cannot or must not be written."""
         try:
             self._refuse_anothers_file()
             self._file.parent.mkdir(parents=True, exist_ok=True)
@@ -75,6 +78,7 @@ class RepliesFile:
             raise UserError(f"--to {self.path} cannot be written: it or its folder is read-only")
 
     def _refuse_anothers_file(self) -> None:
+        """Refuse to replace a file that has content, unless the receipt shows that torchft wrote it."""
         if not self._file.exists() or self._file.stat().st_size == 0:
             return
         if not self._receipt.exists() or _digest(self._file) not in self._receipt.read_bytes().split():
@@ -84,6 +88,7 @@ class RepliesFile:
             )
 
     def _replace(self, records: Records) -> None:
+        """Write the records beside the file, and then rename them over it and renew the receipt."""
         staged = self._file.with_name(f".{self._file.name}.new")
         try:
             self._write_to(staged, records)
@@ -97,18 +102,22 @@ class RepliesFile:
             staged.unlink(missing_ok=True)
 
     def _write_to(self, file: Path, records: Records) -> None:
+        """Write the records to `file`, in the output's format and compression."""
         mode = "ab" if self.is_stream else "wb"  # a descriptor may lead to a file that the shell appends to
         with open(file, mode, opener=self.create) as raw, self._compress(raw, mode="wb") as stream:
             self._write_records(stream, records)
 
 
 def _digest(file: Path) -> bytes:
+    """Return a file's SHA-256 in hexadecimal, as a receipt holds it."""
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest().encode()
 
 
 def _writer_for(path: Path) -> Callable[[IO[bytes], Records], None]:
-    kind, ending = format_of(path) or ".jsonl", path.suffix.lower()
+    """Return the function that writes records in the format that a path's name says, or refuse the name."""
+    kind = format_of(path) or ".jsonl"
+    ending = path.suffix.lower()
     lacks_codec = ending in (".zst", ".lz4") and infer_compression(path.name) is None
     if kind not in _WRITERS or ending in _OTHER_FORMATS or lacks_codec:
         raise UserError(
@@ -121,11 +130,13 @@ def _writer_for(path: Path) -> Callable[[IO[bytes], Records], None]:
 
 
 def _json_lines(stream: IO[bytes], records: Records) -> None:
+    """Write each record as a line of JSON."""
     for record in records:
         stream.write(as_json_line(record).encode())
 
 
 def _json_array(stream: IO[bytes], records: Records) -> None:
+    """Write records as one JSON array, with a record on each line."""
     stream.write(b"[")
     for index, record in enumerate(records):
         stream.write((b",\n" if index else b"\n") + as_json_line(record).rstrip().encode())
@@ -133,14 +144,14 @@ def _json_array(stream: IO[bytes], records: Records) -> None:
 
 
 def _columns(records: Records) -> dict[str, list[Any]]:
-    """Every column that any record has, with None where a record lacks it."""
+    """Return the records as columns: every one that any record has, with None where a record lacks it."""
     rows = [json.loads(as_json_line(record)) for record in records]
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: [row.get(name) for row in rows] for name in names}
 
 
 def _as_cell(value: Any) -> str | None:
-    """A value as text, for a table. A list or an object is JSON."""
+    """Return a value as the text of a table's cell. A list or an object is JSON."""
     if value is None:
         return None
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -148,6 +159,7 @@ def _as_cell(value: Any) -> str | None:
 
 
 def _table(separator: str, stream: IO[bytes], records: Records) -> None:
+    """Write records as a CSV table with this separator, under a row of the columns' names."""
     columns = _columns(records)
     with io.TextIOWrapper(stream, encoding="utf-8", newline="") as text:
         rows = [list(columns), *zip(*columns.values(), strict=True)]
@@ -155,10 +167,12 @@ def _table(separator: str, stream: IO[bytes], records: Records) -> None:
 
 
 def _arrow(stream: IO[bytes], records: Records, is_parquet: bool = False) -> None:
+    """Write records as a Parquet or Arrow file. A column whose values have no one type becomes text."""
     import pyarrow
     from pyarrow import feather, parquet
 
-    write, arrays = parquet.write_table if is_parquet else feather.write_feather, {}
+    write = parquet.write_table if is_parquet else feather.write_feather
+    arrays = {}
     for name, values in _columns(records).items():
         try:
             arrays[name] = pyarrow.array(values)

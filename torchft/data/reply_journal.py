@@ -1,4 +1,4 @@
-"""The replies that `torchft generate --to` has so far, from which the same command goes on."""
+"""Keeps the replies that `torchft generate --to` has so far, from which the same command can go on."""
 
 import json
 from collections.abc import Iterator
@@ -16,14 +16,15 @@ _HEADER = b'{"torchft": "the replies so far of torchft generate, which the same 
 
 
 class ReplyJournal:
-    """A line of JSON for each reply, in the order in which they ended.
+    """A file with a line of JSON for each finished reply, which is looked up by a key.
 
-    A reply is filed under a key for all that decides it. So one to another prompt, or from another model or
-    with other options, is never taken for it.
+    The key is a hash of all that decides the reply. So one to another prompt, or from another model or with
+    other options, is never taken for it. `lines` is the file at `path`, open to read and append.
     """
 
     def __init__(self, path: Path, lines: IO[bytes]) -> None:
-        self.path, self._lines = path, lines
+        self.path = path
+        self._lines = lines
         self._offsets: dict[int, int] = {}  # by key. The texts stay on the disk
         lines.seek(0)
         if (header := lines.read(len(_HEADER))) not in (b"", _HEADER):
@@ -46,11 +47,13 @@ class ReplyJournal:
         return key in self._offsets
 
     def __getitem__(self, key: int) -> Reply:
+        """Read the reply that was added under `key` from the file."""
         self._lines.seek(self._offsets[key])
         line = json.loads(self._lines.readline())
         return Reply(line["reply"], line["finish_reason"])
 
     def add(self, key: int, reply: Reply) -> None:
+        """Append a finished reply to the file, under its key."""
         line = as_json_line({"key": key, "reply": reply, "finish_reason": reply.finish_reason})
         self._offsets[key] = self._append(line.encode())
 
@@ -67,7 +70,7 @@ class ReplyJournal:
 
 @contextmanager
 def open_journal(output: RepliesFile) -> Iterator[ReplyJournal]:
-    """The journal beside `output`. It stays only if the block fails and there are replies in it."""
+    """Open and lock the journal beside `output`. It is kept only if the block fails and it has replies."""
     path = Path(f"{output.path.resolve()}.partial")
     with ExitStack() as stack:
         try:
@@ -76,7 +79,8 @@ def open_journal(output: RepliesFile) -> Iterator[ReplyJournal]:
             raise StorageError.writing(path, error) from None
         if stack.enter_context(file_lock(lines.fileno(), wait=False)) == "busy":
             raise UserError(f"another command is writing {output.path}: wait for it, or name another file")
-        journal, is_done = ReplyJournal(path, lines), False
+        journal = ReplyJournal(path, lines)
+        is_done = False
         try:
             yield journal
             is_done = True

@@ -1,4 +1,4 @@
-"""The few columns that carry a part of a record's task, so that it must not be trained on without them."""
+"""Refuses a record whose task is partly in a column that nothing reads, such as a passage or a picture."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,7 +17,10 @@ _CHOICE_KEYS = ("label", "labels")  # a prompt may number the choices in its own
 
 
 def check_task_columns(unread: Fields, content: Content, *, has_scorers: bool) -> None:
-    """Refuse a record whose task is in a column that nothing read, unless its `content` says the same."""
+    """Refuse a record whose task is in one of its `unread` columns, unless `content` has the same words.
+
+    With `has_scorers`, the record is a prompt whose other columns go to scorers, so that fewer are suspect.
+    """
     for turn in content.turns if isinstance(content, Conversation) else []:
         if media := [key for key in turn.other_keys if key in _MEDIA and turn.other_keys[key]]:
             raise BadRecordError(f"a turn has {media[0]}, and only text can be trained on")
@@ -44,7 +47,7 @@ def check_task_columns(unread: Fields, content: Content, *, has_scorers: bool) -
 
 
 def _given_text(content: Content) -> str:
-    """All the text but the last reply, which the model has to write and cannot read."""
+    """Return the text that the model can read: all but the last reply, which it has to write."""
     match content:
         case Conversation([*_, last]) if last.is_reply and not last.is_open:
             return "".join(texts_of(content)[:-1])
@@ -52,7 +55,7 @@ def _given_text(content: Content) -> str:
 
 
 def _is_within(value: Any, text: str) -> bool:
-    """Whether `text` has all the words of a column's value, however they are spaced."""
+    """Return whether `text` has every text in a column's value, however they are spaced."""
     if isinstance(value, str) and value.startswith(("[", "{")) and value not in text:
         with suppress(BadRecordError):
             value = parsed(value, "")  # a table's cell
@@ -61,6 +64,7 @@ def _is_within(value: Any, text: str) -> bool:
 
 
 def _texts(value: Any) -> Iterator[str]:
+    """Yield each text or number inside a value, through lists and objects, but for the choices' labels."""
     if isinstance(value, dict):
         value = [item for key, item in value.items() if key not in _CHOICE_KEYS]
     if isinstance(value, list):

@@ -88,4 +88,5 @@ def _exit_after(parent: int) -> None:
 
 
 def _call(item: Any) -> Any:
+    """Call the worker's function on one item. Only this function's name is sent with each item."""
     return _function(item)
