@@ -188,7 +188,7 @@ class DataConfig(Section):
     ] = None
     """The date (YYYY-MM-DD) that a chat template sees. Default: the day the run starts."""
     cache_dir: Annotated[Text | None, Traits(path="file", resume="free")] = None
-    """Where tokenized data is kept. Default: $TORCHFT_CACHE, or ~/.cache/torchft."""
+    """Where tokenized data is kept. Default: $TORCHFT_CACHE, or the user's cache, as ~/.cache/torchft."""
 
     @property
     def assumed_seq_len(self) -> int:
