@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 import torch
@@ -49,12 +48,12 @@ class Cache:
     def for_prompts(self, spans: Sequence[Span]) -> list[BoundState]:
         """Return each layer's state for one pass over the tokens of `spans`, end to end."""
         step = Prefill(self._rows, self._capacity, self._device, spans)
-        return [partial(state.prefill, step) for state in self._states]
+        return [state.for_prompts(step) for state in self._states]
 
     def for_decoding(self, positions: Sequence[int]) -> list[BoundState]:
         """Return each layer's state for one pass over a token of each of the first rows, at `positions`."""
         step = Decoding(self._rows, self._capacity, self._device, positions)
-        return [partial(state.decode, step) for state in self._states]
+        return [state.for_decoding(step) for state in self._states]
 
 
 @dataclass(frozen=True)

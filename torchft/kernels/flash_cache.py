@@ -1,6 +1,7 @@
 """A KV cache that FlashAttention reads in place: one variable-length call for each block and pass."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from torchft.kernels.attention import flash_window
 from torchft.model.kv_cache import KVCache
-from torchft.model.state import Decoding, Prefill, StatePass
+from torchft.model.state import BoundState, Decoding, Prefill, StatePass
 
 
 class _Reading(NamedTuple):
@@ -39,9 +40,25 @@ class FlashCache(KVCache):
     A slot is a position of a row, numbered through all the rows: row * capacity + position.
     """
 
-    def prefill(self, step: Prefill, *operands: Tensor) -> Tensor:
-        q, k, v = operands
-        writing = step.once(_prompt_writing)
+    def for_prompts(self, step: Prefill) -> BoundState:
+        return partial(
+            self._start, step, step.once(_prompt_writing), step.once(_prompt_reading, self._window)
+        )
+
+    def for_decoding(self, step: Decoding) -> BoundState:
+        return partial(
+            self._extend, step, step.once(_decoding_slots), step.once(_decoding_reading, self._window)
+        )
+
+    @classmethod
+    def move(cls, states: Sequence[Self], source: int, row: int) -> None:
+        layers = [state._stored for state in states]
+        torch._foreach_copy_([layer[row] for layer in layers], [layer[source] for layer in layers])
+
+    def _start(
+        self, step: Prefill, writing: _Writing, reading: _Reading, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        """Write each prompt's keys and values to its row, shared prefixes included, and attend to them."""
         stored = self._storage(step, k)
         known = torch.cat([stored[-1, : writing.carried], torch.stack([k, v], 1)])
         # FlashAttention 3 and 4 read whole tiles, and a mask would not hide an earlier sequence's NaN.
@@ -49,18 +66,15 @@ class FlashCache(KVCache):
         stored[-1].zero_()
         by_slot = stored.flatten(0, 1)
         by_slot.index_copy_(0, writing.slots, known.index_select(0, writing.sources))
-        return _attend(q, by_slot, step.once(_prompt_reading, self._window))
+        return _attend(q, by_slot, reading)
 
-    def decode(self, step: Decoding, *operands: Tensor) -> Tensor:
-        q, k, v = operands
+    def _extend(
+        self, step: Decoding, slots: Tensor, reading: _Reading, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        """Write each row's new key and value to its slot, and attend to the row."""
         by_slot = self._storage(step, k).flatten(0, 1)
-        by_slot.index_copy_(0, step.once(_decoding_slots), torch.stack([k, v], 1))
-        return _attend(q, by_slot, step.once(_decoding_reading, self._window))
-
-    @classmethod
-    def move(cls, states: Sequence[Self], source: int, row: int) -> None:
-        layers = [state._stored for state in states]
-        torch._foreach_copy_([layer[row] for layer in layers], [layer[source] for layer in layers])
+        by_slot.index_copy_(0, slots, torch.stack([k, v], 1))
+        return _attend(q, by_slot, reading)
 
     def _storage(self, step: StatePass, k: Tensor) -> Tensor:
         """Return the cache, [rows + 1, capacity, keys and values, kv_heads, head_dim], grown for `step`."""

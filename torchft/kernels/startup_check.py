@@ -200,10 +200,8 @@ class Checks:
                 tokens = sum(step.sizes) if isinstance(step, Prefill) else len(step.positions)
                 for index, cache in enumerate(caches):
                     qkv = [random(tokens, count, args.head_dim).to(dtype) for count in heads]
-                    mixed = (
-                        cache.prefill(step, *qkv) if isinstance(step, Prefill) else cache.decode(step, *qkv)
-                    )
-                    results[f"block {index}'s attention {name}"] = mixed
+                    bound = cache.for_prompts(step) if isinstance(step, Prefill) else cache.for_decoding(step)
+                    results[f"block {index}'s attention {name}"] = bound(*qkv)
 
             attend("over prompts", Prefill(*small, [Span(0, 37, 0), Span(30, 50, 1), Span(12, 40, None)]))
             attend("in decoding", Decoding(*small, [37, 50]))

@@ -1,6 +1,7 @@
 """Attention's state in generation, in plain PyTorch: the keys and values of every earlier token."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from torchft.model.args import ModelArgs
 from torchft.model.attention import attend_to_history, sdpa_without_cudnn
-from torchft.model.state import Decoding, LayerState, Prefill, StatePass, StateSize
+from torchft.model.state import BoundState, Decoding, LayerState, Prefill, StatePass, StateSize
 
 
 def bytes_per_token(args: ModelArgs, dtype: torch.dtype) -> int:
@@ -37,8 +38,20 @@ class KVCache(LayerState):
     def size(self, dtype: torch.dtype) -> StateSize:
         return StateSize(per_token=2 * self._kv_heads * self._head_dim * dtype.itemsize, per_sequence=0)
 
-    def prefill(self, step: Prefill, *operands: Tensor) -> Tensor:
-        q, k, v = operands
+    def for_prompts(self, step: Prefill) -> BoundState:
+        return partial(self._prefill, step)
+
+    def for_decoding(self, step: Decoding) -> BoundState:
+        rows, positions = step.once(_rows_and_positions)
+        return partial(self._decode, step, rows, positions, step.once(_seen_positions, self._window))
+
+    @classmethod
+    def move(cls, states: Sequence[Self], source: int, row: int) -> None:
+        for state in states:
+            state._stored[:, row] = state._stored[:, source]
+
+    def _prefill(self, step: Prefill, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Attend span by span in the row for prompts, and copy each completed prompt to its own row."""
         stored = self._storage(step, k)
         prompt = stored[:, -1]  # [2, kv_heads, capacity, head_dim]
         new = torch.stack([k, v]).transpose(1, 2)  # [2, kv_heads, tokens, head_dim]
@@ -52,10 +65,10 @@ class KVCache(LayerState):
                 stored[:, span.row, :, span.stop :] = 0  # a mask would not hide an earlier sequence's NaN
         return torch.cat(outputs)
 
-    def decode(self, step: Decoding, *operands: Tensor) -> Tensor:
-        q, k, v = operands
-        rows, positions = step.once(_rows_and_positions)
-        seen = step.once(_seen_positions, self._window)  # [rows, 1, 1, length]
+    def _decode(
+        self, step: Decoding, rows: Tensor, positions: Tensor, seen: Tensor, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        """Store each row's new key and value, and attend to the positions that `seen` marks in that row."""
         stored = self._storage(step, k)
         stored[:, rows, :, positions] = torch.stack([k, v], 1)
         keys, values = stored[:, : len(rows), :, : seen.shape[-1]]  # each [rows, kv_heads, length, head_dim]
@@ -65,11 +78,6 @@ class KVCache(LayerState):
             return sdpa_without_cudnn(grouped, keys, values, seen).flatten(1, 2)
         scores = (grouped * self._head_dim**-0.5) @ keys.mT  # [rows, kv_heads, heads of each, length]
         return _weighted_sums(scores.masked_fill_(~seen, -torch.inf).softmax(-1), stored[1]).flatten(1, 2)
-
-    @classmethod
-    def move(cls, states: Sequence[Self], source: int, row: int) -> None:
-        for state in states:
-            state._stored[:, row] = state._stored[:, source]
 
     def _storage(self, step: StatePass, k: Tensor) -> Tensor:
         """Return the cache, [keys and values, rows + 1, kv_heads, capacity, head_dim], grown for `step`."""

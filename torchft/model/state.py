@@ -9,6 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -104,12 +105,16 @@ class LayerState(ABC):
         """Count the state's bytes, in a model that computes in `dtype`."""
 
     @abstractmethod
-    def prefill(self, step: Prefill, *operands: Tensor) -> Tensor:
-        """Take in the prompts' `operands`, each [tokens, ...], and return their mix, [tokens, ...]."""
+    def for_prompts(self, step: Prefill) -> BoundState:
+        """Get ready for a pass over prompts, whose operands and mix are each [tokens, ...].
+
+        Tensors that last for the whole pass are best made here, where they do not split the memory that the
+        activations use.
+        """
 
     @abstractmethod
-    def decode(self, step: Decoding, *operands: Tensor) -> Tensor:
-        """Take in each running row's `operands`, each [rows, ...], and return their mix, [rows, ...]."""
+    def for_decoding(self, step: Decoding) -> BoundState:
+        """Get ready for a pass over a token of each running row, whose operands and mix are [rows, ...]."""
 
     @classmethod
     @abstractmethod
@@ -144,24 +149,31 @@ class RecurrentState(LayerState):
     def size(self, dtype: torch.dtype) -> StateSize:
         return StateSize(per_token=0, per_sequence=torch.float32.itemsize * sum(map(math.prod, self._shapes)))
 
-    def prefill(self, step: Prefill, *operands: Tensor) -> Tensor:
-        by_span = zip(*(operand.split(step.sizes) for operand in operands), strict=True)
-        mixed = [self._scan(step, span, own) for span, own in zip(step.spans, by_span, strict=True)]
-        return torch.cat(mixed)
+    def for_prompts(self, step: Prefill) -> BoundState:
+        return partial(self._prefill, step)
 
-    def decode(self, step: Decoding, *operands: Tensor) -> Tensor:
-        running = [part[: len(step.positions)] for part in self._all_rows(step)]
-        mixed, advanced = self._advance(running, *(operand[:, None] for operand in operands))
-        mixed = mixed[:, 0].clone()  # it may be a view of a part that is about to change
-        for part, value in zip(running, advanced, strict=True):
-            part.copy_(value)
-        return mixed
+    def for_decoding(self, step: Decoding) -> BoundState:
+        return partial(self._decode, step)
 
     @classmethod
     def move(cls, states: Sequence[Self], source: int, row: int) -> None:
         for state in states:
             for part in state._rows:
                 part[row] = part[source]
+
+    def _prefill(self, step: Prefill, *operands: Tensor) -> Tensor:
+        by_span = zip(*(operand.split(step.sizes) for operand in operands), strict=True)
+        mixed = [self._scan(step, span, own) for span, own in zip(step.spans, by_span, strict=True)]
+        return torch.cat(mixed)
+
+    def _decode(self, step: Decoding, *operands: Tensor) -> Tensor:
+        """Advance all running rows by one token, in one call of the recurrence."""
+        running = [part[: len(step.positions)] for part in self._all_rows(step)]
+        mixed, advanced = self._advance(running, *(operand[:, None] for operand in operands))
+        mixed = mixed[:, 0].clone()  # it may be a view of a part that is about to change
+        for part, value in zip(running, advanced, strict=True):
+            part.copy_(value)
+        return mixed
 
     def _scan(self, step: Prefill, span: Span, operands: Sequence[Tensor]) -> Tensor:
         """Run the recurrence over one span, pausing at each of its forks to keep the state there."""
