@@ -14,6 +14,7 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import tiny_config, train
 from torchft import Trainer, TrainingError
 from torchft.checkpoint.store import find_checkpoint
+from torchft.distributed.device import compute_capability
 from torchft.kernels import compile, fused_adamw, fused_linear, fused_loss, selection
 from torchft.kernels.attention import cpu_attention, flash_attention
 from torchft.kernels.flash_cache import FlashCache
@@ -186,6 +187,7 @@ def flash_choice(monkeypatch, caplog):
     candidates = selection._attention_kernels
     on_gpu = checks_for("cuda", BF16)
     monkeypatch.setattr(selection, "_attention_kernels", lambda _, switch: candidates(on_gpu, switch))
+    monkeypatch.setattr(selection, "compute_capability", lambda _: compute_capability(on_gpu.device))
     caplog.set_level(logging.INFO, "torchft")
 
     def choose(capability, installed=False, switch=True, **options):

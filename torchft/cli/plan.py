@@ -128,7 +128,7 @@ def _facts(plan: "Plan") -> dict[str, Any]:
 def _sharing_all(plan: "Plan") -> "Plan":
     """With each sequence shared by all the GPUs."""
     job = plan.job
-    if job.mesh.context == job.ranks:
+    if job.mesh.context == job.ranks or plan.unsplittable_mixer:
         return plan
     return plan.of(replace(job, config=job.config.replace({"parallel.context": job.ranks})))
 

@@ -16,15 +16,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchft.errors import UserError
+from torchft.model.args import ModelArgs
 from torchft.model.batch import MicroBatch, Movable, make_batch
 from torchft.model.head import Head, Matmul
+from torchft.model.mixer import heads_per_rank
+from torchft.model.transformer import mixer_class
 from torchft.seeds import derive_seed
 
 
-def heads_per_rank(heads: int, kv_heads: int, ranks: int) -> tuple[int, int]:
-    """A rank's query heads and KV heads. Heads are repeated where the ranks do not divide them."""
-    queries = math.ceil(heads / ranks)
-    return queries, queries // math.gcd(queries, heads // kv_heads)
+def unsplittable_mixer(args: ModelArgs) -> str | None:
+    """Name a kind of layer in the model that context parallelism cannot run, if it has one."""
+    layers = (layer for layer in range(args.n_layers) if not mixer_class(args, layer).splits_by_head)
+    return next(map(args.mixer, layers), None)
 
 
 @dataclass(frozen=True)

@@ -40,22 +40,36 @@ _KNOWN_ARGS = {
 }
 
 
+def can_fuse(block: Block) -> bool:
+    """Whether `FusedBlock` computes all that a block does. It declines whatever it does not know."""
+    args = block.args
+    if _own_class(block) is not Block or type(block.mixer) is not Attention:
+        return False
+    if any(getattr(args, each.name) != each.default for each in fields(args) if each.name not in _KNOWN_ARGS):
+        return False
+    if type(block.mlp) is MoE:
+        return args.residual_scale == 1 and not args.post_norm
+    return type(block.mlp) is MLP
+
+
 def _own_class(module: nn.Module) -> type:
-    """The class that a module was built as. FSDP replaces that with a subclass of its own making."""
+    """Find the class that a module was built as. FSDP replaces that with a subclass of its own making."""
     return next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
 
 
-def layers_by_input(block: Block) -> list[list[Linear]]:
-    """List a block's linear layers by their input: attention's two groups, and then a dense MLP's two."""
-    attention = cast(Attention, block.mixer)
-    groups = [attention.input_layers(), [attention.o_proj]]
-    if isinstance(block.mlp, MLP):
-        groups += [block.mlp.input_layers(), [block.mlp.down_proj]]
-    return groups
+def joinable_layers(block: Block) -> list[list[Linear]]:
+    """List the groups of a block's layers that the kernel may keep as one matrix: see joined_linear.py."""
+    if not can_fuse(block):
+        return []
+    stages = block.stages
+    groups = [stages.before_mixing, *stages.after_mixing]
+    if isinstance(block.mlp, MoE):  # the router and the experts have a kernel of their own
+        groups = [stages.before_mixing, block.mixer.output_layers()]
+    return list(filter(can_join, groups))
 
 
 class Norm(NamedTuple):
-    """An `nn.RMSNorm` as plain values."""
+    """An `nn.RMSNorm` as plain values, so that one compiled graph serves every block."""
 
     weight: Tensor
     eps: Any
@@ -63,87 +77,96 @@ class Norm(NamedTuple):
 
     @staticmethod
     def of(module: nn.Module) -> "Norm | None":
+        """Read a norm's values, or give None for the `nn.Identity` that stands where a family has none."""
         if not isinstance(module, nn.RMSNorm):
             return None
         return Norm(module.weight, module.eps, isinstance(module, ZeroCenteredRMSNorm))
 
+    def gain(self) -> Tensor:
+        """Return what multiplies the normalized values."""
+        return 1 + self.weight.float() if self.zero_centered else self.weight
+
 
 @dataclass(frozen=True)
 class FusedBlock:
+    """The block kernel. It reads a `Block`'s weights, and computes the same with fused linear layers."""
+
     compiled: bool = False
     fold_lora: bool = False  # fold LoRA into the base matmul: see fused_linears
     groups: Callable[[Tensor], Groups] = LoopedMM  # the experts' matmuls
     join_weights: bool = False  # keep frozen layers that share an input as one matrix: see joined_linear
 
     def accepts(self, block: Block) -> bool:
-        """Whether this kernel computes all that the block does. It declines whatever it does not know."""
-        args = block.args
-        if _own_class(block) is not Block or type(block.mixer) is not Attention:
-            return False
-        if any(getattr(args, f.name) != f.default for f in fields(args) if f.name not in _KNOWN_ARGS):
-            return False
-        if type(block.mlp) is MoE:
-            return args.residual_scale == 1 and not args.post_norm
-        return type(block.mlp) is MLP
+        return can_fuse(block)
 
     def __call__(self, block: Block, x: Tensor, context: Context) -> Tensor:
+        """Compute `Block.forward`. In the last block, all after attention runs only on `context.rows`."""
         # Generation runs one token at a time, which is not worth compiling or copying a weight for.
         kernel = replace(self, compiled=False, fold_lora=False) if context.generating else self
         if kernel.compiled and torch.is_grad_enabled() and not x.requires_grad:
             x = x.detach().requires_grad_()  # or, with LoRA, the first block would compile separately
         attended = block.mixer.mix_all_nodes(kernel.before_mixing(block, x, context), context)
         if context.rows is not None:
-            x, attended = x.index_select(0, context.rows), attended.index_select(0, context.rows)
+            x = x.index_select(0, context.rows)
+            attended = attended.index_select(0, context.rows)
         return kernel.after_mixing(block, x, attended, context)
 
     def before_mixing(self, block: Block, x: Tensor, context: Context) -> tuple[Tensor, ...]:
-        args, attention = block.args, cast(Attention, block.mixer)
+        """Compute the queries, keys and values from the block's input, [nodes, dim]."""
+        attention = cast(Attention, block.mixer)
         return self._run(
             before_attention,
             [x, context.cos, context.sin, context.query_scale],
-            [self._projections(layers_by_input(block)[0], x, context)],
+            [self._projections(attention.input_layers(), x, context)],
             [Norm.of(norm) for norm in (block.input_layernorm, attention.q_norm, attention.k_norm)],
-            args.head_dim,
-            args.qkv_widths,
+            block.args.head_dim,
+            block.args.qkv_widths,
         )
 
     def after_mixing(self, block: Block, x: Tensor, mixed: Tensor, context: Context) -> Tensor:
-        args, attended = block.args, mixed.flatten(1).contiguous()
-        layers = [self._projections(group, x, context) for group in layers_by_input(block)[1:]]
-        norms = [None, Norm.of(block.post_attention_layernorm), None]
-        if isinstance(block.mlp, MoE):
-            x, normed = self._run(before_experts, [x, attended], layers, norms[1])
+        """Compute the block's output from its input and attention's result, [nodes, heads, head_dim]."""
+        args, mlp = block.args, block.mlp
+        attended = mixed.flatten(1).contiguous()
+        o_proj = self._projections([cast(Attention, block.mixer).o_proj], x, context)
+        post_attention = Norm.of(block.post_attention_layernorm)
+        if isinstance(mlp, MoE):
+            x, normed = self._run(before_experts, [x, attended], [o_proj], post_attention)
             experts = FusedExperts(self.groups, self.compiled)
-            scores = block.mlp.gate.compute(normed, context.adapter)
-            chosen, weights = block.mlp.route(scores, context.expert_load)
-            return x + experts(block.mlp.experts, normed, chosen, weights, context.adapter)
+            scores = mlp.gate.compute(normed, context.adapter)
+            chosen, weights = mlp.route(scores, context.expert_load)
+            return x + experts(mlp.experts, normed, chosen, weights, context.adapter)
+
+        gate_up = self._projections(mlp.input_layers(), x, context)
+        down_proj = self._projections([mlp.down_proj], x, context)
+        norms = [None, post_attention, None]
         if args.post_norm:
-            norms = [
-                norms[1],
-                *map(Norm.of, (block.pre_feedforward_layernorm, block.post_feedforward_layernorm)),
-            ]
+            around_mlp = (block.pre_feedforward_layernorm, block.post_feedforward_layernorm)
+            norms = [post_attention, *map(Norm.of, around_mlp)]
+        layers = [o_proj, gate_up, down_proj]
         return self._run(after_attention, [x, attended], layers, norms, args.activation, args.residual_scale)
 
     def prepare(self, blocks: Sequence[Block]) -> None:
         """Join the frozen weights now, and not in the middle of the first pass."""
         if not self.join_weights:
             return
-        for block in filter(self.accepts, blocks):
-            for layers in filter(can_join, layers_by_input(block)):
+        for block in blocks:
+            for layers in joinable_layers(block):
                 join_frozen(layers)
             torch.cuda.empty_cache()  # or the allocator would come to hold the weights' old places too
 
     def _projections(self, layers: list[Linear], x: Tensor, context: Context) -> Projections:
+        """Turn linear layers that read one input into the plain values that a compiled function takes."""
         if self.join_weights and can_join(layers):
             return join(layers, context.adapter, self.compiled)
         return [Layer.of(linear, len(x), context.adapter) for linear in layers]
 
     def _run(self, function: Callable, inputs: list, layers: list[Projections], *others: Any) -> Any:
-        args = *inputs, layers, *others, self.fold_lora
+        """Call one of the functions below, compiled or not. Each of `inputs` has a row for each token."""
+        arguments = (*inputs, layers, *others, self.fold_lora)
         if not self.compiled:
-            return function(*args)
+            return function(*arguments)
         masks = [layer.mask for group in layers if not isinstance(group, Joined) for layer in group]
-        return call_compiled(function, *args, varying=[*inputs, *masks])
+        return call_compiled(function, *arguments, varying=[*inputs, *masks])
 
 
 def before_attention(
@@ -157,10 +180,12 @@ def before_attention(
     widths: list[int],
     fold_lora: bool,
 ) -> tuple[Tensor, ...]:
-    """Queries, keys and values. `norms` are those of the input, the queries and the keys."""
-    outputs = _normed_linears(x, norms[0], layers[0], fold_lora)
-    q, k, v = outputs[0].split(widths, 1) if len(outputs) == 1 else outputs
-    q, k, v = (y.unflatten(1, (-1, head_dim)) for y in (_normed(q, norms[1]), _normed(k, norms[2]), v))
+    """Compute the queries, keys and values, each [nodes, its heads, head_dim], from `x`, [nodes, dim]."""
+    (qkv,) = layers
+    input_norm, q_norm, k_norm = norms
+    outputs = _normed_linears(x, input_norm, qkv, fold_lora)
+    q, k, v = outputs[0].split(widths, 1) if len(outputs) == 1 else outputs  # one matrix, or three
+    q, k, v = (y.unflatten(1, (-1, head_dim)) for y in (_normed(q, q_norm), _normed(k, k_norm), v))
     # A view of the fused projection's output would keep all of that for backward.
     return rotate(q, cos, sin, query_scale), rotate(k, cos, sin), v.contiguous()
 
@@ -174,52 +199,46 @@ def after_attention(
     scale: float,
     fold_lora: bool,
 ) -> Tensor:
-    """Attention's output projection and the MLP, each added to `x`.
-
-    `norms` are those of attention's output, the MLP's input and the MLP's output.
-    """
+    """Add attention's output projection to `x`, [nodes, dim], and then the MLP's output."""
     o_proj, gate_up, down_proj = layers
-    x = x.add(_normed(_linears(o_proj, fold_lora, Identity, attended)[0], norms[0]), alpha=scale)
-    outputs = _normed_linears(x, norms[1], gate_up, fold_lora)
-    gate, up = outputs[0].chunk(2, 1) if len(outputs) == 1 else outputs
-    return x.add(
-        _normed(_linears(down_proj, fold_lora, GATES[activation], gate, up)[0], norms[2]), alpha=scale
-    )
+    attention_output_norm, mlp_input_norm, mlp_output_norm = norms
+    (update,) = _linears(o_proj, fold_lora, Identity, attended)
+    x = x.add(_normed(update, attention_output_norm), alpha=scale)
+    outputs = _normed_linears(x, mlp_input_norm, gate_up, fold_lora)
+    gate, up = outputs[0].chunk(2, 1) if len(outputs) == 1 else outputs  # one matrix, or two
+    (update,) = _linears(down_proj, fold_lora, GATES[activation], gate, up)
+    return x.add(_normed(update, mlp_output_norm), alpha=scale)
 
 
 def before_experts(
     x: Tensor, attended: Tensor, layers: list[Projections], norm: Norm, fold_lora: bool
 ) -> tuple[Tensor, Tensor]:
-    """`x` plus attention's output projection, and the norm of that."""
-    x = x + _linears(layers[0], fold_lora, Identity, attended)[0]
+    """Add attention's output projection to `x`. Return the sum, and its norm, which the experts read."""
+    (o_proj,) = layers
+    x = x + _linears(o_proj, fold_lora, Identity, attended)[0]
     return x, _normed(x, norm)
-
-
-def _gain(norm: Norm) -> Tensor:
-    return 1 + norm.weight.float() if norm.zero_centered else norm.weight
 
 
 def _linears(
     layers: Projections, fold_lora: bool, make_input: Callable[..., Input], first: Tensor, second: Any = None
 ) -> tuple[Tensor, ...]:
+    """Apply each of `layers` to the input that `make_input(first, second)` computes, which is not kept."""
     if isinstance(layers, Joined):
         return joined_linears(layers, make_input, first, second)
     return fused_linears(layers, fold_lora, make_input, first, second)
 
 
 def _normed_linears(x: Tensor, norm: Norm | None, layers: Projections, fold_lora: bool) -> tuple[Tensor, ...]:
+    """Apply each of `layers` to the norm of `x`, or to `x` itself if there is no norm."""
     if norm is None:
         return _linears(layers, fold_lora, Identity, x)
-    return _linears(layers, fold_lora, partial(RMSNorm, eps=norm.eps), x, _gain(norm))
+    return _linears(layers, fold_lora, partial(RMSNorm, eps=norm.eps), x, norm.gain())
 
 
 def _normed(x: Tensor, norm: Norm | None) -> Tensor:
-    """Each stretch of a row that is as wide as the norm: a head, or the whole row."""
+    """Normalize each stretch of a row of `x` that is as wide as the norm: a head, or the whole row."""
     if norm is None:
         return x
-    gain = _gain(norm)
-    return (
-        F.rms_norm(x.unflatten(1, (-1, len(gain))).to(gain.dtype), gain.shape, gain, norm.eps)
-        .flatten(1)
-        .to(x.dtype)
-    )
+    gain = norm.gain()
+    stretches = x.unflatten(1, (-1, len(gain))).to(gain.dtype)
+    return F.rms_norm(stretches, gain.shape, gain, norm.eps).flatten(1).to(x.dtype)

@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from torchft.distributed.device import compute_capability
 from torchft.errors import TrainingError
 from torchft.kernels.attention import (
     FLASH_VERSIONS,
@@ -26,15 +27,17 @@ from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import FEW_EXPERTS, BatchedMM, FusedExperts, GroupedMM, Groups, LoopedMM
 from torchft.kernels.fused_loss import FusedLoss, chunk_rows
 from torchft.kernels.startup_check import Checks
+from torchft.model.args import ModelArgs
 from torchft.model.attention import AttentionKernel, plain_attention
-from torchft.model.execution import GraphRecorder, Kernels
+from torchft.model.execution import BlockKernel, GraphRecorder, Kernels
+from torchft.model.targets import bare_model
 
 GRAPHS: dict[str, dict[str, Callable[[], GraphRecorder]]] = {"cuda": {"CUDA graph": CudaGraphs}}
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Check = Callable[[], str | None]
+Check = Callable[[], str | None]  # gives what is wrong with a kernel, or None
 OnAllRanks = Callable[[Check], list[str | None]]  # runs a check on every rank, and gives each one's result
 
 _ABSENT = "it is not installed, or is not for this GPU"
@@ -42,9 +45,41 @@ _ABSENT = "it is not installed, or is not for this GPU"
 
 @dataclass(frozen=True)
 class Selection:
+    """The kernels that passed their checks."""
+
     model: Kernels
     fused_adamw: bool
-    names: dict[str, str]  # for the log and for checkpoints
+    names: dict[str, str]  # of each part's kernel, for checkpoints: a resume compares them
+
+
+class _Chooser:
+    """Chooses each part's kernel, the same on all ranks, and notes the names of those chosen."""
+
+    def __init__(self, on_all_ranks: OnAllRanks) -> None:
+        self._on_all_ranks = on_all_ranks
+        self.names: dict[str, str] = {}
+
+    def first_passing(
+        self, part: str, kernels: Mapping[str, T], check: Callable[[str, T], str | None]
+    ) -> T | None:
+        """Return the first of `kernels` that passes on every rank, or None for the plain implementation.
+
+        `check(name, kernel)` returns what is wrong with a kernel, or None. This is a collective.
+        """
+        for name, kernel in kernels.items():
+            failures = self._on_all_ranks(partial(_attempt, partial(check, name, kernel)))
+            if not any(failures):
+                self.names[part] = name
+                return kernel
+            if set(failures) != {_ABSENT}:
+                rank, failure = next((rank, failure) for rank, failure in enumerate(failures) if failure)
+                where = f" on rank {rank}" if len(failures) > 1 else ""
+                logger.warning(
+                    f"{part}: {name} failed its check{where}: {failure}. "
+                    "A slower kernel is used, which may need more memory than was planned"
+                )
+        self.names[part] = "SDPA" if part == "attention" else "plain"
+        return None
 
 
 def select_kernels(
@@ -58,78 +93,89 @@ def select_kernels(
     adamw_dtypes: tuple[torch.dtype, torch.dtype] | None = None,
     on_all_ranks: OnAllRanks = lambda check: [check()],
 ) -> Selection:
-    """A collective. `adamw_dtypes` are the weights' and the moments', if AdamW rounds stochastically.
+    """Choose the fastest kernel that passes its check, for each part of the model. It is a collective.
 
-    Without `switch_flash`, the process keeps the FlashAttention that it has, which a Trainer may rely on.
+    `adamw_dtypes` are the weights' and the moments', if AdamW rounds stochastically. Without `switch_flash`,
+    the process keeps the FlashAttention that it has, which a Trainer may rely on.
     """
-    names: dict[str, str] = {}
+    chooser = _Chooser(on_all_ranks)
+    modes = {"compiled": True, "fused": False} if compile else {"fused": False}  # whether each is compiled
 
-    def first_passing(part: str, kernels: Mapping[str, T], check: Callable[[str, T], str | None]) -> T | None:
-        for name, kernel in kernels.items():
-            failures = on_all_ranks(partial(_attempt, partial(check, name, kernel)))
-            if not any(failures):
-                names[part] = name
-                return kernel
-            if set(failures) != {_ABSENT}:
-                rank, failure = next((rank, failure) for rank, failure in enumerate(failures) if failure)
-                where = f" on rank {rank}" if len(failures) > 1 else ""
-                logger.warning(
-                    f"{part}: {name} failed its check{where}: {failure}. "
-                    "A slower kernel is used, which may need more memory than was planned"
-                )
-        names[part] = "SDPA" if part == "attention" else "plain"
-        return None
-
-    device, on_gpu = checks.device, checks.device.type == "cuda"
-    attention = first_passing(
-        "attention", _attention_kernels(checks, switch_flash), partial(_check_attention, checks)
-    )
+    candidates = _attention_kernels(checks, switch_flash)
+    attention = chooser.first_passing("attention", candidates, partial(_check_attention, checks))
     attention = attention or plain_attention
 
-    modes = {"compiled": True, "fused": False} if compile else {"fused": False}
     groups: Callable[[Tensor], Groups] | None = LoopedMM
     if checks.args.n_experts:
-        groups = first_passing("experts", _expert_kernels(checks), partial(_check_experts, checks))
+        groups = chooser.first_passing("experts", _expert_kernels(checks), partial(_check_experts, checks))
     blocks = {
         name: FusedBlock(compiled, compiled and fold_lora, groups, join_weights)
         for name, compiled in modes.items()
         if groups
     }
-    block = first_passing("blocks", blocks, lambda _, kernel: checks.block(kernel, attention))
+    block = chooser.first_passing("blocks", blocks, lambda _, kernel: checks.block(kernel, attention))
 
-    memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
-    rows = chunk_rows(device.type, memory, checks.args.vocab_size)
+    on_gpu = checks.device.type == "cuda"
+    memory = torch.cuda.get_device_properties(checks.device).total_memory if on_gpu else 0
+    rows = chunk_rows(checks.device.type, memory, checks.args.vocab_size)
     losses = {f"{name}, {rows} rows at a time": FusedLoss(rows, compiled) for name, compiled in modes.items()}
-    loss = first_passing("loss", losses, lambda _, kernel: checks.loss(kernel))
+    loss = chooser.first_passing("loss", losses, lambda _, kernel: checks.loss(kernel))
 
     adamw = None
     if adamw_dtypes and compile:
-        adamw = first_passing("AdamW", {"compiled": fused_adamw}, lambda *_: checks.adamw(*adamw_dtypes))
-
-    kernels = Kernels(attention, block, loss)
-    if generates and attention is flash_attention:
-        cache = first_passing("KV cache", {"flash": FlashCache}, lambda _, kernel: checks.cache(kernel))
-        kernels = replace(kernels, cache=cache or kernels.cache)
-    reads_counts = checks.args.n_experts and not (block and groups is GroupedMM)  # which a graph cannot do
-    if generates and device.type in GRAPHS and not reads_counts:
-        graph = first_passing(
-            "decoding", GRAPHS[device.type], lambda _, record: checks.graph(record, kernels)
+        adamw = chooser.first_passing(
+            "AdamW", {"compiled": fused_adamw}, lambda *_: checks.adamw(*adamw_dtypes)
         )
-        kernels = replace(kernels, graph=graph)
 
-    logger.info("kernels: %s", "; ".join(f"{part}: {name}" for part, name in names.items()))
-    for part in "KV cache", "decoding":  # a resume compares the others, which decide the weights
-        names.pop(part, None)
-    _, newer_gpus = FLASH_VERSIONS["FlashAttention 4"]
-    if switch_flash and names["attention"] == "FlashAttention 2" and _capability(device) in newer_gpus:
+    training_names = dict(chooser.names)  # these decide the weights, and generation's do not
+    kernels = Kernels(attention, block, loss)
+    if generates:
+        kernels = _add_generation_kernels(kernels, checks, chooser)
+
+    logger.info("kernels: %s", "; ".join(f"{part}: {name}" for part, name in chooser.names.items()))
+    _log_what_is_slow(checks, block, switch_flash and chooser.names["attention"] == "FlashAttention 2")
+    return Selection(kernels, adamw is not None, training_names)
+
+
+def _add_generation_kernels(kernels: Kernels, checks: Checks, chooser: _Chooser) -> Kernels:
+    """Add a faster KV cache and recorded decoding to the training kernels, where each passes its check."""
+    if kernels.attention is flash_attention:
+        cache = chooser.first_passing("KV cache", {"flash": FlashCache}, lambda _, each: checks.cache(each))
+        kernels = replace(kernels, cache=cache or kernels.cache)
+    recorders = GRAPHS.get(checks.device.type)
+    if not recorders or _host_reads_expert_counts(checks.args, kernels.block):  # which no graph can do
+        return kernels
+    graph = chooser.first_passing("decoding", recorders, lambda _, each: checks.graph(each, kernels))
+    return replace(kernels, graph=graph)
+
+
+def _host_reads_expert_counts(args: ModelArgs, kernel: BlockKernel | None) -> bool:
+    """Whether a forward pass waits for the experts' token counts. Only the grouped kernel does not."""
+    if not args.n_experts:
+        return False
+    if not isinstance(kernel, FusedBlock) or kernel.groups is not GroupedMM:
+        return True
+    return any(args.has_experts(layer) for layer in _declined_layers(args, kernel))
+
+
+def _declined_layers(args: ModelArgs, kernel: BlockKernel) -> list[int]:
+    """List the layers that run as plain modules, because the block kernel does not know their kind."""
+    return [layer for layer, block in enumerate(bare_model(args).blocks) if not kernel.accepts(block)]
+
+
+def _log_what_is_slow(checks: Checks, block: BlockKernel | None, could_switch_flash: bool) -> None:
+    """Say which blocks have no kernel, and whether installing a newer FlashAttention would pay."""
+    if block and (declined := _declined_layers(checks.args, block)):
+        logger.info(f"{len(declined)} of the {checks.args.n_layers} blocks have no fused form, and run plain")
+    newer_gpus = FLASH_VERSIONS["FlashAttention 4"].capabilities
+    if could_switch_flash and _major_capability(checks) in newer_gpus:
         logger.info(
             "attention would be faster on this GPU with a newer FlashAttention: see docs/installation.md"
         )
-    return Selection(kernels, adamw is not None, names)
 
 
 def _attention_kernels(checks: Checks, switch_flash: bool) -> dict[str, AttentionKernel]:
-    """The same list on every rank, whatever its GPU."""
+    """List the attention kernels to try, fastest first. The list is the same whatever a rank's GPU."""
     if checks.device.type == "cpu":
         return {"CPU flash": cpu_attention}
     kernels: dict[str, AttentionKernel] = {}
@@ -139,7 +185,8 @@ def _attention_kernels(checks: Checks, switch_flash: bool) -> dict[str, Attentio
 
 
 def _check_attention(checks: Checks, name: str, kernel: AttentionKernel) -> str | None:
-    if name in FLASH_VERSIONS and not activate_flash(name, _capability(checks.device)):
+    """Activate an attention kernel and check it. Return what is wrong, or None."""
+    if name in FLASH_VERSIONS and not activate_flash(name, _major_capability(checks)):
         return _ABSENT
     if kernel is efficient_attention:
         # ROCm's form of the operator has no window, and no mask that is aligned to the last key.
@@ -148,6 +195,7 @@ def _check_attention(checks: Checks, name: str, kernel: AttentionKernel) -> str 
 
 
 def _expert_kernels(checks: Checks) -> dict[str, Callable[[Tensor], Groups]]:
+    """List the forms of the experts' matmuls to try, fastest first, whatever a rank's GPU."""
     on_gpu = checks.device.type == "cuda"
     kernels: dict[str, Callable[[Tensor], Groups]] = {}
     if on_gpu and checks.dtype == torch.bfloat16:
@@ -158,21 +206,25 @@ def _expert_kernels(checks: Checks) -> dict[str, Callable[[Tensor], Groups]]:
 
 
 def _check_experts(checks: Checks, name: str, groups: Callable[[Tensor], Groups]) -> str | None:
-    if groups is GroupedMM and _capability(checks.device) not in (9, 10):  # torch loops on the others too
+    """Check one form of the experts' matmuls. Return what is wrong, or None."""
+    if groups is GroupedMM and not has_grouped_matmul(compute_capability(checks.device), checks.dtype):
         return _ABSENT
     return checks.experts(FusedExperts(groups))
 
 
-def _capability(device: torch.device) -> int:
-    """The major compute capability, in NVIDIA's numbering.
+def has_grouped_matmul(capability: tuple[int, int], dtype: torch.dtype) -> bool:
+    """Whether torch has a kernel for the experts' grouped matmul: on Hopper and Blackwell, in bf16."""
+    major, _ = capability
+    return major in (9, 10) and dtype == torch.bfloat16
 
-    An AMD GPU reports its own architecture, such as 9.4 for an MI300. It counts as Ampere: it may run
-    torch's own FlashAttention, and nothing that is written for Hopper or Blackwell.
-    """
-    return 8 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
+
+def _major_capability(checks: Checks) -> int:
+    major, _ = compute_capability(checks.device)
+    return major
 
 
 def _attempt(check: Check) -> str | None:
+    """Run a check with gradients on, and turn any error but running out of memory into its failure."""
     try:
         with torch.inference_mode(False), torch.enable_grad():
             return check()

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -37,13 +38,16 @@ Results = dict[str, Tensor]
 # A kernel's relative error may be twice the plain implementation's in the same dtype, plus this.
 _SLACK = 2e-3
 FEW_TOKENS = 256
-_WINDOW = 25
+_WINDOW = 25  # short enough to slide over the check's sequences
 _MOST_MATH_TOKENS = 1024  # SDPA's math backend holds a score for each head, query and key
 
 
 @dataclass(frozen=True)
 class Checks:
-    """Compiled kernels are checked at the model's real widths, so that training reuses their graphs."""
+    """The start-up checks of one model on one device. Each returns what is wrong with a kernel, or None.
+
+    Compiled kernels are checked at the model's real widths, so that training reuses their graphs.
+    """
 
     args: ModelArgs
     build: Callable[[ModelArgs], Llama]  # on the meta device, with the run's adapter and quantization
@@ -54,12 +58,17 @@ class Checks:
     adapter_off: bool = False  # whether some of those are without the adapter, which is one more graph
 
     def attention(self, kernel: AttentionKernel, against_math: bool = False) -> str | None:
-        """`against_math` is for the memory-efficient kernel, which plain attention would call too."""
-        args, random = self.args, self._random()
+        """Check an attention kernel's result and gradients, with the model's heads and any window.
+
+        `against_math` is for the memory-efficient kernel, which plain attention would call too.
+        """
+        args = self.args
+        random = self._random()
         tokens = self.tokens if self.device.type == "cuda" else FEW_TOKENS  # a GPU's tiles are large
         if against_math:
             tokens = min(tokens, _MOST_MATH_TOKENS)
-        paths, unshared = self._paths(tokens), trace_paths([37, tokens - 37], [0, 0])[0].to(self.device)
+        paths = self._paths(tokens)
+        unshared = trace_paths([37, tokens - 37], [0, 0])[0].to(self.device)
         heads = {"queries": args.n_heads, "keys": args.n_kv_heads, "values": args.n_kv_heads}
         inputs = {name: random(tokens, count, args.head_dim) for name, count in heads.items()}
         grad = random(tokens, args.n_heads, args.head_dim)
@@ -74,35 +83,38 @@ class Checks:
                     results |= {f"{name} {case}": value for name, value in slid.items()}
             return results
 
-        reference = (
-            _with_math(partial(run, plain_attention)) if against_math else partial(run, plain_attention)
-        )
-        return self._compare(partial(run, kernel), reference)
+        reference = partial(run, plain_attention)
+        return self._compare(partial(run, kernel), _with_math(reference) if against_math else reference)
 
     def block(self, kernel: FusedBlock, attention: AttentionKernel) -> str | None:
-        """One block of each kind: with and without experts, and with each form of adapter."""
-        args, tokens = (self.args, self.tokens) if kernel.compiled else (_shrink(self.args), FEW_TOKENS)
+        """Check the block kernel on one block of each kind that the model has and the kernel accepts."""
+        args = self.args if kernel.compiled else _shrink(self.args)
+        tokens = self.tokens if kernel.compiled else FEW_TOKENS
         if args.n_experts:  # every token takes both, or rounding would decide which
             args = replace(args, n_experts=2, experts_per_token=2)
-        blocks = filter(kernel.accepts, self._kinds_of_block(args))
+        blocks = self._kinds_of_block(args, kernel.accepts)
         faults = (self._block(block, tokens, kernel, attention) for block in blocks)
         return next(filter(None, faults), None)
 
     def experts(self, kernel: FusedExperts) -> str | None:
-        """The experts get unequal numbers of tokens, and one gets none."""
-        args, random = replace(_shrink(self.args), n_experts=5, experts_per_token=2), self._random()
-        x, grad, weights = random(FEW_TOKENS, args.dim), random(FEW_TOKENS, args.dim), random(FEW_TOKENS, 2)
-        chosen = (
-            (random(FEW_TOKENS, 5) - torch.tensor([0, 1, 99, 2, 0.5], device=self.device)).topk(2).indices
-        )
+        """Check the experts' kernel. Its experts get unequal numbers of tokens, and one gets none."""
+        args = replace(_shrink(self.args), n_experts=5, experts_per_token=2)
+        random = self._random()
+        x = random(FEW_TOKENS, args.dim)
+        grad = random(FEW_TOKENS, args.dim)
+        weights = random(FEW_TOKENS, 2)
+        handicaps = torch.tensor([0, 1, 99, 2, 0.5], device=self.device)
+        chosen = (random(FEW_TOKENS, 5) - handicaps).topk(2).indices
 
         def run(original: Experts, kernel: Callable[..., Tensor], dtype: torch.dtype) -> Results:
-            cast_weights(experts := copy.deepcopy(original), dtype)
+            experts = copy.deepcopy(original)
+            cast_weights(experts, dtype)
             inputs = {"the input": _leaf(x, dtype), "the router's weights": _leaf(weights, torch.float32)}
             result = kernel(experts, inputs["the input"], chosen, inputs["the router's weights"])
             return _differentiate(result, grad, inputs | _trained(experts))
 
-        for experts in (b.mlp.experts for b in self._kinds_of_block(args) if isinstance(b.mlp, MoE)):
+        for block in self._kinds_of_block(args, lambda block: isinstance(block.mlp, MoE)):
+            experts = cast(MoE, block.mlp).experts
             if fault := self._compare(partial(run, experts, kernel), partial(run, experts, Experts.forward)):
                 return fault
         return None
@@ -110,15 +122,21 @@ class Checks:
     def _block(
         self, original: Block, tokens: int, kernel: FusedBlock, attention: AttentionKernel
     ) -> str | None:
-        args, random, paths = original.args, self._random(seed=1), self._paths(tokens)
-        x, grad = random(tokens, args.dim), random(tokens, args.dim)
+        """Check one block, forward and backward, and in each other mode that the run will use."""
+        args = original.args
+        random = self._random(seed=1)
+        paths = self._paths(tokens)
+        x = random(tokens, args.dim)
+        grad = random(tokens, args.dim)
         positions = torch.arange(tokens, device=self.device)
-        (cos, sin), scale = rotation(args, positions), query_scale(args, positions)
+        cos, sin = rotation(args, positions)
+        scale = query_scale(args, positions)
 
         def run(kernel: BlockKernel | None, attention: AttentionKernel, dtype: torch.dtype) -> Results:
-            block, leaf = copy.deepcopy(original), _leaf(x, dtype)
+            block = copy.deepcopy(original)
+            leaf = _leaf(x, dtype)
             cast_weights(block, dtype)
-            if dtype != self.dtype:
+            if dtype != self.dtype:  # the fp32 reference rounds nothing
                 use_float8(block, False)
             (context,) = Execution(Kernels(attention, kernel)).schedule([Context(paths, cos, sin, scale)])
             results = _differentiate(block(leaf, context), grad, {"the input": leaf} | _trained(block))
@@ -134,16 +152,21 @@ class Checks:
         return self._compare(partial(run, kernel, attention), partial(run, None, plain_attention))
 
     def loss(self, kernel: FusedLoss) -> str | None:
-        """Uses two chunks of rows. Some rows have several labels, or the same label twice."""
+        """Check the loss kernel over two chunks. Some rows have several labels, or one label twice."""
         # Only the logits go into the compiled graph, so a narrow output layer will do.
-        vocab_size, rows = (self.args.vocab_size, self.tokens) if kernel.compiled else (500, FEW_TOKENS)
-        kernel, random = replace(kernel, chunk_rows=rows // 2 + 1), self._random()
+        vocab_size = self.args.vocab_size if kernel.compiled else 500
+        rows = self.tokens if kernel.compiled else FEW_TOKENS
+        kernel = replace(kernel, chunk_rows=rows // 2 + 1)
+        random = self._random()
+        # Every row has a target, and every seventh and fifth one more. A prime scatters the labels.
         nodes = np.concatenate([np.arange(rows), np.arange(0, rows, 7), np.arange(0, rows, 5)])
         labels = (nodes * 7919 + (np.arange(len(nodes)) % 3 == 0)) % vocab_size
         positions = torch.arange(rows)
         batch = make_batch(positions, positions, self._paths(rows), np.stack([nodes, labels, 0 * nodes]))
         batch = batch.to(self.device)
-        hidden, weight, grad = random(rows, 16), random(vocab_size, 16), random(len(nodes))
+        hidden = random(rows, 16)
+        weight = random(vocab_size, 16)
+        grad = random(len(nodes))
 
         def run(kernel: FusedLoss | None, dtype: torch.dtype) -> Results:
             lm_head = nn.Linear(16, vocab_size, bias=False, device="meta")
@@ -151,7 +174,8 @@ class Checks:
             leaves = {"the hidden states": _leaf(hidden, dtype), "the output layer": lm_head.weight}
             if self._has_token_rows:  # other values than the weight's, for tokens that are labels
                 tokens = TokenRows(-lm_head.weight, np.unique(labels)[:3].tolist())
-                lm_head, leaves["the tokens' rows"] = HeadWithRows(lm_head, tokens), tokens.rows
+                lm_head = HeadWithRows(lm_head, tokens)
+                leaves["the tokens' rows"] = tokens.rows
             head = Head(leaves["the hidden states"], lm_head, batch, kernel)
             summed = _differentiate(head.loss_sum(), grad[0], leaves)
             results = {f"{name} in loss_sum": value for name, value in summed.items()}
@@ -160,10 +184,12 @@ class Checks:
         return self._compare(partial(run, kernel), partial(run, None))
 
     def adamw(self, weight_dtype: torch.dtype, state_dtype: torch.dtype) -> str | None:
-        """Compare with torch's fp32 AdamW. Values must round to a neighbour, with no bias on average."""
-        random, dtypes = self._random(), (weight_dtype, weight_dtype, state_dtype, state_dtype)
+        """Check the fused AdamW against torch's in fp32. It must round to a neighbour, without bias."""
+        random = self._random()
+        dtypes = (weight_dtype, weight_dtype, state_dtype, state_dtype)
         grad, *stored = ((0.5 + random(2**20).abs()).bfloat16().to(dtype) for dtype in dtypes)
-        weight, exp_avg, exp_avg_sq = exact = [x.float().clone() for x in stored]
+        exact = [x.float().clone() for x in stored]
+        weight, exp_avg, exp_avg_sq = exact
         weight.grad = grad.float()
         optimizer = torch.optim.AdamW([weight], lr=1e-4, betas=(0.9, 0.999), weight_decay=1.0, foreach=False)
         optimizer.state[weight] = {"step": torch.tensor(2.0), "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
@@ -172,9 +198,11 @@ class Checks:
         fused_adamw([(grad, *stored)], [3], [1], optimizer.param_groups[0])
         names = ("the weights", "the first moments", "the second moments")
         for name, found, expected, start in zip(names, stored, exact, before, strict=True):
-            error, change = found - expected, expected - start
-            near = (error.abs() <= expected.abs() * 2**-7 + 1e-6).all()
-            if not (near and (error * change.sign()).mean().abs() <= 0.05 * change.abs().mean()):
+            error = found - expected
+            change = expected - start
+            near = (error.abs() <= expected.abs() * torch.finfo(torch.bfloat16).eps + 1e-6).all()
+            unbiased = (error * change.sign()).mean().abs() <= 0.05 * change.abs().mean()
+            if not (near and unbiased):
                 return f"{name} differ from torch's AdamW"
         return None
 
@@ -216,23 +244,22 @@ class Checks:
 
     @torch.no_grad()
     def graph(self, recorder: Callable[[], GraphRecorder], kernels: Kernels) -> str | None:
-        """Each replay must give what a call does, on new tokens and weights, with and without spare rows."""
+        """Check that replays give what calls do, on new tokens and weights, with and without spare rows."""
         llama = self.build(replace(_shrink(self.args), vocab_size=256, padding_id=None))
-        del llama.model.layers[2:]
+        _drop_repeated_blocks(llama)
         if self._has_token_rows:
             add_token_rows(llama, [1, 7])
         self._fill(llama, self._random())
         llama.eval().execution = Execution(kernels)
-        recordings, errors = Recordings(recorder, self.device), []
+        recordings = Recordings(recorder, self.device)
+        errors = []
         # A real state would advance twice, and none is recorded, so any function of the operands will do.
         states = [partial(_fold, state.mixed_shape) for state in llama.execution.new_states(llama.blocks)]
         for step, count in enumerate([4, 1, 3, 1, 4]):
             # The plain call has spare rows too, or it could round otherwise and choose other experts.
             rows = 4 if count > 1 else 1
-            tokens, positions = (
-                [7 * step + row for row in range(rows)],
-                [step + 5 * row for row in range(rows)],
-            )
+            tokens = [7 * step + row for row in range(rows)]
+            positions = [step + 5 * row for row in range(rows)]
             found = recordings.decode(llama, tokens[:count], positions[:count], states).logits()[:count]
             batch = cached_batch(tokens, positions, np.arange(rows)).to(self.device)
             expected = llama(batch, states=states)[:count]
@@ -249,6 +276,10 @@ class Checks:
     def _compare(
         self, kernel: Callable[[torch.dtype], Results], plain: Callable[[torch.dtype], Results]
     ) -> str | None:
+        """Name the first result that is further from plain fp32 than rounding explains, if there is one.
+
+        Each argument computes its results in the dtype that it is given.
+        """
         # The reference must not use the flash kernel that is being checked.
         with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             expected = plain(torch.float32)
@@ -259,18 +290,24 @@ class Checks:
         return None
 
     def _random(self, seed: int = 0) -> Callable[..., Tensor]:
-        """Draws normally distributed values that the compute dtype represents exactly."""
+        """Make a function that draws normally distributed tensors in the compute dtype, given a shape."""
         generator = torch.Generator(self.device).manual_seed(seed)
         return lambda *shape: torch.randn(shape, generator=generator, dtype=self.dtype, device=self.device)
 
     def _paths(self, nodes: int) -> Paths:
-        """A prefix tree of sequences of unequal lengths, two of which share a prefix with another."""
-        own, shared = [37, nodes - 55, 9, 9], [0, 30, 12, 0]
-        return trace_paths([a + b for a, b in zip(own, shared, strict=True)], shared)[0].to(self.device)
+        """Make a prefix tree of sequences of unequal lengths, two of which share a prefix with another."""
+        own = np.array([37, nodes - 55, 9, 9])
+        shared = np.array([0, 30, 12, 0])  # with the sequence before
+        paths, _ = trace_paths((own + shared).tolist(), shared.tolist())
+        return paths.to(self.device)
 
-    def _kinds_of_block(self, args: ModelArgs) -> Iterator[Block]:
+    def _kinds_of_block(self, args: ModelArgs, is_wanted: Callable[[Block], bool]) -> Iterator[Block]:
+        """Yield one wanted block of each kind in the model, allocated and filled with random weights.
+
+        Blocks are of one kind if their mixers, their weights' shapes and formats and their adapters agree.
+        """
         kinds = {}
-        for block in self.build(args).blocks:
+        for block in filter(is_wanted, self.build(args).blocks):
             shapes = [(name, weight.shape) for name, weight in block.named_parameters()]
             settings = [(layer.lora_scale, layer.format) for layer in linears(block)]
             kinds[(type(block.mixer), *shapes, *settings)] = block
@@ -279,7 +316,7 @@ class Checks:
             yield block
 
     def _fill(self, module: nn.Module, random: Callable[..., Tensor]) -> None:
-        """Make all its weights, including the adapter's, large enough to affect the output."""
+        """Allocate a module's weights, with random values that are all large enough to affect the output."""
         cast_weights(module, self.dtype)
         module.to_empty(device=self.device)
         for weight in module.parameters():
@@ -294,14 +331,22 @@ class Checks:
 
 
 def _with_math(plain: Callable[[torch.dtype], Results]) -> Callable[[torch.dtype], Results]:
-    """The same function, in which SDPA is matmuls and a softmax, and no fused kernel."""
+    """Wrap a function so that its SDPA is matmuls and a softmax, and no fused kernel."""
     return sdpa_kernel(SDPBackend.MATH)(plain)
 
 
 def _shrink(args: ModelArgs) -> ModelArgs:
-    """For uncompiled kernels, a small block runs the same code paths and is much cheaper to check."""
+    """Narrow a model. For uncompiled kernels it runs the same code, and is much cheaper to check."""
     narrow = replace(args, dim=min(args.dim, 128), ffn_dim=min(args.ffn_dim, 256), n_heads=4, n_kv_heads=2)
     return replace(narrow, expert_ffn_dim=min(args.expert_ffn_dim, 64))
+
+
+def _drop_repeated_blocks(llama: Llama) -> None:
+    """Keep a model's first two blocks, and after those only the first of each other kind."""
+    kinds = [(type(block.mixer), type(block.mlp)) for block in llama.blocks]
+    for index in reversed(range(2, len(kinds))):
+        if kinds[index] in kinds[:index]:
+            del llama.model.layers[index]
 
 
 def _fold(shape: tuple[int, ...], *operands: Tensor) -> Tensor:
@@ -316,18 +361,19 @@ def _trained(module: nn.Module) -> Results:
 
 
 def _leaf(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Copy a tensor's values into a leaf of the given dtype, which collects a gradient."""
     return x.detach().to(dtype).requires_grad_()
 
 
 def _differentiate(result: Tensor, grad: Tensor, leaves: Results) -> Results:
-    """The result and the gradients of `leaves`. A missing gradient counts as zero."""
+    """Collect a result and, given its gradient `grad`, those of `leaves`. A missing one counts as zero."""
     grads = torch.autograd.grad(
         result, list(leaves.values()), grad.to(result.dtype, copy=True), materialize_grads=True
     )
-    return {"the result": result.detach()} | {
-        f"the gradient of {name}": g for name, g in zip(leaves, grads, strict=True)
-    }
+    by_name = {f"the gradient of {name}": each for name, each in zip(leaves, grads, strict=True)}
+    return {"the result": result.detach()} | by_name
 
 
 def _errors(found: Results, expected: Results) -> dict[str, float]:
+    """Measure each result's distance from its reference, relative to the reference's norm."""
     return {name: float((found[name] - x).norm() / x.norm()) for name, x in expected.items()}

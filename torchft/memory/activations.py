@@ -1,166 +1,239 @@
-"""The activations of one rank's largest micro-batch: what blocks keep for backward, and their temporaries."""
+"""The activations of one rank's largest micro-batch: what blocks keep for backward, and their temporaries.
+
+A mixer states its own `Cost`. The rest follows the allocations of the kernels in kernels/, term by term.
+"""
 
 from functools import lru_cache
 from math import ceil
+from typing import NamedTuple
 
 import torch
 
 from torchft.checkpoint.snapshot import pinned_size
-from torchft.distributed.context_parallel import heads_per_rank
 from torchft.kernels.attention import cpu_backward_kv_heads
 from torchft.kernels.efficient_attention import workspace_rows
+from torchft.kernels.fused_block import can_fuse
 from torchft.kernels.fused_experts import FEW_EXPERTS, batch_shape
 from torchft.kernels.fused_loss import chunk_rows
+from torchft.kernels.selection import has_grouped_matmul
 from torchft.memory.frozen import teacher_pass_bytes
 from torchft.memory.job import Job, Layout, trainable
 from torchft.model.linear import linears
+from torchft.model.mixer import Cost, Heads
 from torchft.model.moe import ExpertLinear, MoE
 from torchft.model.offload import PIECE_BYTES
 from torchft.model.quantization import WeightFormat
 from torchft.model.recompute import recomputed_indices, tile_size
 from torchft.model.transformer import Block, Llama
 
-_FP32 = 4
-_MULTIPROCESSORS = 132  # an H100's
-_FLASH_EXTRA_ROWS = 128  # for each sequence
+_FP32 = torch.float32.itemsize
+_MULTIPROCESSORS = 132  # an H100's, which is about the most that a GPU has
+_FLASH_EXTRA_ROWS = 128  # FlashAttention pads each sequence's rows of its workspace by this many
 _ROUTING = 32  # bytes of indices and weights for each choice of an expert
 
 
+class _BlockCost(NamedTuple):
+    """What one block holds for each token, in bytes."""
+
+    mixer: Cost  # of this rank's share of the heads, for each node of the whole context group
+    exchanged: int  # under context parallelism: the mixer's output for all heads, after the all-to-all
+    tokenwise: int  # what the stages around the mixer save, apart from the block's input
+    masks: int  # the dropout masks of the adapters after the mixer
+
+
 class Activations:
-    """Sizes are in bytes."""
+    """The bytes of activations at each point of a step where one rank's memory can peak."""
 
     def __init__(self, job: Job, layout: Layout) -> None:
-        args, context = job.args, job.mesh.context
-        self._job, self._args, self._layout = job, args, layout
-        self._tokens, self._size = tokens, size = job.tokens_held(layout), job.policy.compute.itemsize
-        self._tile = min(tokens, tile_size(layout.micro_batch_tokens, job.device_type))
-        self.hidden = tokens * args.dim * size  # one block's input, or its gradient
+        self._job = job
+        self._args = job.args
+        self._layout = layout
+        self._itemsize = job.policy.compute.itemsize
+        self._tokens = job.tokens_held(layout)
+        self._nodes = self._tokens * job.mesh.context  # a mixer sees the nodes of the whole context group
+        self._tile = min(self._tokens, tile_size(layout.micro_batch_tokens, job.device_type))
+        self._costs = _block_costs(job.model, self._itemsize, job.mesh.context, job.compiles)
+        self._recomputed = recomputed_indices(layout.recompute, job.args.n_layers)
+        self._offloads = layout.offload_activations and job.device_type != "cpu"
+        self.hidden = self._tokens * job.args.dim * self._itemsize  # one block's input, or its gradient
 
-        # Attention sees the nodes of the whole context group, in this rank's share of the heads.
-        self._heads, self._kv_heads = heads_per_rank(args.n_heads, args.n_kv_heads, context)
-        head = tokens * context * args.head_dim * size
-        self._queries, self._keys = self._heads * head, self._kv_heads * head
-        self._output = self._queries + tokens * context * self._heads * _FP32  # with its log-sum-exps
-        self._exchanged = tokens * args.n_heads * args.head_dim * size * (context > 1)
-        # The block's input, and attention's operands and results.
-        self._to_attention = self.hidden + self._queries + 2 * self._keys + self._output + self._exchanged
-        self._others = _saved_for_a_token(job.model, size, job.compiles)
-        self.block = self._to_attention + tokens * self._others  # all that a block saves
+    def blocks_that_can_peak(self) -> set[int]:
+        """Pick the first two and last two blocks of each kind. Between those, memory changes steadily."""
+        by_kind: dict[_BlockCost, list[int]] = {}
+        for index, cost in enumerate(self._costs):
+            by_kind.setdefault(cost, []).append(index)
+        return {index for indices in by_kind.values() for index in indices[:2] + indices[-2:]}
 
     def kept(self, blocks: int) -> int:
-        """What the first `blocks` blocks save for backward. Of offloaded ones, the last is on the device."""
-        recomputed = self._recomputed(blocks)
-        resident = min(recomputed, 1) if self.on_host else recomputed
-        rope = self._tokens * 2 * self._args.head_dim * _FP32
-        return resident * sum(self._kept_if_recomputed) + (blocks - recomputed) * self.block + rope
+        """Count what the first `blocks` blocks keep on the device for backward, with RoPE's tables."""
+        whole = sum(self._saved(index) for index in range(blocks) if index not in self._recomputed)
+        recomputed = [index for index in self._recomputed if index < blocks]
+        if self._offloads:  # all but the last have left for the host
+            recomputed = recomputed[-1:]
+        inputs = sum(sum(self._kept_if_recomputed(index)) for index in recomputed)
+        cos_and_sin = self._tokens * 2 * self._args.head_dim * _FP32
+        return whole + inputs + cos_and_sin
 
     @property
     def on_host(self) -> int:
-        if not self._layout.offload_activations or self._job.device_type == "cpu":
+        """The pinned host memory that offloaded activations take. See model/offload.py for its pieces."""
+        if not self._offloads:
             return 0
-        pieces = (divmod(size, PIECE_BYTES) for size in self._kept_if_recomputed)
-        pinned = sum(whole * PIECE_BYTES + (pinned_size(rest) if rest else 0) for whole, rest in pieces)
-        return self._recomputed(self._args.n_layers) * pinned
+        total = 0
+        for index in self._recomputed:
+            for size in self._kept_if_recomputed(index):
+                pieces, rest = divmod(size, PIECE_BYTES)
+                total += pieces * PIECE_BYTES + (pinned_size(rest) if rest else 0)
+        return total
 
     def in_tiles(self, index: int) -> bool:
-        recomputed = index in recomputed_indices(self._layout.recompute, self._args.n_layers)
-        return recomputed and (self._tile < self._tokens or self._layout.keep_attention)
+        """Whether a block runs in tiles, as model/execution.py decides it."""
+        return index in self._recomputed and (self._tile < self._tokens or self._layout.keep_attention)
 
     def in_mlp_backward(self, index: int) -> int:
-        """A block's own activations, at the start of its backward."""
+        """Count a block's own activations at the start of its backward, which begins with the MLP."""
         if not self.in_tiles(index):
-            return self.block + self.hidden + self._mlp_temporaries(self._tokens)
-        masks = self._tokens * _mask_bytes(self._job.model)
-        # The tile's output is there too, and the gradients of all tiles' inputs.
-        tile = self._tile * (self._others + self._args.dim * self._size) + self._mlp_temporaries(self._tile)
-        return self._to_attention + 2 * self.hidden + self._queries + masks + tile
+            return self._saved(index) + self.hidden + self._mlp_temporaries(self._tokens)
+        cost = self._costs[index]
+        # Those of the block's output and input, and of the mixer's output, each for all tiles.
+        gradients = 2 * self.hidden + self._nodes * cost.mixer.output
+        masks = self._tokens * cost.masks  # they are drawn whole, and each tile takes its part
+        tile_output = self._tile * self._args.dim * self._itemsize
+        tile = self._tile * cost.tokenwise + tile_output + self._mlp_temporaries(self._tile)
+        return self._around_mixer(index) + gradients + masks + tile
 
-    def in_attention_backward(self, index: int) -> int:
-        gradients = (1 + self.in_tiles(index)) * self.hidden + self._queries
-        exchanged = self._exchanged if self.in_tiles(index) else -self._exchanged  # held twice, or freed
-        return self._to_attention + gradients + exchanged + self._attention_temporaries()
+    def in_mixer_backward(self, index: int) -> int:
+        """Count a block's own activations while the gradient passes through its mixer."""
+        cost = self._costs[index]
+        total = self._around_mixer(index) + self.hidden + self._nodes * cost.mixer.output  # with gradients
+        exchanged = self._tokens * cost.exchanged
+        if self.in_tiles(index):  # the gradients of the block's output and of the exchanged one stay
+            total += self.hidden + exchanged
+        else:  # autograd has freed it by now
+            total -= exchanged
+        if cost.mixer.attention:
+            total += self._attention_temporaries(cost.mixer.attention)
+        return total + self._nodes * cost.mixer.temporaries
 
     def in_head(self) -> int:
-        """The last norm's input, its fp32 form and its output, and the output's gradient."""
-        return (
-            3 * self.hidden + (self._tile if self._recomputed(1) else self._tokens) * self._args.dim * _FP32
-        )
+        """Count the last norm's input, its fp32 form and its output, and the output's gradient."""
+        widened_tokens = self._tile if self._recomputed else self._tokens
+        return 3 * self.hidden + widened_tokens * self._args.dim * _FP32
 
     def in_prefill(self) -> int:
-        return (self.block + self.hidden) * self._job.prefill_tokens(self._layout) // self._tokens
+        """Count the activations of generation's pass over prompts, which holds one block's at a time."""
+        largest = max(map(self._saved, self.blocks_that_can_peak()))
+        return (largest + self.hidden) * self._job.prefill_tokens(self._layout) // self._tokens
 
     def logits(self) -> int:
-        """One chunk. Unless the loss is compiled, 16-bit logits have an fp32 copy."""
+        """Count one chunk of logits. Unless the loss is compiled, 16-bit logits have an fp32 copy."""
         job, vocab_size = self._job, self._args.vocab_size
         if job.teacher:
             return teacher_pass_bytes(job, job.teacher.args, self._tokens, self._tile)
         rows = min(self._tokens, chunk_rows(job.device_type, job.device_bytes, vocab_size))
-        return rows * vocab_size * (self._size + (0 if job.compiles or self._size == _FP32 else _FP32))
+        copy = 0 if job.compiles or self._itemsize == _FP32 else _FP32
+        return rows * vocab_size * (self._itemsize + copy)
 
-    def _recomputed(self, blocks: int) -> int:
-        return len(recomputed_indices(self._layout.recompute, blocks))
+    def _saved(self, index: int) -> int:
+        """Count all that a block saves for backward if it is not recomputed."""
+        return self._around_mixer(index) + self._tokens * self._costs[index].tokenwise
 
-    @property
-    def _kept_if_recomputed(self) -> list[int]:
-        return [self.hidden, self._output] if self._layout.keep_attention else [self.hidden]
+    def _around_mixer(self, index: int) -> int:
+        """Count what has the micro-batch's length even in tiles: the block's input, and the mixer's part."""
+        cost = self._costs[index]
+        in_mixer = self._nodes * (cost.mixer.operands + cost.mixer.output + cost.mixer.saved)
+        return self.hidden + in_mixer + self._tokens * cost.exchanged
 
-    def _attention_temporaries(self) -> int:
-        job, queries, keys, widened = self._job, self._queries, self._keys, _FP32 // self._size
-        nodes = self._tokens * job.mesh.context
-        if job.device_type == "cpu":
-            part = queries * cpu_backward_kv_heads(nodes, self._heads, self._kv_heads) // self._kv_heads
-            # Repeated keys and values, three results in fp32, and fp32 copies of five 16-bit operands.
-            return (queries + 2 * keys) * widened + part * (2 + widened * (3 + 5 * (widened > 1)))
-        # With shared prefixes each path gets its own copy of their keys and values.
-        paths = keys * job.path_tokens(self._layout) // nodes
-        gathered = 2 * paths * (paths > keys)
-        # The kernels have the keys' and values' gradients for each query head.
-        repeated = 2 * paths * self._heads // self._kv_heads if self._heads > self._kv_heads else 0
-        row = self._heads * self._args.head_dim * _FP32  # of the sums of the queries' gradient
-        if job.since_ampere and self._size < _FP32:
-            # To be deterministic, flash keeps those sums apart for each multiprocessor.
-            sequences = max(nodes // job.longest, 1)
-            copies = (
-                ceil(_MULTIPROCESSORS / (self._heads * sequences)) if job.config.train.deterministic else 1
-            )
-            scratch = copies * (nodes + _FLASH_EXTRA_ROWS * sequences) * row + repeated
-        else:  # the memory-efficient operator is given repeated keys and values too
-            scratch = workspace_rows(nodes) * row + 2 * repeated
-        summing = (paths + 2 * keys) * widened + keys if gathered else 0
-        return queries + 2 * paths + max(gathered + scratch, summing)
+    def _kept_if_recomputed(self, index: int) -> list[int]:
+        """List the sizes of the tensors that a recomputed block keeps."""
+        if self._layout.keep_attention:
+            return [self.hidden, self._nodes * self._costs[index].mixer.kept]
+        return [self.hidden]
+
+    def _attention_temporaries(self, heads: Heads) -> int:
+        """Count what the attention kernel's backward allocates, with the gradients that it returns."""
+        one_head = self._nodes * heads.width * self._itemsize
+        queries = heads.queries * one_head
+        keys = heads.keys * one_head  # the values take as much
+        widening = _FP32 // self._itemsize  # how much larger a tensor's fp32 copy is
+
+        if self._job.device_type == "cpu":
+            gradients = (queries + 2 * keys) * widening  # they are summed in fp32
+            # A call takes some of the heads. Each of its tensors is as large as their queries.
+            call = queries * cpu_backward_kv_heads(self._nodes, heads.queries, heads.keys) // heads.keys
+            repeated = 2 * call  # keys and values, for each query head
+            results = 3 * call * widening
+            widened_operands = 5 * call * widening if widening > 1 else 0  # q, k, v, output, its gradient
+            return gradients + repeated + results + widened_operands
+
+        # With shared prefixes, each path gets its own copy of their keys and values.
+        path_keys = keys * self._job.path_tokens(self._layout) // self._nodes
+        gradients = queries + 2 * path_keys
+        in_kernel = self._gpu_attention_scratch(heads, path_keys)
+        if path_keys <= keys:
+            return gradients + in_kernel
+        gathered = 2 * path_keys
+        summing = (path_keys + 2 * keys) * widening + keys  # see kernels.attention.sum_over_paths
+        return gradients + max(gathered + in_kernel, summing)
+
+    def _gpu_attention_scratch(self, heads: Heads, path_keys: int) -> int:
+        """Count the workspace of a GPU's attention operator in backward. `path_keys` is its keys' size."""
+        job = self._job
+        # The operators have the keys' and values' gradients for each query head.
+        repeated = 2 * path_keys * heads.queries // heads.keys if heads.queries > heads.keys else 0
+        row = heads.queries * heads.width * _FP32  # of the sums of the queries' gradient
+        if not (job.since_ampere and self._itemsize < _FP32):
+            # The memory-efficient operator is given repeated keys and values too.
+            return workspace_rows(self._nodes) * row + 2 * repeated
+        sequences = max(self._nodes // job.longest, 1)
+        copies = 1
+        if job.config.train.deterministic:  # flash then keeps those sums apart for each multiprocessor
+            copies = ceil(_MULTIPROCESSORS / (heads.queries * sequences))
+        return copies * (self._nodes + _FLASH_EXTRA_ROWS * sequences) * row + repeated
 
     def _mlp_temporaries(self, tokens: int) -> int:
-        job, args, size = self._job, self._args, self._size
-        norm = tokens * args.dim * (3 * _FP32 + 2 * size)
-        experts = self._experts_temporaries(tokens) if args.n_experts else 0
-        if args.n_experts and not args.dense_layers:
-            return max(experts, norm)
-        wide, matrix = tokens * args.ffn_dim * size, args.dim * args.ffn_dim * (1 + args.fused_projections)
-        # A weight that is unpacked, concatenated with its adapter or rounded to float8 is a copy.
-        copied = job.policy.float8 or (job.config.adapter and (job.compiles or job.config.adapter.dora))
-        copied = copied and not job.joins_weights
-        weight = self._unpacked(matrix, of_experts=False) or matrix * size * bool(copied)
-        return max(4 * wide, 3 * wide + weight, norm, experts)
+        """Count the most that the backward of an MLP, of experts or of the norm before them allocates."""
+        args = self._args
+        in_norm = tokens * args.dim * (3 * _FP32 + 2 * self._itemsize)
+        in_experts = self._experts_temporaries(tokens) if args.n_experts else 0
+        in_dense = self._dense_temporaries(tokens) if args.dense_layers or not args.n_experts else 0
+        return max(in_norm, in_experts, in_dense)
+
+    def _dense_temporaries(self, tokens: int) -> int:
+        """Count a dense MLP's: four tensors of its inner width, or three and a copy of a weight."""
+        job, args = self._job, self._args
+        wide = tokens * args.ffn_dim * self._itemsize
+        elements = args.dim * args.ffn_dim * (2 if args.fused_projections else 1)  # of its largest weight
+        weight_copy = self._unpacked(elements, of_experts=False)
+        merges_adapter = job.config.adapter is not None and (job.compiles or job.config.adapter.dora)
+        if not weight_copy and (job.policy.float8 or merges_adapter) and not job.joins_weights:
+            weight_copy = elements * self._itemsize  # rounded to float8, or put together with its adapter
+        return max(4 * wide, 3 * wide + weight_copy)
 
     def _experts_temporaries(self, tokens: int) -> int:
-        """Each token has a row for each of its experts, and all the experts are unpacked at once."""
-        job, args = self._job, self._args
-        rows, narrow = tokens * args.experts_per_token * self._size, args.expert_ffn_dim
-        weight = self._unpacked(args.n_experts * 2 * narrow * args.dim, of_experts=True)
-        gate_up = rows * (2 * narrow + args.dim) + self._expert_batch(tokens)
-        return max(
-            rows * 6 * narrow, gate_up + weight, (gate_up + 2 * rows * args.dim) * _experts_train(job.model)
-        )
+        """Count the experts', at the largest of three moments. A token has a row for each of its experts."""
+        args = self._args
+        rows = tokens * args.experts_per_token
+        narrow = rows * args.expert_ffn_dim * self._itemsize
+        full_width = rows * args.dim * self._itemsize
+        in_activation = 6 * narrow
+        # The gradients of gate and up, and of the rows that went in.
+        in_gate_up = 2 * narrow + full_width + self._expert_batch(rows)
+        unpacked = self._unpacked(args.n_experts * 2 * args.expert_ffn_dim * args.dim, of_experts=True)
+        in_weight_gradients = in_gate_up + 2 * full_width if _experts_train(self._job.model) else 0
+        return max(in_activation, in_gate_up + unpacked, in_weight_gradients)
 
-    def _expert_batch(self, tokens: int) -> int:
-        """A GPU with no grouped matmul takes the experts in batches: their rows, results and matrices."""
+    def _expert_batch(self, rows: int) -> int:
+        """Count a batch of experts' rows, results and matrices, on a GPU that has no grouped matmul."""
         job, args = self._job, self._args
-        has_grouped = job.capability[0] in (9, 10) and job.policy.compute == torch.bfloat16
-        if job.device_type != "cuda" or has_grouped or args.n_experts <= FEW_EXPERTS:
+        if job.device_type != "cuda" or args.n_experts <= FEW_EXPERTS:
             return 0
-        tiles, height = batch_shape(tokens * args.experts_per_token, args.n_experts)
-        inputs, outputs = args.dim, 2 * args.expert_ffn_dim
-        return tiles * (height * (inputs + outputs) + inputs * outputs) * self._size
+        if has_grouped_matmul(job.capability, job.policy.compute):
+            return 0
+        tiles, height = batch_shape(rows, args.n_experts)
+        inputs = args.dim
+        outputs = 2 * args.expert_ffn_dim
+        return tiles * (height * (inputs + outputs) + inputs * outputs) * self._itemsize
 
     def _unpacked(self, weights: int, of_experts: bool) -> int:
         """Count the bytes that unpacking a matrix of `weights` takes: 0 if no such layer is packed."""
@@ -169,7 +242,65 @@ class Activations:
         if not formats:
             return 0
         scratch = 0 if job.compiles else max(each.scratch_bytes(weights, job.device_type) for each in formats)
-        return weights * self._size + scratch
+        return weights * self._itemsize + scratch
+
+
+@lru_cache(maxsize=8)
+def _block_costs(model: Llama, itemsize: int, context_ranks: int, compiled: bool) -> list[_BlockCost]:
+    """Work out each block's cost for a token. It is cached, since the planner tries many layouts."""
+    return [
+        _BlockCost(
+            mixer=block.mixer.cost(itemsize, context_ranks),
+            exchanged=block.mixer.cost(itemsize).output if context_ranks > 1 else 0,
+            tokenwise=_saved_for_a_token(block, itemsize, compiled),
+            masks=sum(each.in_features for each in block.stages.layers_after_mixing if each.lora_dropout),
+        )
+        for block in model.blocks
+    ]
+
+
+def _saved_for_a_token(block: Block, itemsize: int, compiled: bool) -> int:
+    """Count the bytes that a block's token-by-token stages save for one token, apart from its input."""
+    args, fused = block.args, can_fuse(block)
+    # For each value, a norm that is not fused into a linear layer keeps its input in fp32, and if it trains
+    # its output too. Compiled, it keeps its input as it is.
+    norm = 2 * _FP32 if trainable(block.post_attention_layernorm.parameters()) else _FP32
+    if compiled and fused:
+        norm = itemsize
+
+    saved = block.mixer.cost(itemsize).normed_width * norm
+    saved += args.dim * itemsize  # the residual stream between the mixer and the MLP
+    if args.post_norm:
+        saved += 2 * args.dim * norm
+    if isinstance(block.mlp, MoE):
+        saved += args.dim * norm + args.n_experts * _FP32  # the MLP's norm, and the router's scores
+        saved += args.experts_per_token * (2 * args.expert_ffn_dim * itemsize + _ROUTING)
+    else:
+        saved += 2 * args.ffn_dim * itemsize  # gate and up
+    if not fused:
+        saved += _saved_only_by_plain_modules(block, itemsize, norm)
+
+    for layer in linears(block):
+        if layer.lora_B is not None and layer.experts == 1:
+            saved += layer.lora_B.shape[1] * itemsize  # the input times A
+            if layer.lora_dropout:
+                saved += layer.in_features  # a bool each
+            if layer.lora_magnitude is not None:
+                saved += layer.out_features * itemsize  # the output, before DoRA scales it
+    return saved
+
+
+def _saved_only_by_plain_modules(block: Block, itemsize: int, norm: int) -> int:
+    """Count, for one token, what a plain block saves and the fused one computes again in backward.
+
+    `norm` is the bytes that a norm keeps of each value.
+    """
+    args = block.args
+    # Two norms, each with its output. An fp32 input is not copied, and has been counted already.
+    in_norms = 2 * args.dim * (norm if itemsize == _FP32 else norm + itemsize)
+    if isinstance(block.mlp, MoE):  # each choice also has its own copy of the input, and its own output
+        return in_norms + args.experts_per_token * 2 * (args.expert_ffn_dim + args.dim) * itemsize
+    return in_norms + 2 * args.ffn_dim * itemsize  # the activation's output, and its product with up
 
 
 @lru_cache(maxsize=8)
@@ -180,38 +311,5 @@ def _formats(model: Llama, of_experts: bool) -> set[WeightFormat]:
 
 
 @lru_cache(maxsize=4)
-def _saved_for_a_token(model: Llama, size: int, compiled: bool) -> int:
-    """Apart from a block's input and what attention saves."""
-    return max(_saved_in_block(block, size, compiled) for block in model.blocks)
-
-
-def _saved_in_block(block: Block, size: int, compiled: bool) -> int:
-    args = block.args
-    queries_and_keys = (args.n_heads + args.n_kv_heads) * args.head_dim
-    saved = args.dim * size  # the second norm's input
-    # A norm that is not fused into a linear layer keeps its input in fp32, and if it trains its output too.
-    # Compiled, it keeps its input as it is.
-    norm = size if compiled else _FP32 * (1 + bool(trainable(block.post_attention_layernorm.parameters())))
-    saved += (queries_and_keys * args.qk_norm + 2 * args.dim * args.post_norm) * norm
-    if isinstance(block.mlp, MoE):
-        saved += args.dim * norm + args.n_experts * _FP32
-        saved += args.experts_per_token * (2 * args.expert_ffn_dim * size + _ROUTING)
-    else:
-        saved += 2 * args.ffn_dim * size  # gate and up
-    for each in linears(block):
-        if each.lora_B is not None and each.experts == 1:
-            saved += each.lora_B.shape[1] * size + each.in_features * bool(each.lora_dropout)
-            saved += each.out_features * size * (each.lora_magnitude is not None)
-    return saved
-
-
-@lru_cache(maxsize=4)
 def _experts_train(model: Llama) -> bool:
     return any(trainable(each.parameters()) for each in linears(model) if isinstance(each, ExpertLinear))
-
-
-@lru_cache(maxsize=4)
-def _mask_bytes(model: Llama) -> int:
-    """For a token, of the adapters' dropout after attention. Tiles take their parts of whole masks."""
-    after = (set(linears(block)).difference(block.mixer.input_layers()) for block in model.blocks)
-    return max(sum(each.in_features for each in layers if each.lora_dropout) for layers in after)

@@ -10,6 +10,7 @@ allocator.
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from torchft.distributed.fsdp import fsdp_groups, has_flat_adapter, reduce_dtype
 from torchft.distributed.mesh import Mesh
@@ -22,6 +23,7 @@ from torchft.model.transformer import Llama
 from torchft.precision import DtypePolicy
 
 _FP32 = 4
+_DOWN_PROJ_SHARE = 4  # down_proj has about one in this many of a block's weights
 _COMMUNICATOR_BYTES = 512 * 2**20  # NCCL's buffers, as its users report them
 # Freed blocks do not always suit the next tensor. These two are fitted to the simulated GPU's allocator.
 _GAPS_SHARE = 0.03  # of the tensors that come and go in a step
@@ -30,7 +32,7 @@ _GAPS_BYTES = 256 * 2**20  # with cuBLAS's workspaces
 
 @dataclass(frozen=True)
 class Usage:
-    """Bytes on one device."""
+    """The bytes that one device holds at one moment, by what they are for."""
 
     weights: int
     gradients: int  # with the buffers in which they are reduced
@@ -49,13 +51,14 @@ class Usage:
 
 
 def peak_usage(job: Job, layout: Layout) -> Usage:
+    """Estimate the usage at the moment of a training step when the total is largest."""
     return max(peak_candidates(job, layout), key=lambda usage: usage.total)
 
 
 def peak_candidates(job: Job, layout: Layout) -> list[Usage]:
-    """Usage at each possible peak. It changes linearly through backward, so the middle blocks are skipped."""
-    step, last = _Step(job, layout), job.args.n_layers - 1
-    blocks = {last, max(last - 1, 0), min(last, 1), 0}
+    """Estimate the usage at each moment of a training step that could be its peak."""
+    step = _Step(job, layout)
+    blocks = step.activations.blocks_that_can_peak()
     return [
         step.gathering_root(),
         step.in_head(),
@@ -67,118 +70,161 @@ def peak_candidates(job: Job, layout: Layout) -> list[Usage]:
 
 
 def generation_usage(job: Job, layout: Layout, gathered: bool, cache_tokens: int) -> Usage:
-    """Between two steps. With `gathered`, all blocks stay gathered."""
+    """Estimate the usage while the model generates between two steps, with a cache of `cache_tokens`.
+
+    With `gathered`, all blocks' weights stay gathered throughout.
+    """
     usage = _Step(job, replace(layout, reshard_after_forward=not gathered)).generating()
     return replace(usage, kv_cache=cache_tokens * bytes_per_token(job.args, job.policy.compute))
+
+
+class _GroupSize(NamedTuple):
+    """The size of one FSDP group when it is gathered, with FSDP's padding."""
+
+    bytes: int
+    trained_elements: int
+
+
+class _GroupSizes(NamedTuple):
+    root: _GroupSize
+    block: _GroupSize  # the largest block's
+    is_flat: bool  # whether a flat adapter takes the place of FSDP
 
 
 @lru_cache(maxsize=16)
 def _group_sizes(
     model: Llama, policy: DtypePolicy, mesh: Mesh, offload: bool, reshard: bool, host_embedding: bool
-) -> tuple[list[tuple[int, int]], bool]:
-    """The gathered bytes and the trained elements, with padding, of the root's group and of a block's.
-
-    The second result says whether a flat adapter takes the place of FSDP.
-    """
+) -> _GroupSizes:
+    """Measure the FSDP groups that `parallelize` would make of a model."""
     groups = fsdp_groups(model, policy, mesh, offload, reshard, host_embedding)
-    packed, sizes = packed_weights(model), []
-    for group in groups.root, max(groups.blocks, key=elements, default=set()):
+    packed = packed_weights(model)
+
+    def size(group: set) -> _GroupSize:
         cast = elements(group - packed, mesh.shard) * policy.compute.itemsize
-        gathered = cast + sum(stored_bytes(group & packed, mesh.shard))
-        sizes.append((gathered * mesh.shard, elements(trainable(group), mesh.shard) * mesh.shard))
-    return sizes, has_flat_adapter(model, groups)
+        as_stored = sum(stored_bytes(group & packed, mesh.shard))
+        trained = elements(trainable(group), mesh.shard)
+        return _GroupSize((cast + as_stored) * mesh.shard, trained * mesh.shard)
+
+    largest_block = max(groups.blocks, key=elements, default=set())
+    return _GroupSizes(size(groups.root), size(largest_block), has_flat_adapter(model, groups))
 
 
 class _Step:
-    """Memory during a step. With accumulation it models a later micro-batch, when gradients already exist."""
+    """One rank's memory during a step. Each public method gives the `Usage` at one moment.
+
+    With gradient accumulation it models a later micro-batch, when gradients already exist. "The root" is
+    FSDP's group of all that is outside the blocks' groups: the embedding, the head and often the adapter.
+    """
 
     def __init__(self, job: Job, layout: Layout) -> None:
-        self._job, self._activations, self._layers = job, Activations(job, layout), job.args.n_layers
+        model, cpu_offload = job.model, job.config.parallel.cpu_offload
+        self.activations = Activations(job, layout)
+        self._job = job
+        self._layers = job.args.n_layers
+        self._shards = job.mesh.shard
+        self._on_gpu = job.device_type == "cuda"
         self._reshard = layout.reshard_after_forward
         self._accumulates = job.most_tokens > job.tokens_held(layout) * job.mesh.context
         self._keeps_whole_gradients = self._accumulates and job.reduce_once
-        self._resident = job.device_type == "cpu" or not job.config.parallel.cpu_offload
+        # Whether the shards of the weights, their gradients and the optimizer's state are on the device.
+        self._resident = not (self._on_gpu and cpu_offload)
+
+        # The bytes of one element in each dtype.
         self._compute = job.policy.compute.itemsize
         self._reduce = reduce_dtype(job.policy, job.mesh, job.reduce_once).itemsize
+        self._stored = job.policy.trainable.itemsize
+        # A reduced shard arrives in one dtype, and is copied if it is stored in another.
+        self._arriving = self._reduce if self._stored == self._reduce else self._reduce + self._stored
 
-        model, self._shards = job.model, job.mesh.shard
-        self._weights = job.weight_bytes * self._resident + job.joined_bytes
-        if layout.offload_embedding:  # it is whole on the host, which on a CPU is the device
-            self._weights -= stored_bytes([job.embedding], self._shards)[0]
-            self._weights += job.embedding.nbytes * (job.device_type == "cpu")
-        self._optimizer_state = job.optimizer_bytes * self._resident
-
+        self._weights = job.joined_bytes + (job.weight_bytes if self._resident else 0)
+        if layout.offload_embedding:
+            self._weights -= sum(stored_bytes([job.embedding], self._shards))
+            if not self._on_gpu:  # it is whole on the host, which here is the device
+                self._weights += job.embedding.nbytes
+        self._optimizer_state = job.optimizer_bytes if self._resident else 0
         self._frozen = frozen_bytes(job)
 
-        offload = job.config.parallel.cpu_offload
-        sizes, self._is_flat = _group_sizes(
-            model, job.policy, job.mesh, offload, self._reshard, layout.offload_embedding
+        sizes = _group_sizes(
+            model, job.policy, job.mesh, cpu_offload, self._reshard, layout.offload_embedding
         )
-        (self._root, self._root_trained), (self._block, self._block_trained) = sizes
+        self._is_flat = sizes.is_flat
+        self._root, self._root_trained = sizes.root
+        self._block, self._block_trained = sizes.block
+        self._all_trained = self._block_trained * self._layers + self._root_trained
         self._blocks_stay = not self._reshard and not self._block_trained  # gathered for the whole run
         self._trained_embedding = elements(trainable(model.model.embed_tokens.parameters()))
         self._head_gradient = elements(trainable(model.lm_head.parameters())) * self._compute
-        self._on_gpu = job.device_type == "cuda"
 
     def gathering_root(self) -> Usage:
-        """The all-gather's buffer and the copy out of it, while the first block is prefetched."""
+        """At the start of forward, the root is copied out of its buffer while the first block is fetched."""
         buffers = self._buffer(self._root) + self._buffer(self._block)
-        return self._usage(self._gradients(0), self._gathered(1) + buffers, self._activations.hidden)
+        return self._usage(self._gradients(0), self._gathered(1) + buffers, self.activations.hidden)
 
     def in_head(self) -> Usage:
-        activations = self._activations.kept(self._layers) + self._activations.in_head()
+        """At the end of forward, every block's activations are kept, and a chunk of logits exists."""
+        activations = self.activations.kept(self._layers) + self.activations.in_head()
         # Forward keeps its last all-gather buffer. That is the root's if the blocks stay gathered.
         gathered = self._gathered(0) + self._buffer(self._root if self._blocks_stay else self._block)
-        return self._usage(
-            self._gradients(0) + self._head_gradient, gathered, activations, self._activations.logits()
-        )
+        gradients = self._gradients(0) + self._head_gradient
+        return self._usage(gradients, gathered, activations, self.activations.logits())
 
     def in_block(self, index: int) -> list[Usage]:
-        """The backward of a block's MLP and of its attention, while the block before is being reduced."""
-        activations, done = self._activations, self._layers - 1 - index
-        gradients = (
-            self._gradients(done) + self._root_gradients() + self._block_trained * self._reduce * (done > 0)
-        )
-        gathered, kept = self._gathered(1) + self._prefetched(index), activations.kept(index)
-        whole = self._block_trained * self._compute
-        # Tiles sum their gradients in fp32. Without them, about down_proj's exists so far.
-        in_mlp = whole + self._block_trained * _FP32 if activations.in_tiles(index) else whole // 4
+        """In a block's backward there are two moments: in its MLP, and in its mixer."""
+        activations = self.activations
+        blocks_done = self._layers - 1 - index
+        gradients = self._gradients(blocks_done) + self._root_gradients()
+        if blocks_done:  # the last of them is being reduced
+            gradients += self._block_trained * self._reduce
+        gathered = self._gathered(1) + self._prefetched(index)
+        kept = activations.kept(index)
+
+        own_gradients = self._block_trained * self._compute
+        if activations.in_tiles(index):  # tiles sum their gradients in fp32
+            in_mlp = own_gradients + self._block_trained * _FP32
+        else:  # only down_proj's exists so far
+            in_mlp = own_gradients // _DOWN_PROJ_SHARE
         return [
             self._usage(gradients + in_mlp, gathered, kept + activations.in_mlp_backward(index)),
-            self._usage(gradients + whole, gathered, kept + activations.in_attention_backward(index)),
+            self._usage(gradients + own_gradients, gathered, kept + activations.in_mixer_backward(index)),
         ]
 
     def reducing_block(self, index: int) -> Usage:
+        """After a block's backward, its gradients are reduced while the block before is fetched."""
         gradients = self._gradients(self._layers - 1 - index) + self._root_gradients()
         gathered = self._gathered(0) + self._prefetched(index)
-        activations = self._activations.kept(index) + self._activations.hidden
+        activations = self.activations.kept(index) + self.activations.hidden
         return self._usage(gradients + self._reduction(self._block_trained), gathered, activations)
 
     def in_embedding(self) -> Usage:
         """The embedding's backward makes a full-size gradient, and a tied head's is then added to it."""
-        tables = self._trained_embedding * (1 + self._job.args.tie_embeddings) * self._compute
-        gradients = self._gradients(self._layers) + self._root_gradients() + tables
-        in_flight = self._block_trained * self._reduce
-        return self._usage(gradients + in_flight, self._gathered(0), self._activations.hidden)
+        tables = 2 if self._job.args.tie_embeddings else 1
+        gradients = self._gradients(self._layers) + self._root_gradients()
+        gradients += tables * self._trained_embedding * self._compute
+        gradients += self._block_trained * self._reduce  # the first block's are still being reduced
+        return self._usage(gradients, self._gathered(0), self.activations.hidden)
 
     def reducing_root(self) -> Usage:
-        """Except in the last micro-batch, weights that stay gathered are still in memory here."""
-        stays = not self._reshard and self._accumulates and not self._job.reduce_once
-        frozen_blocks = self._layers * self._block * self._blocks_stay
+        """At the end of backward, the root's gradients are reduced."""
         gradients = self._gradients(self._layers) + self._reduction(self._root_trained)
-        return self._usage(gradients, self._gathered(0) if stays else frozen_blocks, 0)
+        if not self._reshard and self._accumulates and not self._job.reduce_once:
+            gathered = self._gathered(0)  # all weights stay, for the step's next micro-batch
+        else:
+            gathered = self._layers * self._block if self._blocks_stay else 0
+        return self._usage(gradients, gathered, activations=0)
 
     def generating(self) -> Usage:
-        """A block's pass over prompts, and each sequence's logits, with sampling's temporaries on a GPU."""
-        job, activations = self._job, self._activations
-        copies = 2 if self._on_gpu else 1
-        logits = copies * job.generated_rows * job.args.vocab_size * (self._compute + _FP32)
+        """In generation there are one block's activations for the prompts, and each sequence's logits."""
+        job = self._job
+        scores = job.generated_rows * job.args.vocab_size
+        copies = 2 if self._on_gpu else 1  # a GPU's sampling has temporaries of the same size
+        logits = copies * scores * (self._compute + _FP32)
         if job.config.needs.sampling:  # the log-probabilities and probabilities, for the entropy
-            logits += 2 * job.generated_rows * job.args.vocab_size * _FP32
+            logits += 2 * scores * _FP32
         gathered = self._gathered(2) + self._buffer(max(self._root, self._block))
-        return self._usage(0, gathered, activations.in_prefill(), logits)
+        return self._usage(0, gathered, self.activations.in_prefill(), logits)
 
     def _usage(self, gradients: int, gathered: int, activations: int, logits: int = 0) -> Usage:
+        """Add what is there at every moment to what is there at one."""
         usage = Usage(self._weights, gradients, self._optimizer_state, gathered, activations, logits)
         usage = replace(usage, frozen_model=self._frozen)
         if not self._on_gpu:
@@ -192,7 +238,7 @@ class _Step:
         )
 
     def _gaps(self, transient: int) -> int:
-        """What the allocator holds between the tensors, of which `transient` bytes come and go in a step."""
+        """Count what a GPU's allocator holds between tensors, of which `transient` bytes come and go."""
         gaps = _GAPS_BYTES + int(_GAPS_SHARE * transient)
         if self._block_trained and not self._reshard:
             # The blocks are gathered between the first micro-batch's activations, and stay. So no freed
@@ -201,61 +247,57 @@ class _Step:
         return gaps
 
     def _gathering_pool(self) -> int:
-        """The all-gathers' buffers: the root's beside the first block's, or three blocks' in flight."""
+        """Count a GPU's all-gather buffers: the root's beside the first block's, or three blocks'."""
         if self._shards == 1:
             return 0
         cast_shard = max(self._root, self._block) // self._shards  # in the compute dtype, on its way in
         return max(self._root + self._block, 3 * self._block) + cast_shard
 
     def _reduction_pool(self) -> int:
-        """The reduced gradients, and one group's more, which a later micro-batch is about to add to them."""
+        """Count a GPU's reduced gradients, and one more group's if those are copied when they arrive."""
         if self._is_flat:
             return 0
-        stored = self._job.policy.trainable.itemsize
-        kept = (self._block_trained * self._layers + self._root_trained) * stored * self._resident
-        adds = self._accumulates and not self._job.reduce_once
-        is_copied = adds or stored != self._reduce or not self._resident
-        arriving = max(self._block_trained, self._root_trained) * (
-            self._reduce + stored * (stored != self._reduce)
-        )
-        return (kept + arriving * is_copied) // self._shards
+        total = self._all_trained * self._stored if self._resident else 0
+        is_added_to_earlier = self._accumulates and not self._job.reduce_once
+        if is_added_to_earlier or self._stored != self._reduce or not self._resident:
+            total += max(self._block_trained, self._root_trained) * self._arriving
+        return total // self._shards
 
     def _gathered(self, blocks_in_use: int) -> int:
+        """Count the gathered weights: the root's, and those of the blocks in use or of all that stay."""
         return self._root + self._block * (blocks_in_use if self._reshard else self._layers)
 
-    def _buffer(self, group: int) -> int:
-        """An all-gather's output, before it is copied out. On a GPU it is in `_gathering_pool`."""
-        return group if self._shards > 1 and not self._on_gpu else 0
+    def _buffer(self, group_bytes: int) -> int:
+        """Count an all-gather's output, before it is copied out. On a GPU it is in `_gathering_pool`."""
+        return group_bytes if self._shards > 1 and not self._on_gpu else 0
 
     def _prefetched(self, index: int) -> int:
-        """The all-gather buffer of the block that backward prefetches."""
+        """Count the all-gather buffer of the block that is fetched during the backward of block `index`."""
         return self._buffer(self._block) if self._reshard and index > 0 else 0
 
     def _gradients(self, blocks_done: int) -> int:
-        """The gradients of earlier micro-batches, or else of the blocks whose backward is done."""
-        trained = self._block_trained * blocks_done
-        if self._accumulates:
-            trained = self._block_trained * self._layers + self._root_trained
+        """Count the gradients of earlier micro-batches, or else of the blocks whose backward is done."""
+        trained = self._all_trained if self._accumulates else self._block_trained * blocks_done
         if self._keeps_whole_gradients:
             return trained * self._reduce
         if self._on_gpu:  # they are in `_reduction_pool`
             return 0
-        return trained // self._shards * self._job.policy.trainable.itemsize * self._resident
+        return trained // self._shards * self._stored
 
     def _root_gradients(self) -> int:
-        """The root group's gradients, held until backward ends. The embedding's do not exist yet."""
+        """Count the root's gradients, which wait until backward ends. The embedding's do not exist yet."""
         tied = self._job.args.tie_embeddings
         if self._keeps_whole_gradients and self._compute == self._reduce:
-            return self._head_gradient * tied  # autograd has added the others to those kept
+            return self._head_gradient if tied else 0  # autograd has added the others to those kept
         embedding = 0 if tied else self._trained_embedding
         return (self._root_trained - embedding) * self._compute
 
-    def _reduction(self, group: int) -> int:
-        """A group's full gradients are copied to a buffer and freed. The buffer is reduced to a shard."""
-        shards, buffer = self._shards, group * self._reduce
-        gloo_copy = buffer if self._job.device_type == "cpu" and shards > 1 else 0
+    def _reduction(self, trained_elements: int) -> int:
+        """Count a group's reduction: its whole gradients are moved to a buffer, which becomes a shard."""
+        buffer = trained_elements * self._reduce
+        gloo_copy = buffer if not self._on_gpu and self._shards > 1 else 0
         if self._keeps_whole_gradients:
-            return buffer + gloo_copy // shards
-        stored = self._job.policy.trainable.itemsize
-        shard = 0 if self._on_gpu else group // shards * (self._reduce + stored * (stored != self._reduce))
-        return buffer + max(group * self._compute, shard + gloo_copy)
+            return buffer + gloo_copy // self._shards
+        whole = trained_elements * self._compute  # they are freed once the buffer has them
+        shard = 0 if self._on_gpu else trained_elements // self._shards * self._arriving
+        return buffer + max(whole, shard + gloo_copy)

@@ -14,8 +14,8 @@ from torchft.data.step_plan import UNSHARED_BUDGETS
 from torchft.distributed.fsdp import keeps_base_whole
 from torchft.distributed.mesh import Mesh
 from torchft.generation.scheduler import MOST_ROWS
-from torchft.kernels.fused_block import layers_by_input
-from torchft.kernels.joined_linear import added_bytes, can_join
+from torchft.kernels.fused_block import joinable_layers
+from torchft.kernels.joined_linear import added_bytes
 from torchft.model.args import EMBEDDING, ModelArgs
 from torchft.model.recipe import ModelRecipe
 from torchft.model.recompute import Recompute
@@ -247,7 +247,7 @@ def _meta_model(recipe: ModelRecipe, policy: DtypePolicy) -> Llama:
 @lru_cache(maxsize=4)
 def _joining_bytes(model: Llama) -> int | None:
     """None if the model has no layers that can be joined."""
-    groups = [layers for block in model.blocks for layers in layers_by_input(block) if can_join(layers)]
+    groups = [layers for block in model.blocks for layers in joinable_layers(block)]
     return sum(map(added_bytes, groups)) if groups else None
 
 

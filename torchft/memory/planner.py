@@ -7,6 +7,7 @@ from functools import cached_property, reduce
 from operator import or_
 from typing import Any, Self, get_args
 
+from torchft.distributed.context_parallel import unsplittable_mixer
 from torchft.distributed.mesh import divisors
 from torchft.errors import ConfigError
 from torchft.generation.limits import default_max_tokens
@@ -17,19 +18,25 @@ from torchft.model.kv_cache import bytes_per_token
 from torchft.model.recompute import Recompute
 from torchft.precision import resolve_policy
 
-_MOST_RANKS = 1024
-_LENGTH_STEP, _MOST_LENGTH = 1024, 2**24  # of the search for the longest sequence
+_MOST_RANKS = 1024  # that advice suggests
+# The search for the longest sequence that fits has this step and this end.
+_LENGTH_STEP = 1024
+_MOST_LENGTH = 2**24
 _TARGET_AFTER_OOM = 0.8  # after an OOM, aim for this fraction of the estimated peak
 
 # Fractions of the device's memory. The rest is for the CUDA context, and for the estimate's own error.
 FITS = 0.9
 ROOMY = 0.85  # faster settings are chosen only while usage stays below this
 
+# Sizes of a micro-batch, in tokens.
 _SMALLEST_TOKENS = 256
 _EFFICIENT_TOKENS = 2048  # recomputing is better than going below this
 _LARGEST_GPU_TOKENS = 16384
-_TYPED_TOKENS = 4096  # assumed at most for one of eval.prompts
 _CPU_TOKENS = (1024, 2048, 4096)
+_PREFIXES_IN_A_MICRO_BATCH = 8  # on a CPU: so that computing a common prefix again costs little
+
+_TYPED_TOKENS = 4096  # assumed at most for one of eval.prompts
+_MOST_HALVINGS = 6  # of a setting, in the search for one that fits
 
 Overrides = dict[str, Any]
 
@@ -39,19 +46,25 @@ _HOST_PER_DEVICE_BYTE = 3
 
 @dataclass(frozen=True)
 class Plan(Layout):
-    """A layout and its estimated memory use."""
+    """The layout that was chosen for a job, with its estimated memory use and advice on using less."""
 
     job: Job
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        """The fastest layout that fits. Settings given in the config are kept."""
+        """Choose the fastest layout that fits. Settings that the config gives are kept."""
         if job.asks_for_host_embedding and (reason := job.embedding_must_stay):
             raise ConfigError(f"parallel.offload_embedding cannot move this run's embedding: {reason}")
+        if job.mesh.context > 1 and (kind := _unsplittable_mixer(job)):
+            raise ConfigError(
+                f"parallel.context splits each layer by heads, which this model's {kind} layers do not "
+                "allow. Leave it at 1"
+            )
         return cls(**asdict(_fastest_layout(job)), job=job)
 
     @cached_property
     def usage(self) -> Usage:
+        """The usage at the run's peak, in training or in generation."""
         return max(self._candidates, key=lambda usage: usage.total)
 
     @cached_property
@@ -71,19 +84,19 @@ class Plan(Layout):
 
     @property
     def _row_tokens(self) -> int:
+        """The length of the longest sequence that the run generates, with its prompt."""
         job = self.job
-        prompt = (
-            job.longest
-            if job.config.eval.metrics or job.config.needs.sampling
-            else min(job.longest, _TYPED_TOKENS)
-        )
+        prompts_are_data = job.config.eval.metrics or job.config.needs.sampling
+        prompt = job.longest if prompts_are_data else min(job.longest, _TYPED_TOKENS)
         # A record's length includes its reply. A run that samples evaluates at that length too.
         reply = job.config.eval.max_tokens or job.sampled_tokens or default_max_tokens(prompt)
         return min(prompt + max(reply, job.sampled_tokens), job.args.max_positions)
 
     @property
     def _candidates(self) -> list[Usage]:
-        job, candidates = self.job, peak_candidates(self.job, self)
+        """The usage at each moment that could be the run's peak."""
+        job = self.job
+        candidates = peak_candidates(job, self)
         if job.config.generates:
             # The cache has a row for prompts, beside one for each sequence.
             rows = min(max(self.cache_tokens // self._row_tokens, 2), job.generated_rows + 1)
@@ -93,7 +106,8 @@ class Plan(Layout):
     @property
     def most_usage(self) -> Usage:
         """Each part's own maximum. They do not all occur at the same time."""
-        return Usage(*map(max, *map(astuple, self._candidates)))
+        by_part = zip(*map(astuple, self._candidates), strict=True)
+        return Usage(*map(max, by_part))
 
     @property
     def peak_bytes(self) -> int:
@@ -104,17 +118,24 @@ class Plan(Layout):
         return self.peak_bytes <= FITS * self.job.device_bytes
 
     @property
+    def unsplittable_mixer(self) -> str | None:
+        """A kind of layer that rules out context parallelism, if the run has one."""
+        return _unsplittable_mixer(self.job)
+
+    @property
     def host_bytes(self) -> int:
-        """What one rank has offloaded."""
+        """The host memory that holds what one rank has offloaded."""
         return _host_bytes(self.job, self)
 
     @cached_property
     def longest_sequence(self) -> int:
-        """The longest that fits, in whole 1,024s, with the open settings chosen for it."""
+        """The longest sequence that fits, in whole 1,024s, with the open settings chosen for that length."""
         lengths = range(_LENGTH_STEP, _MOST_LENGTH + 1, _LENGTH_STEP)
-        return _LENGTH_STEP * bisect(
-            lengths, False, key=lambda n: not Plan.of(replace(self.job, longest=n)).fits
-        )
+
+        def overflows(length: int) -> bool:
+            return not Plan.of(replace(self.job, longest=length)).fits
+
+        return _LENGTH_STEP * bisect(lengths, False, key=overflows)
 
     @cached_property
     def overrides(self) -> Overrides | None:
@@ -124,9 +145,13 @@ class Plan(Layout):
         chosen = next((remedies[:count] for count in counts if self._is_enough(remedies[:count])), None)
         if chosen is None:
             return None
-        for remedy in 2 * chosen[-2::-1]:  # twice: dropping one lets the planner choose that setting
-            if self._is_enough(others := [other for other in chosen if other is not remedy]):
-                chosen = others
+        earlier = chosen[:-1]  # the last is needed, since those before it were not enough
+        # Dropping a remedy leaves its setting to the planner, which can make another needless: so go twice.
+        for _ in range(2):
+            for remedy in reversed(earlier):
+                others = [other for other in chosen if other is not remedy]
+                if self._is_enough(others):
+                    chosen = others
         return reduce(or_, chosen)
 
     @property
@@ -134,20 +159,27 @@ class Plan(Layout):
         """How to make the job fit, or how to use less memory if it should fit but ran out anyway."""
         flags = " ".join(f"--{key} {str(value).lower()}" for key, value in (self.overrides or {}).items())
         ways = [f"add {flags}"] if flags else []
-        job = self.job
-        while job.device_type == "cuda" and (job := replace(job, ranks=2 * job.ranks)).ranks <= _MOST_RANKS:
-            if Plan.of(job).peak_bytes <= self._limit:
-                ways.append(f"use {job.ranks} GPUs")
-                break
+        if ranks := self._enough_gpus():
+            ways.append(f"use {ranks} GPUs")
         goal = "To need less memory" if self.fits else "To fit"
         return f"{goal}, {', or '.join(ways) or 'use a smaller model or a device with more memory'}"
 
+    def _enough_gpus(self) -> int | None:
+        """Double the number of GPUs until the job is within `_limit`. None if that never happens."""
+        ranks = 2 * self.job.ranks
+        while self.job.device_type == "cuda" and ranks <= _MOST_RANKS:
+            if Plan.of(replace(self.job, ranks=ranks)).peak_bytes <= self._limit:
+                return ranks
+            ranks *= 2
+        return None
+
     @property
     def _limit(self) -> float:
+        """The peak that advice aims for: what fits, or well under an estimate that fitted and was wrong."""
         return _TARGET_AFTER_OOM * self.peak_bytes if self.fits else FITS * self.job.device_bytes
 
     def _remedies(self) -> Iterator[Overrides]:
-        """Ways to save memory, in order: slow the run down, lower the precision, change what is trained."""
+        """Yield ways to save memory, in order: slow the run down, lower the precision, train less."""
         job, config = self.job, self.job.config
         yield from ({"eval.cache_tokens": tokens} for tokens in _halvings(config.eval.cache_tokens or 0))
         yield {"parallel.reshard_after_forward": True}
@@ -160,7 +192,8 @@ class Plan(Layout):
         if job.device_type == "cuda" and not _host_overflows(job, _offloading(self)):
             yield {"parallel.offload_activations": True}
         yield from ({"train.micro_batch_tokens": n} for n in fewer_tokens if n < _EFFICIENT_TOKENS)
-        yield from ({"parallel.context": n} for n in divisors(job.ranks) if n > job.mesh.context)
+        if not self.unsplittable_mixer:
+            yield from ({"parallel.context": n} for n in divisors(job.ranks) if n > job.mesh.context)
         yield {"parallel.replicate": 1}
         if job.since_ampere and not job.policy.loss_scaling:  # bf16 weights cannot take a scaled loss
             narrower = ["bf16-mixed", "bf16-pure"] if job.policy.name == "fp32" else ["bf16-pure"]
@@ -182,7 +215,9 @@ class Plan(Layout):
         yield from ({key: length} for length, key in sorted(shorter, reverse=True))
 
     def _is_enough(self, remedies: list[Overrides]) -> bool:
-        job, overrides = self.job, reduce(or_, remedies)
+        """Whether the job is within `_limit` with these remedies, and the host has room for them."""
+        job = self.job
+        overrides = reduce(or_, remedies)
         config = job.config.replace({"precision.policy": job.policy.name} | overrides)
         policy = resolve_policy(config.precision, job.device_type)
         changed = replace(
@@ -198,102 +233,141 @@ class Plan(Layout):
         return host_has_room and Plan.of(changed).peak_bytes <= self._limit
 
 
+def _unsplittable_mixer(job: Job) -> str | None:
+    """Name a kind of layer, in the model or its teacher, that context parallelism cannot run."""
+    return unsplittable_mixer(job.args) or (unsplittable_mixer(job.teacher.args) if job.teacher else None)
+
+
 def _halvings(tokens: int) -> list[int]:
-    return [tokens >> count for count in range(1, 7) if tokens >> count >= _SMALLEST_TOKENS]
+    """List a half of `tokens`, a quarter, and so on, down to the smallest micro-batch."""
+    halves = (tokens // 2**count for count in range(1, _MOST_HALVINGS + 1))
+    return [half for half in halves if half >= _SMALLEST_TOKENS]
 
 
 def _host_bytes(job: Job, layout: Layout) -> int:
-    embedding = job.embedding.nbytes * layout.offload_embedding
+    """Count the host memory that holds what one rank offloads: shards, the embedding and activations."""
+    embedding = job.embedding.nbytes if layout.offload_embedding else 0
     return job.offloaded_bytes + embedding + Activations(job, layout).on_host
 
 
 def _host_overflows(job: Job, layout: Layout) -> bool:
+    """Whether a layout offloads more than a server with such GPUs is likely to have room for."""
     return _host_bytes(job, layout) > _HOST_PER_DEVICE_BYTE * job.device_bytes
 
 
 def _offloading(layout: Layout) -> Layout:
-    return Layout(layout.micro_batch_tokens, "full", True, offload_activations=True)
+    """Make the leanest layout for the same micro-batches: all blocks are recomputed and offloaded."""
+    return Layout(layout.micro_batch_tokens, "full", reshard_after_forward=True, offload_activations=True)
+
+
+def _is_within(share: float, job: Job, layout: Layout) -> bool:
+    """Whether a training step's peak is at most this share of the device's memory."""
+    return peak_usage(job, layout).total <= share * job.device_bytes
 
 
 def _fastest_layout(job: Job) -> Layout:
-    """The first of the leaner and leaner layouts that fits, or the last. Then any speedups that fit."""
-
-    def within(share: float, layout: Layout) -> bool:
-        return peak_usage(job, layout).total <= share * job.device_bytes
-
+    """Take the first of the leaner and leaner layouts that fits, or the last. Then add what speed fits."""
     for layout in _leaner_layouts(job):
-        if within(FITS, layout):
+        if _is_within(FITS, job, layout):
             break
-    parallel, on_gpu = job.config.parallel, job.device_type == "cuda"
+    layout = _keep_attention_if_roomy(job, layout)
+    layout = _stay_gathered_if_roomy(job, layout)
+    return _grow_micro_batches(job, layout)
 
+
+def _keep_attention_if_roomy(job: Job, layout: Layout) -> Layout:
+    """Let recomputed blocks keep attention's output, on the device or else on the host, where that pays."""
+    parallel = job.config.parallel
     # From this length on, attention is about a seventh of a block's forward pass.
-    if parallel.keep_attention is None and layout.recompute != "none" and job.longest >= 2 * job.args.dim:
-        ways = [keeping := replace(layout, keep_attention=True)]
-        if on_gpu and parallel.offload_activations is None:
-            ways.append(replace(keeping, offload_activations=True))
+    pays = job.longest >= 2 * job.args.dim
+    if parallel.keep_attention is not None or layout.recompute == "none" or not pays:
+        return layout
+    ways = [replace(layout, keep_attention=True)]
+    if job.device_type == "cuda" and parallel.offload_activations is None:
+        ways.append(replace(layout, keep_attention=True, offload_activations=True))
+    for way in ways:
         # For speed alone, the host is not asked for more than the device has.
-        modest = (way for way in ways if Activations(job, way).on_host <= job.device_bytes)
-        layout = next((way for way in modest if within(ROOMY, way)), layout)
+        if Activations(job, way).on_host <= job.device_bytes and _is_within(ROOMY, job, way):
+            return way
+    return layout
+
+
+def _stay_gathered_if_roomy(job: Job, layout: Layout) -> Layout:
+    """Keep the blocks' weights gathered between forward and backward, where that pays."""
     # On one CPU, gathered weights are a second copy that saves no traffic.
-    gathering_pays = on_gpu or job.mesh.shard > 1 or job.config.adapter is not None
-    if (
-        parallel.reshard_after_forward is None
-        and gathering_pays
-        and within(ROOMY, gathered := replace(layout, reshard_after_forward=False))
-    ):
-        layout = gathered
+    pays = job.device_type == "cuda" or job.mesh.shard > 1 or job.config.adapter is not None
+    if job.config.parallel.reshard_after_forward is not None or not pays:
+        return layout
+    gathered = replace(layout, reshard_after_forward=False)
+    return gathered if _is_within(ROOMY, job, gathered) else layout
+
+
+def _grow_micro_batches(job: Job, layout: Layout) -> Layout:
+    """Choose the largest micro-batch, by doubling, that is roomy or takes no more memory than this one."""
     if job.config.train.micro_batch_tokens:
         return layout
-    # A budget that ends the tiling of long sequences may take less memory than a smaller one.
+    # Every size is tried, since one that ends the tiling of long sequences may take less than a smaller one.
     limit = max(ROOMY * job.device_bytes, peak_usage(job, layout).total)
     tokens = layout.micro_batch_tokens
     while tokens < _largest_tokens(job):
         tokens *= 2
-        if peak_usage(job, larger := replace(layout, micro_batch_tokens=tokens)).total <= limit:
+        larger = replace(layout, micro_batch_tokens=tokens)
+        if peak_usage(job, larger).total <= limit:
             layout = larger
     return layout
 
 
 def _leaner_layouts(job: Job) -> Iterator[Layout]:
-    """The settings that the config leaves open are given up one after another, cheapest first."""
-    parallel, tokens, on_gpu = (
-        job.config.parallel,
-        job.config.train.micro_batch_tokens,
-        job.device_type == "cuda",
-    )
+    """Yield layouts that each take less memory than the last. The cheapest savings come first.
+
+    Only the settings that the config leaves open are changed.
+    """
+    parallel = job.config.parallel
+    given_tokens = job.config.train.micro_batch_tokens
+    on_gpu = job.device_type == "cuda"
     modes = get_args(Recompute) if parallel.recompute == "auto" else (parallel.recompute,)
     layout = Layout(
-        tokens or min(_EFFICIENT_TOKENS, _largest_tokens(job)),
-        modes[0],
-        parallel.reshard_after_forward is not False,
+        micro_batch_tokens=given_tokens or min(_EFFICIENT_TOKENS, _largest_tokens(job)),
+        recompute=modes[0],
+        reshard_after_forward=parallel.reshard_after_forward is not False,
         keep_attention=bool(parallel.keep_attention),
         offload_activations=bool(parallel.offload_activations),
         offload_embedding=job.asks_for_host_embedding,
     )
-    if layout.recompute == "none" or not job.config.model.quantize:  # one who asks for both has no room
+    # A user who asks for both quantization and recomputation is short of memory, so that starts leaner.
+    if layout.recompute == "none" or not job.config.model.quantize:
         yield layout
-    # Generation is much slower with it on the host.
-    if (
-        parallel.offload_embedding is None
-        and on_gpu
-        and not (job.embedding_must_stay or job.config.generates)
-    ):
+
+    # Generation is much slower with the embedding on the host.
+    embedding_may_move = not (job.embedding_must_stay or job.config.generates)
+    if parallel.offload_embedding is None and on_gpu and embedding_may_move:
         layout = replace(layout, offload_embedding=True)
     for mode in modes:
-        yield (layout := replace(layout, recompute=mode))
+        layout = replace(layout, recompute=mode)
+        yield layout
+
     if parallel.offload_activations is None and on_gpu and layout.recompute != "none":
         offloading = replace(layout, offload_activations=True)
         if not _host_overflows(job, offloading):
-            yield (layout := offloading)
-    for fewer in [] if tokens else _halvings(layout.micro_batch_tokens):
+            layout = offloading
+            yield layout
+
+    if given_tokens:
+        return
+    for fewer in _halvings(layout.micro_batch_tokens):
         smaller = replace(layout, micro_batch_tokens=fewer)
         if peak_usage(job, smaller).total >= peak_usage(job, layout).total:
-            break
-        yield (layout := smaller)
+            return
+        layout = smaller
+        yield layout
 
 
 def _largest_tokens(job: Job) -> int:
-    """A CPU gains nothing from large micro-batches, unless each has to compute a long prefix again."""
+    """Give the largest micro-batch that is worth choosing.
+
+    A CPU gains nothing from large ones, unless each has to compute a long common prefix again.
+    """
     if job.device_type == "cuda":
         return _LARGEST_GPU_TOKENS
-    return next((tokens for tokens in _CPU_TOKENS if tokens >= 8 * job.shared_prefix), _CPU_TOKENS[-1])
+    enough = _PREFIXES_IN_A_MICRO_BATCH * job.shared_prefix
+    return next((tokens for tokens in _CPU_TOKENS if tokens >= enough), _CPU_TOKENS[-1])

@@ -27,40 +27,49 @@ class AttentionKernel(Protocol):
 
 
 def causal_mask(queries: int, keys: int, offset: int, window: int | None, device: torch.device) -> Tensor:
-    """True where a query sees a key. The first query is `offset` positions after the first key."""
+    """Make a mask, [queries, keys], that is True where a query sees a key.
+
+    The first query is `offset` positions after the first key.
+    """
     mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(offset)
     return mask if window is None else mask.triu(offset - window + 1)
 
 
 def attend_to_history(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
-    """One sequence, whose last len(q) tokens are the queries. Each sees `window` tokens, up to itself."""
+    """Compute attention within one sequence, whose last len(q) tokens are the queries.
+
+    Each query sees the last `window` tokens up to and with itself, or without a window all of them.
+    """
     if window is None or len(k) <= window:
         # SDPA's own causal mask is aligned to the first key, and this one to the last.
-        masked = 1 < len(q) < len(k)
-        return _sdpa(
-            q, k, v, causal_mask(len(q), len(k), len(k) - len(q), None, q.device) if masked else None
-        )
+        needs_mask = 1 < len(q) < len(k)
+        mask = causal_mask(len(q), len(k), len(k) - len(q), None, q.device) if needs_mask else None
+        return _sdpa(q, k, v, mask)
     tiles = []
-    for first, tile in zip(range(len(k) - len(q), len(k), WINDOW_TILE), q.split(WINDOW_TILE), strict=True):
-        start, stop = max(first - window + 1, 0), first + len(tile)
+    first_positions = range(len(k) - len(q), len(k), WINDOW_TILE)
+    for first, tile in zip(first_positions, q.split(WINDOW_TILE), strict=True):
+        start = max(first - window + 1, 0)  # the keys that any of the tile's queries see
+        stop = first + len(tile)
         mask = causal_mask(len(tile), stop - start, first - start, window, q.device)
         tiles.append(_sdpa(tile, k[start:stop], v[start:stop], mask))
     return torch.cat(tiles)
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Call SDPA on one sequence. Without a mask it is causal, unless a single query sees all the keys."""
     if q.is_cuda:
         # The memory-efficient kernel, the only fused one for fp32 and older GPUs, does not support GQA.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    is_causal, grouped = mask is None and q.shape[2] == k.shape[2], q.shape[1] != k.shape[1]
+    is_causal = mask is None and len(q) == len(k)
+    grouped = q.shape[1] != k.shape[1]
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, tokens, head_dim]
     return sdpa_without_cudnn(q, k, v, mask, is_causal, grouped)[0].transpose(0, 1)
 
 
 def sdpa_without_cudnn(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool = False, grouped: bool = False
 ) -> Tensor:
-    """SDPA on [batch, heads, tokens, head_dim], with any backend that the caller allows but cuDNN.
+    """Call SDPA on [batch, heads, tokens, head_dim], with any backend that the caller allows but cuDNN.
 
     torch prefers cuDNN on Hopper and Blackwell. It takes a fraction of a second to plan for each new shape,
     and here nearly every call has one.
@@ -76,7 +85,11 @@ def sdpa_without_cudnn(
 def plain_attention(
     q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None, kept: Kept = None
 ) -> Tensor:
-    """SDPA on each path of the prefix tree in turn. It runs on any device, and keeps nothing."""
+    """Compute attention over a prefix tree, by SDPA on each path in turn.
+
+    It runs on any device, and leaves nothing in `kept`. Where paths share nodes, it runs again in backward,
+    so that the gathered keys and values need not be kept.
+    """
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # Gather in fp32, so that the gradients of a shared token are summed in fp32.

@@ -1,5 +1,6 @@
 """From a config to a model on the meta device, and the starting values of its parameters."""
 
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ from torchft.config import AdapterConfig
 from torchft.model.adapter import add_adapter
 from torchft.model.args import ModelArgs
 from torchft.model.policy import refuse_unfit_policy
-from torchft.model.transformer import Llama
+from torchft.model.transformer import Llama, mixer_class
 from torchft.precision import DtypePolicy, DtypeSupport
 from torchft.seeds import derive_seed
 
@@ -38,6 +39,8 @@ def meta_model(args: ModelArgs, adapter: AdapterConfig | None) -> Llama:
 
 def initial_value(name: str, shape: Sequence[int], args: ModelArgs, seed: int) -> Tensor:
     """Draw a whole parameter in fp32, from the seed and its name alone, by transformers' and PEFT's rules."""
+    if (value := _mixers_initial_value(name, shape, args, seed)) is not None:
+        return value
     value = torch.empty(tuple(shape), dtype=torch.float32, device="cpu")
     if name.endswith(("lora_B", "bias")):
         return value.zero_()
@@ -58,3 +61,14 @@ def initial_value(name: str, shape: Sequence[int], args: ModelArgs, seed: int) -
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(fill, range(len(pieces)), pieces))
     return value
+
+
+def _mixers_initial_value(name: str, shape: Sequence[int], args: ModelArgs, seed: int) -> Tensor | None:
+    """Ask a parameter's mixer for its value. None if it belongs to no mixer, or follows the usual rule."""
+    match = re.fullmatch(r"model\.layers\.(?P<layer>\d+)\.(?P<module>\w+)\.(?P<inner>.+)", name)
+    if match is None:
+        return None
+    mixer = mixer_class(args, int(match["layer"]))
+    if match["module"] != mixer.module_name:
+        return None
+    return mixer.initial_value(match["inner"], shape, torch.Generator().manual_seed(derive_seed(seed, name)))

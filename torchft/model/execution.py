@@ -20,8 +20,8 @@ from torchft.model.attention import AttentionKernel, Kept, plain_attention
 from torchft.model.batch import MicroBatch
 from torchft.model.head import Head, LossKernel
 from torchft.model.kv_cache import KVCache
-from torchft.model.linear import Linear, draw_masks, linears
-from torchft.model.mixer import Context, Mixer
+from torchft.model.linear import draw_masks
+from torchft.model.mixer import Context, Mixer, Stages
 from torchft.model.moe import CURRENT_EXPERT_LOAD
 from torchft.model.offload import HostOffload, from_host
 from torchft.model.recompute import (
@@ -43,6 +43,8 @@ Replay = Callable[[], None]
 
 class StagedBlock(nn.Module, ABC):
     """What an execution needs of a block: its mixer, and the token-by-token stages on either side of it."""
+
+    stages: Stages
 
     @property
     @abstractmethod
@@ -222,12 +224,12 @@ class Execution:
         self, block: StagedBlock, x: Tensor, context: Context, kernel: BlockKernel | None
     ) -> Tensor:
         """Run a block's token-by-token stages a tile at a time, and its mixer on all tokens between them."""
-        stages: Any = kernel or type(block)
+        halves: Any = kernel or type(block)  # both take the block as their first argument
 
         def before(tile: Tile, x: Tensor) -> Sequence[Tensor]:
             of_tile = replace(context.of_nodes(tile.input_rows), adapter=tile.adapter)
             with _for_plain_modules(of_tile):
-                return stages.before_mixing(block, x, of_tile)
+                return halves.before_mixing(block, x, of_tile)
 
         def mix(projected: Sequence[Tensor], kept: Kept) -> Tensor:
             with _for_plain_modules(context):
@@ -236,13 +238,20 @@ class Execution:
         def after(tile: Tile, x: Tensor, mixed: Tensor) -> Sequence[Tensor]:
             of_tile = replace(context, adapter=tile.adapter)
             with _for_plain_modules(of_tile):
-                return [stages.after_mixing(block, x, mixed, of_tile)]
+                return [halves.after_mixing(block, x, mixed, of_tile)]
 
         return recomputed_block(
             x,
-            Tiled(before, block, self.tile_tokens, block.mixer.input_layers(), context.adapter),
+            Tiled(before, block, self.tile_tokens, block.stages.before_mixing, context.adapter),
             mix,
-            Tiled(after, block, self.tile_tokens, _layers_after_mixing(block), context.adapter, context.rows),
+            Tiled(
+                after,
+                block,
+                self.tile_tokens,
+                block.stages.layers_after_mixing,
+                context.adapter,
+                context.rows,
+            ),
             self.keep_attention,
         )
 
@@ -259,7 +268,7 @@ def _run_plain(forward: BlockForward, block: StagedBlock, x: Tensor, context: Co
     """Run a block's own modules, with the dropout masks that a kernel or tiles would have."""
     if context.rows is not None:
         # After mixing, those run only `rows` and draw masks for only those. The modules run all nodes.
-        masks = draw_masks(_layers_after_mixing(block), len(context.rows), context.adapter)
+        masks = draw_masks(block.stages.layers_after_mixing, len(context.rows), context.adapter)
         for name, mask in masks.items():
             masks[name] = mask.new_ones(len(x), mask.shape[1]).index_copy_(0, context.rows, mask)
         context = replace(context, adapter=replace(context.adapter, masks=masks))
@@ -272,10 +281,3 @@ def _for_plain_modules(context: Context) -> Iterator[None]:
     """Hand a context's values to the modules whose `forward` takes no context: see adapter_call.py."""
     with CURRENT_ADAPTER.set(context.adapter), CURRENT_EXPERT_LOAD.set(context.expert_load):
         yield
-
-
-def _layers_after_mixing(block: StagedBlock) -> list[Linear]:
-    """List a block's linear layers after `Mixer.mix`. A user may have wrapped any of its parts."""
-    mixers = [part for part in block.modules() if isinstance(part, Mixer)]
-    before = {layer for mixer in mixers for wrapped in mixer.input_layers() for layer in linears(wrapped)}
-    return [layer for layer in linears(block) if layer not in before]

@@ -4,11 +4,13 @@ Attention is one mixer. A new kind is a subclass of `Mixer` in a file of its own
 transformer.py.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
 
 from torchft.model.adapter_call import ADAPTER_ON, AdapterCall
@@ -16,7 +18,7 @@ from torchft.model.args import ModelArgs
 from torchft.model.attention import AttentionKernel, Kept, plain_attention
 from torchft.model.batch import ContextSlice, Paths
 from torchft.model.kv_cache import KVCache
-from torchft.model.linear import Linear
+from torchft.model.linear import Linear, linears
 from torchft.model.moe import ExpertLoad
 from torchft.model.state import BoundState, LayerState
 
@@ -48,6 +50,36 @@ class Context:
         """The context of some of the nodes, for the parts of a block that work token by token."""
         query_scale = None if self.query_scale is None else self.query_scale[nodes]
         return replace(self, cos=self.cos[nodes], sin=self.sin[nodes], query_scale=query_scale)
+
+
+class Heads(NamedTuple):
+    """The shape of attention's operands for one node."""
+
+    queries: int
+    keys: int  # there are as many heads of values
+    width: int
+
+
+class Cost(NamedTuple):
+    """The memory that a mixer takes in training, in bytes for each node. The planner adds these up."""
+
+    operands: int  # what `project` gives
+    output: int  # what `mix` gives
+    saved: int = 0  # what else the mixer saves for backward, apart from its norms' and adapters' inputs
+    temporaries: int = 0  # what the backward of `mix` allocates, with its operands' gradients
+    kept: int = 0  # what `mix` leaves in `Context.kept`
+    normed_width: int = 0  # how many values go through the mixer's own norms. It is a count, and not bytes
+    # What `mix` gives to `Context.attention`, whose temporaries the planner knows for each device.
+    attention: Heads | None = None
+
+
+def heads_per_rank(heads: int, kv_heads: int, ranks: int) -> tuple[int, int]:
+    """Count one rank's query heads and KV heads under context parallelism.
+
+    Heads are repeated where the ranks do not divide them.
+    """
+    queries = math.ceil(heads / ranks)
+    return queries, queries // math.gcd(queries, heads // kv_heads)
 
 
 class Mixer(nn.Module, ABC):
@@ -94,9 +126,46 @@ class Mixer(nn.Module, ABC):
     def input_layers(self) -> list[Linear]:
         """List the linear layers that `project` runs. `output` runs the mixer's others."""
 
+    def output_layers(self) -> list[Linear]:
+        """List the linear layers that `output` runs."""
+        input_layers = self.input_layers()
+        return [layer for layer in linears(self) if layer not in input_layers]
+
+    @abstractmethod
+    def flops(self, paths: Paths) -> int:
+        """Count the FLOPs of one forward pass of `mix` over a prefix tree."""
+
+    @abstractmethod
+    def cost(self, itemsize: int, ranks: int = 1) -> Cost:
+        """State the mixer's memory in a dtype of `itemsize` bytes, on one of `ranks` that split it."""
+
+    @classmethod
+    def initial_value(cls, name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor | None:
+        """Draw a parameter's fp32 value for `model.init = "random"`, or give None for the usual rule.
+
+        `name` is the parameter's name inside the mixer, such as `q_proj.weight`.
+        """
+        return None
+
     @abstractmethod
     def new_state(self, kv_cache: type[KVCache], earlier: Sequence[LayerState]) -> LayerState:
         """Make what generation keeps of this layer. In generation, `mix` returns `context.state(*projected)`.
 
         `kv_cache` is the kind of KV cache to use, and `earlier` has the states of the layers before this one.
         """
+
+
+class Stages(NamedTuple):
+    """A block's parts as it was built, in the order in which they run.
+
+    Whatever depends on that order reads it here: the dropout masks of tiles, the FLOPs and the planner.
+    """
+
+    input_norm: nn.Module
+    before_mixing: list[Linear]
+    mixer: Mixer
+    after_mixing: list[list[Linear]]  # the layers of each inner list run side by side
+
+    @property
+    def layers_after_mixing(self) -> list[Linear]:
+        return [layer for stage in self.after_mixing for layer in stage]

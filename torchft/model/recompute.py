@@ -1,6 +1,6 @@
 """Activation checkpointing for long sequences: a block's token-wise parts run a tile of tokens at a time.
 
-torch's `checkpoint` brings back all of a block's activations at once. Here only attention's own operands ever
+torch's `checkpoint` brings back all of a block's activations at once. Here only the mixer's own operands ever
 have the length of the micro-batch.
 """
 
@@ -26,11 +26,12 @@ Recompute = Literal["none", "selective", "full"]
 
 
 def recomputed_indices(mode: Recompute, blocks: int) -> range:
+    """List which of a model's `blocks` are recomputed: none, every second one, or all."""
     return {"none": range(0), "selective": range(0, blocks, 2), "full": range(blocks)}[mode]
 
 
 def tile_size(micro_batch_tokens: int | None, device_type: str) -> int:
-    """A recomputed block takes a micro-batch that is over its budget in tiles of the budget."""
+    """Choose a tile's size. A micro-batch that is over its token budget runs in tiles of the budget."""
     return min(micro_batch_tokens or LARGEST_TILE[device_type], LARGEST_TILE[device_type])
 
 
@@ -121,12 +122,15 @@ class Tiled:
 
 
 def _add_in_fp32(total: Tensor | None, part: Tensor | None) -> Tensor | None:
+    """Add one tile's gradient of a weight to the fp32 sum so far. Either may be missing."""
     if part is None:
         return total
     return part.to(torch.float32, copy=True) if total is None else total.add_(part)
 
 
 class _InTiles(torch.autograd.Function):
+    """The autograd node of a `Tiled` function. The weights are inputs so that they get their gradients."""
+
     @staticmethod
     def forward(ctx: Any, tiled: Tiled, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.tiled = tiled
@@ -177,6 +181,7 @@ class _RecomputedBlock(torch.autograd.Function):
 
 
 def _add_optional(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """Add two gradients, either of which may be missing."""
     if first is None or second is None:
         return second if first is None else first
     return first + second

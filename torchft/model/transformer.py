@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from torchft.errors import ModelError, UserError
 from torchft.model.adapter_call import AdapterCall
 from torchft.model.args import ModelArgs
-from torchft.model.batch import MicroBatch, plain_batch
+from torchft.model.batch import MicroBatch, Paths, plain_batch
 from torchft.model.execution import Execution, StagedBlock, run_by_execution
 from torchft.model.flops import count_flops
 from torchft.model.head import Head
 from torchft.model.kv_cache import KVCache
 from torchft.model.layers import activate, make_norm
 from torchft.model.linear import Linear
-from torchft.model.mixer import Context, Mixer
+from torchft.model.mixer import Context, Cost, Heads, Mixer, Stages, heads_per_rank
 from torchft.model.moe import ExpertLoad, MoE
 from torchft.model.rope import query_scale, rotate, rotation
 from torchft.model.state import BoundState, LayerState
@@ -83,6 +83,24 @@ class Attention(Mixer):
     def input_layers(self) -> list[Linear]:
         return [self.qkv_proj] if self.args.fused_projections else [self.q_proj, self.k_proj, self.v_proj]
 
+    def flops(self, paths: Paths) -> int:
+        """Count two products, q k^T and the weighted sum of v, for each pair of a query and a key."""
+        return 2 * 2 * paths.pairs(self.window) * self.args.n_heads * self.args.head_dim
+
+    def cost(self, itemsize: int, ranks: int = 1) -> Cost:
+        args = self.args
+        heads, kv_heads = heads_per_rank(args.n_heads, args.n_kv_heads, ranks)
+        output = heads * args.head_dim * itemsize
+        log_sum_exps = heads * torch.float32.itemsize  # of each query's scores
+        return Cost(
+            operands=(heads + 2 * kv_heads) * args.head_dim * itemsize,
+            output=output,
+            saved=log_sum_exps,
+            kept=output + log_sum_exps,
+            normed_width=(args.n_heads + args.n_kv_heads) * args.head_dim if args.qk_norm else 0,
+            attention=Heads(heads, kv_heads, args.head_dim),
+        )
+
     def new_state(self, kv_cache: type[KVCache], earlier: Sequence[LayerState]) -> LayerState:
         return kv_cache(self.args.n_heads, self.args.n_kv_heads, self.args.head_dim, self.window)
 
@@ -132,6 +150,7 @@ class Block(StagedBlock):
         if args.post_norm:
             self.pre_feedforward_layernorm = make_norm(args, args.dim, args.pre_norm)
             self.post_feedforward_layernorm = make_norm(args, args.dim)
+        self.stages = self._list_stages()
         self.remember_parts()
 
     @property
@@ -163,6 +182,16 @@ class Block(StagedBlock):
     def after_mixing(self, x: Tensor, mixed: Tensor, context: Context) -> Tensor:
         """Compute the part of `forward` that comes after `Mixer.mix`. It works token by token."""
         return self._add_updates(x, self.mixer.output(mixed))
+
+    def _list_stages(self) -> Stages:
+        """List the block's linear layers in the order in which `forward` runs them."""
+        mixer, mlp = self.mixer, self.mlp
+        in_mlp: list[list[Linear]]
+        if isinstance(mlp, MoE):
+            in_mlp = [[mlp.gate, mlp.experts.gate_up_proj], [mlp.experts.down_proj]]
+        else:
+            in_mlp = [mlp.input_layers(), [mlp.down_proj]]
+        return Stages(self.input_layernorm, mixer.input_layers(), mixer, [mixer.output_layers(), *in_mlp])
 
 
 class Decoder(nn.Module):
@@ -272,7 +301,8 @@ class Llama(nn.Module):
 
     def flops(self, batch: MicroBatch) -> int:
         """Count the matmul FLOPs that a forward and backward pass over `batch` needs."""
-        return count_flops(self.args, self.model.embed_tokens, self.blocks, self.lm_head, batch)
+        stages = [block.stages for block in self.blocks]
+        return count_flops(self.model.embed_tokens, stages, self.lm_head, batch, self.args.experts_per_token)
 
     @property
     def blocks(self) -> list[Block]:
