@@ -57,3 +57,19 @@ def test_a_gpu_shares_a_system_prompt_and_not_the_header_of_long_chats():
 
     assert pays(30, 1000, "cpu") and not pays(30, 1000, "cuda")
     assert pays(30, 200, "cuda") and pays(200, 1000, "cuda")
+
+
+def test_equal_tokens_with_different_share_keys_have_no_node_in_common():
+    tokens = np.array([1, 2, 7, 7, 3, 4])  # each 7 stands for a part of an image
+
+    def example(id_, image):
+        keys = None if image is None else np.where(tokens == 7, image, tokens)
+        return Example(id_, (TokenSequence(tokens, tokens == 4, share_keys=keys),))
+
+    # Hashes that differ only in their high bits, and a negative one.
+    examples = [example(*pair) for pair in enumerate([2**40 + 7, -(2**41) + 7, 2**40 + 7, None])]
+    assert index_sequences(examples).shared.tolist() == [0, 2, 6, 2]
+    (batch,) = Loader(0, 1, 64, True, 0, torch.device("cpu")).make_step(examples).micro_batches
+    assert batch.tokens.tolist() == [1, 2, 7, 7, 3, 7, 7, 3, 7, 7, 3]
+    nodes = dict(zip(batch.target_sequences.tolist(), batch.target_nodes.tolist(), strict=True))
+    assert nodes[0] == nodes[2] and len(set(nodes.values())) == 3

@@ -68,6 +68,9 @@ class TokenSequence:
     # supervised[i]: the loss covers predicting tokens[i] from those before it. Never true at 0.
     supervised: np.ndarray
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)  # a row for each token
+    # What prefixes are compared by, [length] in int64. None means the tokens. A token that stands for
+    # something else, such as a part of an image, needs a hash of that. Equal keys must mean equal tokens.
+    share_keys: np.ndarray | None = None
 
 
 @dataclass(frozen=True)

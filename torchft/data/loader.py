@@ -11,7 +11,7 @@ from torchdata import nodes
 
 from torchft.data.dataset import Dataset
 from torchft.data.examples import Example, SequenceIndex, TokenSequence
-from torchft.data.prefixes import TOKEN, common_tokens
+from torchft.data.prefixes import common_tokens
 from torchft.data.step_plan import plan_step
 from torchft.model.batch import MicroBatch, make_batch, trace_paths
 from torchft.seeds import derive_seed
@@ -20,22 +20,24 @@ from torchft.seeds import derive_seed
 # a step by its bytes, and a fifth to its kernel launches. So a step shares only to spare this much of its
 # tokens, which a chat template's header alone does not, unless the chats are short.
 _LEAST_SHARED_ON_A_GPU = 0.03
+_SHARE_KEY = np.dtype(">u8")  # wide enough for a hash. Big-endian, so that keys sort as their bytes do
 
 
 @dataclass(frozen=True)
 class Position:
-    """Where a run is in its data. It belongs to no rank."""
+    """A `Position` says how far a run has come in its data. It is the same for any number of ranks."""
 
     epoch: int = 1
-    consumed: int = 0
+    consumed: int = 0  # examples of that epoch
 
     def after(self, examples: int, epoch_size: int) -> "Position":
+        """Return the position after a step of so many examples."""
         consumed = self.consumed + examples
         return Position(self.epoch, consumed) if consumed < epoch_size else Position(self.epoch + 1)
 
 
 def step_ids(dataset: Dataset, start: Position, batch_size: int) -> Iterator[np.ndarray]:
-    """Each step's example ids, without end. An epoch's last step may be short."""
+    """Yield each step's example ids, without end. An epoch's last step may be short."""
     while True:
         order = dataset.order(start.epoch)
         for first in range(start.consumed, len(order), batch_size):
@@ -45,7 +47,7 @@ def step_ids(dataset: Dataset, start: Position, batch_size: int) -> Iterator[np.
 
 @dataclass(frozen=True)
 class Batch:
-    """A step's examples as one rank sees them: its own micro-batches, and counts over all ranks."""
+    """A `Batch` is a step's examples as one rank sees them: its micro-batches, and counts over all ranks."""
 
     micro_batches: list[MicroBatch]
     supervised_tokens: np.ndarray  # of each example
@@ -54,51 +56,59 @@ class Batch:
 
 @dataclass(frozen=True)
 class Loader:
+    """A `Loader` splits each step's examples among the ranks, and builds this rank's micro-batches."""
+
     rank: int
     ranks: int
     micro_batch_tokens: int
-    share: bool
+    share: bool  # whether common prefixes may be computed once
     seed: int
     device: torch.device
     long_after: int | None = None  # see ModelArgs.long_rope_after. No prefix is shared across this length
     slice_context: Callable[[MicroBatch], MicroBatch] | None = None  # then `ranks` counts context groups
 
     def steps(self, dataset: Dataset, start: Position, batch_size: int, steps: range) -> Iterable[Batch]:
-        """The batch of each of `steps`. A thread prefetches: torchrun's signals would kill a process."""
+        """Yield the batch of each of `steps`, from the position `start` on.
+
+        A thread prefetches the batches. A worker process would be killed by torchrun's signals.
+        """
         ids = step_ids(dataset, start, batch_size)
         batches = (self.read_step(dataset, next(ids), step) for step in steps)
         # Without nodes.Loader, whose reference cycle would keep the thread alive after the loop is left.
         return nodes.Prefetcher(nodes.IterableWrapper(batches), prefetch_factor=2)
 
     def one_pass(self, dataset: Dataset) -> Iterator[Batch]:
-        """Every example once, in batches that give each rank several micro-batches."""
+        """Yield every example once, in batches that give each rank several micro-batches."""
         size = self.ranks * max(8, round(8 * self.micro_batch_tokens / dataset.mean_tokens))
         for first in range(0, len(dataset.ids), size):
             yield self.read_step(dataset, dataset.ids[first : first + size])
 
     def make_step(self, examples: Sequence[Example], step: int = 0) -> Batch:
-        """From examples in memory. Every rank must give the same ones."""
+        """Build this rank's batch from a step's examples in memory. Every rank must give the same ones."""
         return self._split(index_sequences(examples), examples.__getitem__, step)
 
     def read_step(self, dataset: Dataset, ids: np.ndarray, step: int = 0) -> Batch:
-        """The same from the token cache, whose index lets each rank read its own examples only."""
+        """Build this rank's batch of the examples `ids`. It reads only its own from the token cache."""
         return self._split(dataset.index(ids), lambda position: dataset.example(int(ids[position])), step)
 
     def _split(self, index: SequenceIndex, example_at: Callable[[int], Example], step: int) -> Batch:
+        """Plan a step from its `index`, and build this rank's micro-batches.
+
+        `example_at` gives the example at a position in the step.
+        """
         if self.long_after:
             is_long = index.length > self.long_after
-            index = replace(index, shared=index.shared * (is_long == np.roll(is_long, 1)))
+            index = replace(index, shared=np.where(is_long == np.roll(is_long, 1), index.shared, 0))
         share = self.share and sharing_pays(index, self.device)
         build = partial(build_micro_batch, share=share, long_after=self.long_after)
         plan = plan_step(index, self.ranks, self.micro_batch_tokens, share)[self.rank]
         micro_batches = []
         for number, positions in enumerate(plan):
             seed = derive_seed(self.seed, step, self.rank, number)
-            micro_batches.append(
-                build([*map(example_at, positions)], seed=seed)
-                if positions
-                else padding_batch(example_at(0), seed)
-            )
+            if positions:
+                micro_batches.append(build([example_at(position) for position in positions], seed=seed))
+            else:
+                micro_batches.append(padding_batch(example_at(0), seed))
         if self.slice_context:
             micro_batches = list(map(self.slice_context, micro_batches))
         if self.device.type == "cuda":
@@ -110,14 +120,15 @@ class Loader:
 
 
 def sharing_pays(index: SequenceIndex, device: torch.device) -> bool:
-    """Whether a step's common prefixes are worth computing once. On a CPU any are."""
+    """Return whether a step's common prefixes are worth computing once. On a CPU any are."""
     return device.type != "cuda" or bool(index.shared.sum() >= _LEAST_SHARED_ON_A_GPU * index.length.sum())
 
 
 def index_sequences(examples: Sequence[Example]) -> SequenceIndex:
-    """What the token cache has stored for its examples, worked out for any."""
-    owners, sequences = zip(*((i, s) for i, each in enumerate(examples) for s in each.sequences), strict=True)
-    order, shared = _sort_by_tokens([sequence.tokens for sequence in sequences])
+    """Index examples that are in memory, as the token cache has indexed its own."""
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    owners = [position for position, example in enumerate(examples) for _ in example.sequences]
+    order, shared = _sort_by_keys([_share_keys(sequence) for sequence in sequences])
     return SequenceIndex(
         example=np.array(owners)[order],
         length=np.array([len(sequences[i].tokens) for i in order]),
@@ -127,7 +138,10 @@ def index_sequences(examples: Sequence[Example]) -> SequenceIndex:
 
 
 def padding_batch(like: Example, seed: int) -> MicroBatch:
-    """For a rank with no example, since FSDP needs every rank in every pass. Its targets have weight 0."""
+    """Build a tiny micro-batch whose targets have weight 0, with the same extras as the example `like`.
+
+    A rank that has no example runs this, since FSDP needs every rank in every pass.
+    """
 
     def zeros(extras: Mapping[str, np.ndarray], rows: int) -> dict[str, np.ndarray]:
         return {name: np.zeros((rows, *x.shape[1:]), x.dtype) for name, x in extras.items()}
@@ -141,24 +155,31 @@ def padding_batch(like: Example, seed: int) -> MicroBatch:
 def build_micro_batch(
     examples: Sequence[Example], *, share: bool, seed: int, long_after: int | None = None
 ) -> MicroBatch:
-    """With `share`, the nodes are those of the sequences' prefix tree."""
-    sequences = [sequence for example in examples for sequence in example.sequences]
-    predicted = [np.flatnonzero(sequence.supervised) for sequence in sequences]
-    # Nothing depends on the last supervised token or on those after it, so they get no node.
-    inputs = [s.tokens[: at[-1] if len(at) else 1] for s, at in zip(sequences, predicted, strict=True)]
-    lengths = np.array([len(sequence.tokens) for sequence in sequences])
-    order, shared = list(range(len(inputs))), [0] * len(inputs)
-    if share:
-        order, shared = _sort_by_tokens(inputs, lengths > long_after if long_after else None)
-    paths, routes = trace_paths([len(inputs[i]) for i in order], shared)
+    """Lay examples' tokens end to end as the nodes of one micro-batch.
 
-    nodes, targets = [], []
+    With `share`, sequences whose share keys begin alike have the nodes of that prefix in common. A sequence
+    that is longer than `long_after` shares nothing with one that is not.
+    """
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    lengths = np.array([len(sequence.tokens) for sequence in sequences])
+    predicted = [np.flatnonzero(sequence.supervised) for sequence in sequences]  # the targets' positions
+    # Nothing depends on the last supervised token or on those after it, so they get no node.
+    input_lengths = [int(positions[-1]) if len(positions) else 1 for positions in predicted]
+    if share:
+        keys = [_share_keys(each)[:length] for each, length in zip(sequences, input_lengths, strict=True)]
+        order, shared = _sort_by_keys(keys, lengths > long_after if long_after else None)
+    else:
+        order = list(range(len(sequences)))
+        shared = [0] * len(sequences)
+    paths, routes = trace_paths([input_lengths[i] for i in order], shared)  # a route is a sequence's nodes
+
+    nodes = []  # for each sequence, [2, nodes of its own]: their tokens and positions
+    targets = []  # for each sequence, [3, targets]: the node that predicts, the label and the sequence
     for i, common, route in zip(order, shared, routes, strict=True):
+        ids = sequences[i].tokens
         at = predicted[i]
-        nodes.append(np.stack([inputs[i][common:], np.arange(common, len(route))], dtype=np.int64))
-        targets.append(
-            np.stack([route[at - 1], sequences[i].tokens[at], np.full(len(at), i)], dtype=np.int64)
-        )
+        nodes.append(np.stack([ids[common : len(route)], np.arange(common, len(route))], dtype=np.int64))
+        targets.append(np.stack([route[at - 1], ids[at], np.full(len(at), i)], dtype=np.int64))
     tokens, positions = map(torch.from_numpy, np.concatenate(nodes, axis=1))
     all_targets = np.concatenate(targets, axis=1)
     by_node = np.argsort(all_targets[0], kind="stable")  # the order that make_batch gives the targets
@@ -183,11 +204,22 @@ def build_micro_batch(
     )
 
 
-def _sort_by_tokens(
-    sequences: Sequence[np.ndarray], groups: np.ndarray | None = None
+def _share_keys(sequence: TokenSequence) -> np.ndarray:
+    return sequence.tokens if sequence.share_keys is None else sequence.share_keys
+
+
+def _sort_by_keys(
+    share_keys: Sequence[np.ndarray], groups: np.ndarray | None = None
 ) -> tuple[list[int], list[int]]:
-    """Their lexicographic order within `groups`, and in it each one's common prefix with the one before."""
-    keys = [tokens.astype(TOKEN).tobytes() for tokens in sequences]
+    """Sort sequences by their `groups`, and in a group by their share keys, lexicographically.
+
+    Returns their order; and in that order, the length of each one's common prefix with the one before it.
+    Sequences of different groups have nothing in common.
+    """
+    keys = [each.astype(_SHARE_KEY).tobytes() for each in share_keys]
     group = [0] * len(keys) if groups is None else groups.tolist()
     order = sorted(range(len(keys)), key=lambda i: (group[i], keys[i]))
-    return order, [0, *(common_tokens(keys[i], keys[j]) * (group[i] == group[j]) for i, j in pairwise(order))]
+    shared = [0]
+    for i, j in pairwise(order):
+        shared.append(common_tokens(keys[i], keys[j], _SHARE_KEY) if group[i] == group[j] else 0)
+    return order, shared
