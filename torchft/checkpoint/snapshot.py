@@ -32,6 +32,7 @@ def take_snapshot(state_dicts: Mapping[str, Any]) -> Snapshot:
     snapshot = Snapshot(parts={}, tensors={}, shards={}, owners={})
 
     def keep_tensor(tensor: Any, name: str) -> str:
+        """Add a tensor to the snapshot under `name`, or refuse a value that cannot be saved."""
         if not isinstance(tensor, torch.Tensor):
             refuse(tensor, name)
         if name in snapshot.tensors:

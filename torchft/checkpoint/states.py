@@ -240,6 +240,7 @@ def _held_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
     seen = {id(optimizer)}
 
     def search(holder: object, path: list[str]) -> None:
+        """Add to `found` the optimizers within `holder`, which `path` leads to."""
         for position, (key, value) in enumerate(_members(holder)):
             is_known = isinstance(key, str) and key in _KNOWN_KEYS
             if is_known or id(value) in seen or isinstance(value, _NOT_SEARCHED):

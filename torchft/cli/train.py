@@ -78,6 +78,7 @@ def _train(config: Config, stack: ExitStack) -> int:
     progress = _Progress()
 
     def quit_unless_started(_: int = 0) -> None:
+        """End the process as stopped, if it is still setting up. It serves as a signal handler too."""
         # Exit at once: set-up has nothing to save, and unwinding would wait for downloads and other ranks.
         if not progress.started:
             if sys.stderr.isatty():
