@@ -14,6 +14,7 @@ from typing import IO, Any
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
+from torchft.atomic_write import replacing
 from torchft.data.file_formats import format_of
 from torchft.errors import StorageError, UserError
 from torchft.metrics.json_lines import as_json_line
@@ -89,17 +90,13 @@ class RepliesFile:
 
     def _replace(self, records: Records) -> None:
         """Write the records beside the file, and then rename them over it and renew the receipt."""
-        staged = self._file.with_name(f".{self._file.name}.new")
-        try:
+        with replacing(self._file) as staged:
             self._write_to(staged, records)
             self._refuse_anothers_file()  # again, since hours may have passed
             receipt = _digest(staged) + b"\n"
             with self._receipt.open("ab") as digests:  # a kill may leave either file, so both are listed
                 digests.write(receipt)
-            staged.replace(self._file)
-            self._receipt.write_bytes(receipt)
-        finally:
-            staged.unlink(missing_ok=True)
+        self._receipt.write_bytes(receipt)
 
     def _write_to(self, file: Path, records: Records) -> None:
         """Write the records to `file`, in the output's format and compression."""
