@@ -1,5 +1,6 @@
 """What a run writes about itself as it goes: its config, status and metrics."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
 from typing import Any, Self
@@ -63,22 +64,22 @@ class Reporter:
                 self._logger.event("new_eval", step)
 
     def write(self, metrics: StepMetrics | EvalMetrics) -> None:
-        self._step, waiting, self._waiting = metrics.step, self._waiting, {}
-        with self._ranks.sync_errors():
-            if self._logger:
-                self.line = self._logger.write(metrics)
-                self.log(waiting)
-                self._write_status("running")
+        self._step = metrics.step
+        waiting = self._waiting
+        self._waiting = {}
+
+        def write_line(logger: MetricsLogger) -> None:
+            self.line = logger.write(metrics)
+            self.log(waiting)
+            self._write_status("running")
+
+        self._write_on_rank_0(write_line)
 
     def write_replies(self, step: int, lines: list[Record]) -> None:
-        with self._ranks.sync_errors():
-            if self._logger:
-                write_replies(self._directory.replies_file(step), lines)
+        self._write_on_rank_0(lambda _: write_replies(self._directory.replies_file(step), lines))
 
     def write_rollouts(self, lines: list[Record]) -> None:
-        with self._ranks.sync_errors():
-            if self._logger:
-                self._logger.rollouts(lines)
+        self._write_on_rank_0(lambda logger: logger.rollouts(lines))
 
     def log(self, values: dict[str, Any]) -> None:
         """Not a collective."""
@@ -89,17 +90,19 @@ class Reporter:
             self._waiting |= numbers
 
     def before_save(self, *, is_event: bool) -> None:
-        with self._ranks.sync_errors():
-            if self._logger:
-                if is_event:
-                    self._logger.event("checkpoint", self._step)
-                self._logger.sync()
+        def sync(logger: MetricsLogger) -> None:
+            if is_event:
+                logger.event("checkpoint", self._step)
+            logger.sync()
+
+        self._write_on_rank_0(sync)
 
     def end(self, state: State) -> None:
-        with self._ranks.sync_errors():
-            if self._logger:
-                self._logger.state = state
-                self._write_status(state)
+        def write_state(logger: MetricsLogger) -> None:
+            logger.state = state
+            self._write_status(state)
+
+        self._write_on_rank_0(write_state)
 
     def end_alone(self, state: State) -> None:
         """Not a collective, since other ranks may be gone. The first error matters more than this write's."""
@@ -119,6 +122,12 @@ class Reporter:
         if self._logger:
             self._logger.close()
         self.line = None
+
+    def _write_on_rank_0(self, write: Callable[[MetricsLogger], None]) -> None:
+        """Call `write` on the one rank that has a logger, and raise its error on every rank."""
+        with self._ranks.sync_errors():
+            if self._logger:
+                write(self._logger)
 
     def _write_status(self, state: State) -> None:
         self._directory.write_status(state, self._step, self._total_steps, self.checkpoint_step)
