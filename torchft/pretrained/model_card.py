@@ -8,6 +8,7 @@ import tomli_w
 from torchft import __version__
 from torchft.config.keys import all_keys, flatten, nest, unread_keys
 from torchft.errors import with_unicode_escapes
+from torchft.metrics.logger import as_score
 from torchft.model.targets import adapted_layers
 from torchft.pretrained.saved_model import SavedModel
 
@@ -94,12 +95,14 @@ def _facts(saved: SavedModel) -> dict[str, Any]:
     facts: dict[str, Any] = {"base": source.name if source.revision else source.folder.name}
     facts["revision"] = source.revision
     if checkpoint and saved.metadata:
-        losses = {"loss": saved.metadata.loss, "eval_loss": saved.metadata.eval_loss}
+        results = {"loss": saved.metadata.loss, "eval_loss": saved.metadata.eval_loss}
         if saved.metadata.config.needs.sampling:
-            # The loss on a model's own samples says nothing, so the card gives eval.best's metric. A
-            # checkpoint stores that negated, as a score for which lower is better.
-            losses = {f"eval_{saved.metadata.best_metric}": checkpoint.score and -checkpoint.score}
-        facts |= {"step": checkpoint.step} | {key: loss and round(loss, 4) for key, loss in losses.items()}
+            # A step's loss is on samples that change with the model, so the card gives eval.best's metric.
+            metric = saved.metadata.best_metric or "loss"
+            value = None if checkpoint.score is None else as_score(metric, checkpoint.score)
+            results = {f"eval_{metric}": value}
+        facts["step"] = checkpoint.step
+        facts |= {name: round(value, 4) for name, value in results.items() if value is not None}
     return {key: value for key, value in facts.items() if value is not None}
 
 
