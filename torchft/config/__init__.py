@@ -1,4 +1,4 @@
-"""The schema, TOML loading and overrides. Nothing here imports torch."""
+"""This package has the config's schema, and reads TOML files and overrides. Nothing here imports torch."""
 
 from torchft.config.config import Config
 from torchft.config.objectives import DistillConfig, GRPOConfig, KTOConfig

@@ -1,4 +1,4 @@
-"""The whole config: finding and reading a TOML file, applying overrides, and writing it back."""
+"""This module has `Config`: it finds and reads a TOML file, applies overrides, and writes it back."""
 
 import glob
 import json
@@ -27,7 +27,7 @@ _OBJECTIVE_SECTIONS = set(get_args(ObjectiveName)) & Sections.model_fields.keys(
 
 
 class Config(Sections):
-    """A validated, immutable description of a run. Its sections and keys are those of the TOML file."""
+    """A `Config` is a validated, immutable description of a run, with the sections and keys of its file."""
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Self:
@@ -45,6 +45,7 @@ class Config(Sections):
 
     @classmethod
     def _from_keys(cls, values: dict[str, Any], overrides: Mapping[str, Any] | None) -> Self:
+        """Validate a config from dotted keys. A mistake raises a `ConfigError` that names its key."""
         with refusing_deep_nesting("the config"):
             values = anchor_paths(values | flatten(overrides or {}), Path.cwd())
             try:
@@ -53,11 +54,11 @@ class Config(Sections):
                 raise explain(error) from None
 
     def replace(self, overrides: Mapping[str, Any]) -> Self:
-        """A copy with some keys changed. None returns a key to its default."""
+        """Return a copy with the dotted keys of `overrides` changed. None returns a key to its default."""
         return self.from_dict(self.model_dump(exclude_unset=True), overrides)
 
     def as_supervised(self) -> Self:
-        """A copy without the settings of its objective, which another objective would refuse."""
+        """Return a copy without the settings of its objective, which another objective would refuse."""
         keys = ["train.objective", *unread_keys("sft", "sigmoid")]
         if self.data.completion is None:
             keys.append("data.prompt")
@@ -71,32 +72,32 @@ class Config(Sections):
         return {f"eval.{key}": x for key, x in settings.items() if key not in self.eval.model_fields_set}
 
     def get(self, key: str) -> Any:
-        """The value of "section.key", or None."""
+        """Return the value of "section.key", or None if it or its section has none."""
         section, _, name = key.partition(".")
         return getattr(getattr(self, section), name, None)
 
     def is_set(self, key: str) -> bool:
-        """Whether "section.key" was given a value, be it the default."""
+        """Return whether "section.key" was given a value, even if that equals its default."""
         section, _, name = key.partition(".")
         table = getattr(self, section)
         return table is not None and name in table.model_fields_set
 
     def to_dict(self) -> dict[str, Any]:
-        """Every key that has a value, by section. It is for files and logs, so it has no credentials."""
+        """Return every key that has a value, by section. It goes to files and logs, so without credentials."""
         tables = self.model_dump(exclude_none=True, exclude=_OBJECTIVE_SECTIONS - {self.train.objective})
         if self.checkpoint.mirror:
             tables["checkpoint"]["mirror"] = without_credentials(self.checkpoint.mirror)
         return tables
 
     def to_toml(self) -> str:
-        """The config as a file for its run directory. It omits run.dir, so that the folder can be moved."""
+        """Return the text of a run's config.toml. It omits run.dir, so that the folder can be moved."""
         tables = self.to_dict()
         heading = _WRITTEN_IN + json.dumps(tables["run"].pop("dir"))
         return f"{heading}\n\n{with_unicode_escapes(tomli_w.dumps(_without_none(tables)))}"
 
     @property
     def loss_name(self) -> str:
-        """train.objective, or for pairs train.dpo_loss."""
+        """The name of the run's loss: train.dpo_loss for pairs, and otherwise train.objective."""
         return self.train.dpo_loss if self.train.objective == "dpo" else self.train.objective
 
     @property
@@ -109,7 +110,7 @@ class Config(Sections):
 
     @property
     def preference_beta(self) -> float:
-        """train.dpo_beta, or its default for this loss."""
+        """The beta of a preference loss: train.dpo_beta if that is set, or else the loss's own default."""
         return self.train.dpo_beta if self.is_set("train.dpo_beta") else self.needs.beta
 
     @property
@@ -118,23 +119,26 @@ class Config(Sections):
         return bool(self.eval.prompts or self.eval.metrics or self.needs.sampling)
 
     def compiles_on(self, device_type: str) -> bool:
-        """`parallel.compile`, or its default."""
+        """Return whether the run uses torch.compile: by default on CUDA, unless it is deterministic."""
         default = device_type == "cuda" and not self.train.deterministic
         return default if self.parallel.compile is None else self.parallel.compile
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        """Refuse keys of different sections that contradict each other."""
         if self.model.quantize and self.adapter is None:
             raise ValueError("model.quantize freezes the weights, so it needs an [adapter] section")
         if self.adapter and self.adapter.init_from and self.checkpoint.init_from:
             raise ValueError("set adapter.init_from or checkpoint.init_from, not both")
-        prompt, completion = self.data.prompt, self.data.completion
+        prompt = self.data.prompt
+        completion = self.data.completion
         if (completion and not prompt) or (prompt and not completion and self.needs.form != "prompts"):
             raise ValueError("data.prompt and data.completion go together: set both")
         return self
 
     @model_validator(mode="after")
     def _check_objective(self) -> Self:
+        """Refuse a value for a key that the chosen objective does not read, since it would do nothing."""
         objective = self.train.objective
         for key, needed in unread_keys(objective, self.train.dpo_loss).items():
             if self.get(key) != all_keys()[key].field.default:  # a run's config.toml holds every default
@@ -145,12 +149,13 @@ class Config(Sections):
 
 
 def shipped_configs() -> Path:
-    """The train_configs folder: inside the package in a wheel, beside it in a clone."""
+    """Return the train_configs folder, which is inside the package in a wheel and beside it in a clone."""
     inside = _PACKAGE / "train_configs"
     return inside if inside.is_dir() else _PACKAGE.parent / "train_configs"
 
 
 def find_config(name: str | os.PathLike[str]) -> Path:
+    """Return the absolute path of a config file. A bare name may also be that of a shipped config."""
     path = Path(name).expanduser()
     places = [path, shipped_configs() / path] if path.name == str(name) else [path]
     for place in places:
@@ -161,6 +166,7 @@ def find_config(name: str | os.PathLike[str]) -> Path:
 
 
 def read_toml(file: Path) -> dict[str, Any]:
+    """Read a TOML file, which may begin with a byte order mark. Any failure is a `ConfigError`."""
     try:
         return tomli.loads(file.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
@@ -170,16 +176,20 @@ def read_toml(file: Path) -> dict[str, Any]:
 
 
 def default_run_dir(file: Path) -> str:
-    """A run's own config.toml continues that run, wherever the folder is now."""
+    """Return the run.dir of a config file that sets none: runs/NAME, after the file's name.
+
+    A run's own config.toml continues that run instead, wherever the folder is now.
+    """
     return str(file.parent if _is_in_a_run(file) else Path("runs") / file.stem)
 
 
 def _is_in_a_run(file: Path) -> bool:
+    """Return whether `file` is the config.toml that a run has written in its own directory."""
     return file.name == "config.toml" and file.with_name("status.json").exists()
 
 
 def _read_run_config(file: Path) -> dict[str, Any]:
-    """A run's own config.toml, with the inputs that have moved along with the run where they are now."""
+    """Read a run's own config.toml. The paths of inputs that have moved along with the run are updated."""
     tables = nest(flatten(read_toml(file)))
     written_in = re.match(rf'{_WRITTEN_IN}(".*")', file.read_text(encoding="utf-8-sig"))
     if written_in is None:  # by version 0.1.0

@@ -1,4 +1,4 @@
-"""The schema seen as dotted keys: listing them, reading them from text, and explaining mistakes in them."""
+"""This module treats the schema as dotted keys: it lists them, parses their values and explains mistakes."""
 
 import difflib
 import json
@@ -31,7 +31,7 @@ _SYNONYMS = {
 
 @dataclass(frozen=True)
 class Key:
-    """One key of the config, such as "optimizer.lr": its type, its help and its traits."""
+    """A `Key` is one key of the config, such as "optimizer.lr", with its type, its help and its traits."""
 
     name: str
     field: FieldInfo
@@ -44,23 +44,29 @@ class Key:
 
     @property
     def choices(self) -> list[str]:
+        """The values that the key, or an item of its list, is limited to. It is empty without a limit."""
         kinds = [item for kind in self.kinds for item in _items(kind)]
         return [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
 
     @property
     def default(self) -> str:
-        """The default as TOML, or nothing where there is none or it is worked out later."""
-        return (
-            "" if self.field.is_required() or self.field.default is None else json.dumps(self.field.default)
-        )
+        """The key's default as TOML, or an empty text where there is none or it is worked out later."""
+        if self.field.is_required() or self.field.default is None:
+            return ""
+        return json.dumps(self.field.default)
 
     @property
     def help(self) -> str:
+        """The key's description for `--help` and the reference, with its choices."""
         choices = f" Choices: {', '.join(self.choices)}." if self.choices else ""
         return f"{self.field.description}{choices}"
 
     def parse(self, text: str) -> Any:
-        """A value typed on the command line: TOML, except that text and simple lists need no quotes."""
+        """Parse a value typed on the command line. It is TOML, but text and simple lists need no quotes.
+
+        So `1e-4` is a number, `0.9,0.95` a list of two, and `none` the default. What cannot be parsed is
+        returned as text, for validation to refuse.
+        """
         if text == "none" and text not in self.choices and type(None) in self.kinds:
             return None
         if text.startswith("{") and any(get_origin(kind) is dict for kind in self.kinds):
@@ -82,6 +88,7 @@ class Key:
 
 @contextmanager
 def refusing_deep_nesting(subject: str) -> Iterator[None]:
+    """Turn a `RecursionError` in the block into a `ConfigError` about `subject`, such as a file's name."""
     try:
         yield
     except RecursionError:
@@ -89,6 +96,7 @@ def refusing_deep_nesting(subject: str) -> Iterator[None]:
 
 
 def _unwrap(annotation: Any) -> list[Any]:
+    """Return the types in an annotation, with unions opened and `Annotated` removed."""
     origin = get_origin(annotation)
     if origin is Annotated:
         return _unwrap(get_args(annotation)[0])
@@ -98,10 +106,12 @@ def _unwrap(annotation: Any) -> list[Any]:
 
 
 def _items(kind: Any) -> list[Any]:
+    """Return the types of a list's items, or `kind` itself if it is no list."""
     return _unwrap(get_args(kind)[0]) if get_origin(kind) is list else [kind]
 
 
 def _toml_or_text(text: str) -> Any:
+    """Parse `text` as a TOML value, or return it as it is if it is none."""
     try:
         return tomli.loads(f"value = {text}")["value"]
     except tomli.TOMLDecodeError:
@@ -110,7 +120,7 @@ def _toml_or_text(text: str) -> Any:
 
 @cache
 def all_keys() -> dict[str, Key]:
-    """Every key of the schema, in its order."""
+    """Return every key of the schema by its dotted name, in the schema's order."""
     keys = {}
     for section_name, section_field in Sections.model_fields.items():
         section: type[Section] = _unwrap(section_field.annotation)[0]
@@ -121,7 +131,7 @@ def all_keys() -> dict[str, Key]:
 
 
 def _traits_of(field: FieldInfo, section: type[Section]) -> Traits:
-    """The traits in a key's annotation, with its section's in place of those that it leaves open."""
+    """Return the traits in a key's annotation, with its section's in place of those that it leaves open."""
     traits = asdict(section.default_traits)
     for marker in field.metadata:
         if isinstance(marker, Traits):
@@ -130,7 +140,7 @@ def _traits_of(field: FieldInfo, section: type[Section]) -> Traits:
 
 
 def keys_with(**traits: object) -> list[str]:
-    """The names of the keys that have all these traits, as in `keys_with(resume="fixed")`."""
+    """Return the names of the keys that have all these traits, as in `keys_with(resume="fixed")`."""
     return [
         key.name
         for key in all_keys().values()
@@ -139,12 +149,12 @@ def keys_with(**traits: object) -> list[str]:
 
 
 def path_keys() -> list[str]:
-    """The names of the keys whose values name files."""
+    """Return the names of the keys whose values name files."""
     return [key.name for key in all_keys().values() if key.traits.path]
 
 
 def unread_keys(objective: str, dpo_loss: str) -> dict[str, str]:
-    """The keys that this objective does not read, each with the setting under which it would be read."""
+    """Return the keys that an objective does not read, each with the setting under which it would be read."""
     chosen = {objective, dpo_loss} if objective == "dpo" else {objective}
     unread = {}
     for key in all_keys().values():
@@ -160,6 +170,7 @@ def unread_keys(objective: str, dpo_loss: str) -> dict[str, str]:
 
 
 def find_key(name: str) -> Key:
+    """Return the key of this dotted name, or raise an error that suggests the nearest one."""
     keys = all_keys()
     if name in keys:
         return keys[name]
@@ -170,11 +181,16 @@ def find_key(name: str) -> Key:
 
 
 def _nearest(word: str, options: Iterable[str]) -> str:
+    """Return the option whose spelling is closest to `word`, however far that is."""
     return difflib.get_close_matches(word.lower(), list(options), n=1, cutoff=0)[0]
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Sections to dotted keys. An empty or absent section stays under its own name."""
+    """Turn sections into dotted keys, as {"run": {"seed": 1}} into {"run.seed": 1}, and refuse unknown ones.
+
+    Dotted keys pass through. A section that is empty or None stays under its own name, since an empty
+    [adapter] has a meaning.
+    """
     sections = {key.partition(".")[0] for key in all_keys()}
     flat: dict[str, Any] = {}
     for name, table in values.items():
@@ -194,7 +210,7 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Dotted keys to sections. None stands for the default, of a key or of a whole section."""
+    """Turn dotted keys into sections, undoing `flatten`. None means the default, of a key or of a section."""
     tables: dict[str, Any] = {}
     for name, value in flat.items():
         section, _, key = name.partition(".")
@@ -206,7 +222,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def explain(error: ValidationError) -> ConfigError:
-    """One line for each key that is wrong."""
+    """Turn pydantic's error into a `ConfigError` with one line for each key that is wrong."""
     lines: dict[str, str] = {}
     for problem in error.errors():
         name = ".".join(map(str, problem["loc"][:2]))

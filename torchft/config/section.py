@@ -1,4 +1,4 @@
-"""What every section of the config is built from, and `Traits`, which says at a key what the key is."""
+"""This module has the base class of the config's sections, and `Traits`, which describes a key."""
 
 import re
 from collections.abc import Callable
@@ -13,7 +13,7 @@ Content = Literal["base", "tokenizer", "data"]  # the inputs of a run that have 
 
 @dataclass(frozen=True)
 class Traits:
-    """What a key is to the rest of torchft, beyond its type. Nothing else keeps a list of keys.
+    """`Traits` says how the rest of torchft treats a config key, so that nothing else keeps a list of keys.
 
     Write it in the key's annotation, as in `Annotated[Text, Traits(path="file")]`. What it leaves as None
     comes from the section's `default_traits`.
@@ -42,7 +42,7 @@ class Traits:
 
 
 class Section(BaseModel):
-    """A table of the TOML file. It is immutable, and refuses unknown keys and values of another type."""
+    """A `Section` is a table of the TOML file. It is immutable, and refuses unknown keys and wrong types."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -67,7 +67,7 @@ def split_scorers(metrics: object) -> object:
 
 
 def scorer_name(entry: str) -> str:
-    """The name of a scorer's metric: a built-in scorer's own name, or the FUNCTION of FILE.py:FUNCTION."""
+    """Return the name of a scorer's metric: a built-in scorer's own, or the FUNCTION of FILE.py:FUNCTION."""
     return entry.rpartition(":")[2]
 
 
@@ -79,6 +79,7 @@ def check_scorers(key: str, entries: list[str], is_taken: Callable[[str], bool] 
             raise ValueError(
                 f"{key} has {entry}. A scorer is FILE.py:FUNCTION, or one of {', '.join(SCORERS)}"
             )
-        if (name := scorer_name(entry)) in names or is_taken(name):
+        name = scorer_name(entry)
+        if name in names or is_taken(name):
             raise ValueError(f"{key}: the name {name} is taken. Give each scorer a name of its own")
         names.append(name)

@@ -1,4 +1,4 @@
-"""One class for each TOML section. A key's docstring is its line in `--help` and in the reference."""
+"""This module has a class for each TOML section. A key's docstring is its line in `--help` and the docs."""
 
 import difflib
 import re
@@ -33,6 +33,7 @@ USUAL_SEQ_LEN = 2048
 
 
 def _check_pattern(pattern: str) -> str:
+    """Refuse a pattern of layer names that is not a regular expression."""
     try:
         re.compile(f"(?:{pattern})")
     except re.error as error:
@@ -120,6 +121,7 @@ class AdapterConfig(Section):
     @field_validator("targets", mode="before")
     @classmethod
     def _expand(cls, targets: object) -> object:
+        """Expand "all-linear", and split a list of names that was typed as one text."""
         if targets in ("all-linear", ["all-linear"]):
             return list(get_args(Projection))
         if isinstance(targets, list) and len(targets) == 1 and isinstance(targets[0], str):
@@ -135,6 +137,7 @@ class AdapterConfig(Section):
     @field_validator("targets")
     @classmethod
     def _refuse_misspellings(cls, targets: list[str]) -> list[str]:
+        """Refuse a plain word that names no kind of layer. Paths and patterns are checked on the model."""
         for target in targets:
             if target.isidentifier() and target not in get_args(LayerKind):
                 (nearest,) = difflib.get_close_matches(target, get_args(LayerKind), n=1, cutoff=0)
@@ -197,6 +200,7 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        """Refuse keys of [data] that contradict each other, or that lack the key they go with."""
         if self.eval and self.eval_fraction:
             raise ValueError("set data.eval or data.eval_fraction, not both")
         if self.rejected and not self.prompt:
@@ -372,6 +376,7 @@ class EvalConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        """Refuse a scorer that is unknown, or whose name is that of one of torchft's own metrics."""
         taken = re.compile(r"loss|perplexity|(loss|eval)_.*")
         check_scorers("eval.metrics", self.metrics, lambda name: bool(taken.fullmatch(name)))
         return self
@@ -409,7 +414,7 @@ class ProfileConfig(Section):
 
 
 class Sections(Section):
-    """All the sections, in the order of the reference. `Config` adds the methods."""
+    """`Sections` lists the config's sections, in the order of the reference. `Config` adds the methods."""
 
     run: RunConfig
     model: ModelConfig

@@ -1,4 +1,4 @@
-"""Reading a config that a run stored: in its config.toml, or in a checkpoint."""
+"""This module helps to read a config that a run stored, in its config.toml or in a checkpoint."""
 
 import glob
 import os
@@ -32,9 +32,10 @@ def after_move(tables: Tables, old_run: str, new_run: str) -> Tables:
 
 
 def moved_path(path: Any, old_run: str, new_run: str) -> Any:
-    """Where a run's input is, if it is gone from its place and has moved along with the run's folder.
+    """Return the new path of an input that has moved along with its run's folder, or else `path` itself.
 
-    `path` may be a glob, a scorer's FILE.py:FUNCTION, or a list or table of those.
+    An input has moved if it is gone from `path`, and is where that lies relative to `new_run` as it did to
+    `old_run`. `path` may be a glob, a scorer's FILE.py:FUNCTION, or a list or table of those.
     """
     if isinstance(path, dict):
         return {name: moved_path(item, old_run, new_run) for name, item in path.items()}
@@ -47,5 +48,6 @@ def moved_path(path: Any, old_run: str, new_run: str) -> Any:
 
 
 def _is_there(path: str) -> bool:
+    """Return whether a path, a glob or a scorer's FILE.py:FUNCTION names a file that exists."""
     file = path.rpartition(":")[0] if ".py:" in path else path
     return os.path.exists(file) or any(glob.iglob(file, recursive=True))

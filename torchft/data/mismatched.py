@@ -1,4 +1,4 @@
-"""Prompts with other examples' replies, from which KTO estimates its baseline."""
+"""This module pairs prompts with other examples' completions, from which KTO estimates its baseline."""
 
 from collections.abc import Sequence
 
@@ -12,9 +12,10 @@ _MOST_SKIPPED = 64  # neighbours with the same prompt
 
 
 class Mismatched(Dataset):
-    """Each example of `dataset` has the reply of the nearest before it that has another prompt.
+    """`Mismatched` is a dataset in which each prompt is followed by another example's completion.
 
-    That depends on the data alone, so the reference's log-probabilities can be computed up front.
+    The completion is that of the nearest earlier example with a different prompt. The pairing depends on the
+    data alone, so the reference model's log-probabilities can be computed up front.
     """
 
     def __init__(self, dataset: Dataset, most_tokens: int) -> None:
@@ -22,23 +23,30 @@ class Mismatched(Dataset):
         self._most_tokens = most_tokens
 
     def example(self, id_: int) -> Example:
-        own, position = super().example(id_), int(np.searchsorted(self.ids, id_))
+        """Return the prompt of example `id_` with its neighbour's completion, cut to `most_tokens`."""
+        own = super().example(id_)
         prompt, _, _ = _split(own.sequences[0])
+        position = int(np.searchsorted(self.ids, id_))
         for back in range(1, _MOST_SKIPPED + 1):
-            other, reply, supervised = _split(
-                self._cache.sequence(self.ids[(position - back) % len(self.ids)])
-            )
-            if not np.array_equal(other, prompt):
+            neighbour = self.ids[(position - back) % len(self.ids)]
+            other_prompt, completion, supervised = _split(self._cache.sequence(neighbour))
+            if not np.array_equal(other_prompt, prompt):
                 break
-        tokens, mask = np.append(prompt, reply), np.append(np.zeros(len(prompt), bool), supervised)
+        tokens = np.append(prompt, completion)
+        mask = np.append(np.zeros(len(prompt), bool), supervised)
         sequence = TokenSequence(tokens[: self._most_tokens], mask[: self._most_tokens])
         return Example(own.id, (sequence,), own.extras)
 
     def index(self, ids: Sequence[int] | np.ndarray) -> SequenceIndex:
+        """Index the mismatched examples themselves, since the token cache knows only the originals."""
         return index_sequences([self.example(id_) for id_ in ids])
 
 
 def _split(sequence: TokenSequence) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The prompt, the reply, and which of the reply's tokens are supervised."""
+    """Split a sequence at its first supervised token.
+
+    Returns the prompt's tokens [prompt], the completion's tokens [completion], and the mask of those that are
+    supervised [completion].
+    """
     start = sequence.supervised.argmax()
     return sequence.tokens[:start], sequence.tokens[start:], sequence.supervised[start:]

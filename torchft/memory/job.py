@@ -1,4 +1,4 @@
-"""The memory planner's input: a config, its model on the meta device, and the devices."""
+"""`Job` is the memory planner's input: a config, its model on the meta device, and the devices."""
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -29,7 +29,7 @@ _MOST_FOR_TWO_COPIES = 0.5  # of the device. Beyond it, the activations' room is
 
 @dataclass(frozen=True)
 class Layout:
-    """The settings that change speed and memory only."""
+    """A `Layout` holds the settings that the planner chooses, which change speed and memory only."""
 
     micro_batch_tokens: int
     recompute: Recompute
@@ -41,7 +41,7 @@ class Layout:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """As config keys."""
+        """The layout as dotted config keys and their values."""
         parallel = ("recompute", "reshard_after_forward", *SWITCHES)
         chosen = {f"parallel.{name}": getattr(self, name) for name in parallel}
         return {"train.micro_batch_tokens": self.micro_batch_tokens} | chosen
@@ -49,6 +49,11 @@ class Layout:
 
 @dataclass(frozen=True)
 class Job:
+    """A `Job` describes a run to the planner, and gives the sizes that follow from that description.
+
+    Sizes are those on one rank unless they say otherwise. No weights are allocated.
+    """
+
     config: Config
     args: ModelArgs
     policy: DtypePolicy
@@ -59,10 +64,11 @@ class Job:
     shared_prefix: int = 0  # tokens that all examples begin with
     own_tokens: int = 0  # how many an example has beyond those, if that is known
     teacher: ModelRecipe | None = None
-    capability: tuple[int, int] = (9, 0)  # of a GPU
+    capability: tuple[int, int] = (9, 0)  # the GPU's CUDA compute capability
 
     @cached_property
     def model(self) -> Llama:
+        """The model that the run trains, with any adapter, on the meta device."""
         return _meta_model(ModelRecipe.trained(self.config, self.args), self.policy)
 
     @cached_property
@@ -83,7 +89,7 @@ class Job:
 
     @property
     def since_ampere(self) -> bool:
-        """Whether a GPU has bf16 and FlashAttention."""
+        """Whether the GPU is an Ampere or newer, and so has bf16 and FlashAttention."""
         return self.capability >= (8, 0)
 
     @property
@@ -99,7 +105,7 @@ class Job:
 
     @property
     def joined_bytes(self) -> int:
-        """What joining adds to the weights."""
+        """The bytes that joining the frozen weights adds to them, or 0 if they are not joined."""
         return (_joining_bytes(self.model) or 0) if self.joins_weights else 0
 
     @property
@@ -118,21 +124,23 @@ class Job:
 
     @property
     def sequences_an_example(self) -> int:
+        """The number of sequences in one example: a chosen and a rejected one for pairs, or else one."""
         return 2 if self.config.needs.form == "pairs" else 1
 
     @property
     def longest_example(self) -> int:
+        """The most tokens in one example, over its sequences and any sampled completion."""
         return self.longest * self.sequences_an_example + self.sampled_tokens
 
     @property
     def sampled_tokens(self) -> int:
-        """The most that a step's sampling adds to a prompt."""
+        """The most tokens that a step's sampling adds to a prompt."""
         sampling = self.config.needs.sampling
         return sampling.max_tokens if sampling else 0
 
     @property
     def examples_a_step(self) -> int:
-        """Each sampled reply is one."""
+        """The number of examples in a step, over all ranks. Each sampled completion counts as one."""
         sampling = self.config.needs.sampling
         return self.config.train.global_batch_size * (sampling.per_prompt if sampling else 1)
 
@@ -143,44 +151,64 @@ class Job:
 
     @property
     def generated_rows(self) -> int:
-        """The most sequences that an evaluation or a step generates at a time."""
-        config, most = self.config, MOST_ROWS[self.device_type]
-        if config.eval.metrics or (config.needs.sampling and (config.data.eval or config.data.eval_fraction)):
+        """The most sequences that a rank generates at a time, in an evaluation or in a step."""
+        config = self.config
+        most = MOST_ROWS[self.device_type]
+        if config.eval.metrics or (config.needs.sampling and self._has_held_out_data):
             return most
         sampled = ceil(self.examples_a_step / self.mesh.data_parallel_size) if config.needs.sampling else 0
         return min(most, max(sampled, len(config.eval.prompts)))
 
+    @property
+    def _has_held_out_data(self) -> bool:
+        return bool(self.config.data.eval or self.config.data.eval_fraction)
+
     def tokens_held(self, layout: Layout) -> int:
-        """A rank's part of the largest micro-batch. An example over the budget runs alone."""
+        """Return the tokens that one rank holds of the largest micro-batch.
+
+        An example longer than micro_batch_tokens is a micro-batch of its own. The ranks of a context group
+        split a micro-batch's tokens evenly.
+        """
         context = self.mesh.context
-        return ceil(
-            max(min(layout.micro_batch_tokens * context, self.most_tokens), self.longest_example) / context
-        )
+        filled = min(layout.micro_batch_tokens * context, self.most_tokens)
+        return ceil(max(filled, self.longest_example) / context)
 
     def path_tokens(self, layout: Layout) -> int:
-        """The largest micro-batch's tokens if each sequence counts its shared prefix."""
-        budget, nodes = (n * self.mesh.context for n in (layout.micro_batch_tokens, self.tokens_held(layout)))
+        """Return the tokens of the largest micro-batch if every sequence repeated its shared prefix.
+
+        A micro-batch is a prefix tree that holds a shared token once, but attention gathers the keys and
+        values of each whole path through the tree.
+        """
+        budget = layout.micro_batch_tokens * self.mesh.context
+        nodes = self.tokens_held(layout) * self.mesh.context  # the tree's tokens
         if not self.config.train.share_prefixes:
             return nodes
-        prefix, own = self.shared_prefix, self.own_tokens or self.longest - self.shared_prefix
-        if self.config.needs.sampling:  # a group shares its prompt
-            prefix, own = self.longest, self.sampled_tokens
-        repeated = prefix * max((nodes - prefix) // max(own, 1) - 1, 0)
+        if self.config.needs.sampling:  # a group of completions shares its prompt
+            prefix = self.longest
+            own = self.sampled_tokens
+        else:
+            prefix = self.shared_prefix
+            own = self.own_tokens or self.longest - self.shared_prefix
+        sequences = (nodes - prefix) // max(own, 1)
+        repeated = prefix * max(sequences - 1, 0)
         unshared = (nodes + repeated) * self.sequences_an_example  # a pair may have nearly all in common
         return max(nodes, min(unshared, UNSHARED_BUDGETS * budget, self.most_tokens))
 
     def prefill_tokens(self, layout: Layout) -> int:
-        """Generation reads longer prompts in parts."""
+        """Return the most prompt tokens that generation reads in one pass. Longer prompts go in parts."""
         return min(self.tokens_held(layout), layout.micro_batch_tokens)
 
     @property
     def asks_for_host_embedding(self) -> bool:
-        """parallel.cpu_offload has it there already, with the other weights."""
+        """Whether the config asks to keep the embedding alone in host memory.
+
+        Under parallel.cpu_offload it is there already, with the other weights.
+        """
         return bool(self.config.parallel.offload_embedding) and not self.config.parallel.cpu_offload
 
     @property
     def embedding_must_stay(self) -> str | None:
-        """Why the embedding cannot be kept on the host, if it cannot."""
+        """The reason why the embedding cannot be kept in host memory, or None if it can."""
         reasons = {
             "it trains": self.embedding.requires_grad,
             "it is also the output layer": self.args.tie_embeddings,
@@ -191,22 +219,26 @@ class Job:
 
     @property
     def weight_bytes(self) -> int:
-        """On one rank."""
-        return _shard_bytes(self.model, self.config.optimizer.name, self.policy, self.mesh.shard)[0]
+        """The bytes of one rank's shards of the weights."""
+        weights, _ = _shard_bytes(self.model, self.config.optimizer.name, self.policy, self.mesh.shard)
+        return weights
 
     @property
     def optimizer_bytes(self) -> int:
-        """On one rank."""
-        return _shard_bytes(self.model, self.config.optimizer.name, self.policy, self.mesh.shard)[1]
+        """The bytes of one rank's shards of the optimizer's state."""
+        _, state = _shard_bytes(self.model, self.config.optimizer.name, self.policy, self.mesh.shard)
+        return state
 
     def checkpoint_bytes(self, shards: int = 1) -> int:
+        """Return the size of a whole checkpoint, or of one rank's part if it is split into `shards`."""
         return sum(self._checkpoint_sizes(shards))
 
     def _checkpoint_sizes(self, shards: int) -> list[int]:
-        state = state_tensors(self.model, self.config.optimizer.name, self.policy)
-        return stored_bytes(
-            [*trainable(self.weights), *state * self.config.checkpoint.save_optimizer], shards
-        )
+        """Return the bytes of each tensor that a checkpoint stores, on one of `shards` ranks."""
+        tensors: list[Tensor] = [*trainable(self.weights)]
+        if self.config.checkpoint.save_optimizer:
+            tensors += state_tensors(self.model, self.config.optimizer.name, self.policy)
+        return stored_bytes(tensors, shards)
 
     @property
     def snapshot_bytes(self) -> int:
@@ -230,17 +262,21 @@ class Job:
     @property
     def disk_bytes(self) -> int:
         """The run directory's peak size: the kept checkpoints, the best, one being written, the export."""
-        config, trained = self.config, trainable(self.weights)
-        has_best = bool(config.data.eval or config.data.eval_fraction)
-        # A full export is in the source's dtype, which is unknown before the download and mostly 16 bits.
-        export = sum(stored_bytes(trained)) if config.adapter else 2 * elements(trained)
-        return (
-            config.checkpoint.keep + has_best + 1
-        ) * self.checkpoint_bytes() + export * config.export.final
+        config = self.config
+        checkpoints = config.checkpoint.keep + 1
+        if self._has_held_out_data:
+            checkpoints += 1  # the best
+        total = checkpoints * self.checkpoint_bytes()
+        if config.export.final:
+            trained = trainable(self.weights)
+            # A full export is in the source's dtype, which is unknown before the download and mostly 16 bits.
+            total += sum(stored_bytes(trained)) if config.adapter else 2 * elements(trained)
+        return total
 
 
 @lru_cache(maxsize=4)  # advice tries many jobs on the same few models
 def _meta_model(recipe: ModelRecipe, policy: DtypePolicy) -> Llama:
+    """Build a recipe's model on the meta device."""
     return recipe.build(policy)
 
 
@@ -252,18 +288,23 @@ def _joining_bytes(model: Llama) -> int | None:
 
 
 @lru_cache(maxsize=16)
-def _shard_bytes(model: Llama, optimizer: str, policy: DtypePolicy, shards: int) -> list[int]:
-    return [
-        sum(stored_bytes(x, shards)) for x in (model.parameters(), state_tensors(model, optimizer, policy))
-    ]
+def _shard_bytes(model: Llama, optimizer: str, policy: DtypePolicy, shards: int) -> tuple[int, int]:
+    """Return the bytes of the weights, and those of the optimizer's state, on one of `shards` ranks."""
+    weights = stored_bytes(model.parameters(), shards)
+    state = stored_bytes(state_tensors(model, optimizer, policy), shards)
+    return sum(weights), sum(state)
 
 
 def elements(weights: Iterable[Tensor], shards: int = 1) -> int:
-    """The element count on one of `shards` ranks. FSDP splits by rows and pads the shards to equal size."""
+    """Count the elements of `weights` on one of `shards` ranks.
+
+    FSDP splits a weight by rows, and pads the shards to equal size.
+    """
     return sum(ceil(weight.shape[0] / shards) * prod(weight.shape[1:]) for weight in weights)
 
 
 def stored_bytes(weights: Iterable[Tensor], shards: int = 1) -> list[int]:
+    """Return the bytes of each of `weights` on one of `shards` ranks."""
     return [elements([weight], shards) * weight.itemsize for weight in weights]
 
 

@@ -1,4 +1,4 @@
-"""Opens the weights of a base or an adapter, and copies each rank's rows into a model."""
+"""This module opens the weights of a base or an adapter, and copies each rank's rows into a model."""
 
 import logging
 import math
@@ -37,8 +37,9 @@ logger = logging.getLogger(__name__)
 
 
 def open_base(spec: ModelSpec) -> Weights:
-    """The source's weights, downloaded if need be, and checked against its config."""
-    source, expected = spec.source, trainable_shapes(spec.source.args, None)
+    """Open the base model's weights, downloading them if need be, and check them against its config."""
+    source = spec.source
+    expected = trainable_shapes(source.args, None)
     if spec.config.model.init == "random":
         return RandomWeights(expected, source.args, spec.config.run.seed)
     weights = MetaWeights(source, source.args) if source.is_meta else open_hf_weights(source)
@@ -54,7 +55,7 @@ def open_base(spec: ModelSpec) -> Weights:
 
 
 def open_adapter_weights(adapter: PeftAdapter, spec: ModelSpec) -> Weights:
-    """A PEFT adapter's weights, checked against the base's config, for the scales that `spec` has."""
+    """Open a PEFT adapter's weights, check that they fit the base, and rescale them to `spec`'s settings."""
     args = spec.source.args
     weights = open_peft_weights(adapter, args)
     expected = trainable_shapes(
@@ -70,7 +71,7 @@ def open_adapter_weights(adapter: PeftAdapter, spec: ModelSpec) -> Weights:
 
 
 def main_dtype(weights: Weights) -> torch.dtype:
-    """The dtype of most of the elements."""
+    """Return the dtype in which most of the elements of `weights` are stored."""
     elements: Counter[torch.dtype] = Counter()
     for name, shape in weights.shapes.items():
         elements[weights.dtypes[name]] += math.prod(shape)
@@ -78,20 +79,24 @@ def main_dtype(weights: Weights) -> torch.dtype:
 
 
 def starting_weights(base: Weights, spec: ModelSpec, start: Checkpoint | None = None) -> Weights:
-    """Every parameter before a run's first step. `start` is the checkpoint that its adapter comes from."""
+    """Return the value of every parameter before a run's first step, the adapter's among them.
+
+    The adapter comes from the checkpoint `start` if there is one, or else from adapter.init_from, or else it
+    is new.
+    """
     settings = spec.config.adapter
     if settings is None:
         return ResizedWeights(base, spec.args.vocab_size)
     shapes = trainable_shapes(spec.args, settings)
     if start:
-        adapter, trained_ids = (
-            open_part(start, "adapter"),
-            RunMetadata.of(start).config.get("adapter.train_tokens"),
-        )
+        adapter = open_part(start, "adapter")
+        trained_ids = RunMetadata.of(start).config.get("adapter.train_tokens")
     elif spec.adapter:
-        adapter, trained_ids = open_adapter_weights(spec.adapter, spec), spec.adapter.token_ids
+        adapter = open_adapter_weights(spec.adapter, spec)
+        trained_ids = spec.adapter.token_ids
     else:
-        adapter, trained_ids = _new_adapter(base, spec, shapes), []
+        adapter = _new_adapter(base, spec, shapes)
+        trained_ids = []
     # This run may train more tokens than the adapter has, or their whole matrices.
     weights = MergedTokenRows(ResizedWeights(overlay(base, adapter), spec.args.vocab_size), trained_ids)
     rows = {name: shape for name, shape in shapes.items() if name in TOKEN_ROWS.values()}
@@ -99,12 +104,13 @@ def starting_weights(base: Weights, spec: ModelSpec, start: Checkpoint | None = 
 
 
 def open_part(checkpoint: Checkpoint, part: str) -> Weights:
-    """A checkpoint's "model" or "adapter", once its hashes have been checked."""
+    """Check the hashes of a checkpoint's `part`, which is "model" or "adapter", and open its weights."""
     verify_parts(checkpoint, [part])
     return TensorReader(checkpoint, part)
 
 
 def _new_adapter(base: Weights, spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> Weights:
+    """Return a new adapter's weights: LoRA's initial values, and DoRA's magnitudes from the base's rows."""
     lora = {name: shape for name, shape in shapes.items() if name.endswith(("lora_A", "lora_B"))}
     dora = {name: shape for name, shape in shapes.items() if name.endswith("lora_magnitude")}
     return overlay(
@@ -118,12 +124,14 @@ def copy_weights(model: torch.nn.Module, weights: Weights, policy: DtypePolicy) 
     """Copy this rank's rows of each weight into place, a few at a time, casting each value once."""
     parameters = dict(model.named_parameters())
     packed = {f"{name}.weight": layer.format for name, layer in named_linears(model).items() if layer.format}
+    # A quantized parameter has the shape of its packed storage, which says nothing of the weight's.
     expected = {
         name: weights.shapes[name] if name in packed else held.shape for name, held in parameters.items()
     }
     check_weights(weights, expected, "the weights do not fit the model")
     for name, parameter in parameters.items():
-        local, first = local_shard(parameter), shard_rows(parameter).start
+        local = local_shard(parameter)
+        first = shard_rows(parameter).start
         for rows in row_slices(weights.shapes[name], slice(first, first + len(local))):
             values = weights.read(name, rows)
             for dtype in {parameter.dtype, policy.compute}:
@@ -139,6 +147,7 @@ def copy_weights(model: torch.nn.Module, weights: Weights, policy: DtypePolicy) 
 
 
 def log_narrowing(casts: Iterable[tuple[torch.dtype, torch.dtype]]) -> None:
+    """Log how many tensors lose precision. `casts` has each tensor's stored dtype and its new one."""
     for (source, target), count in Counter(casts).items():
         if narrows(source, target):
             logger.info(f"{count} tensors are narrowed from {dtype_name(source)} to {dtype_name(target)}")

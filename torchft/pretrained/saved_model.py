@@ -1,4 +1,4 @@
-"""Opening whatever holds a model: a run, a checkpoint, a PEFT adapter, a model folder or a hub name."""
+"""This module opens whatever holds a model: a run, a checkpoint, a PEFT adapter, a folder or a hub name."""
 
 import logging
 import os
@@ -49,7 +49,7 @@ _SPECS = WeakKeyDictionary[nn.Module, ModelSpec]()
 
 @dataclass(frozen=True)
 class SavedModel:
-    """A model on disk. Its base is opened only when something needs it."""
+    """A `SavedModel` is a model on disk. Its base's weights are opened only when something needs them."""
 
     spec: ModelSpec
     checkpoint: Checkpoint | None
@@ -58,10 +58,12 @@ class SavedModel:
 
     @cached_property
     def metadata(self) -> RunMetadata | None:
+        """The run's description in its checkpoint, or None if the model does not come from a run."""
         return RunMetadata.of(self.checkpoint) if self.checkpoint else None
 
     @cached_property
     def base(self) -> Weights:
+        """The base model's weights. They are refused if they are not those that the run was trained on."""
         base = open_base(self.spec)
         if self.checkpoint and self.metadata and fingerprint(base) != self.metadata.base.fingerprint:
             subject = f"the weights of {self.spec.source.name} are"
@@ -73,11 +75,11 @@ class SavedModel:
         if self.metadata and self.spec.config.model.init == "pretrained":
             pinned = self.metadata.config.model.revision
             if pinned is None or pinned != self.spec.source.revision:
-                _ = self.base
+                _ = self.base  # opening it compares its fingerprint
 
     @property
     def weights(self) -> Weights:
-        """Every parameter, the adapter's among them."""
+        """The values of all the model's parameters, with any adapter's among them."""
         if self.trained and self.spec.config.adapter is None:
             return self.trained
         layers = [self.base, self.trained] if self.trained else [self.base]
@@ -85,13 +87,19 @@ class SavedModel:
 
     @property
     def source_dtypes(self) -> Mapping[str, torch.dtype]:
+        """The dtype in which the base stores each weight. A checkpoint records them, so no base is opened."""
         if self.metadata is None:
             return self.base.dtypes
-        base, names = self.metadata.base, trainable_shapes(self.spec.args, None)
+        base = self.metadata.base
+        names = trainable_shapes(self.spec.args, None)
         return {name: DTYPES[base.other_dtypes.get(name, base.dtype)] for name in names}
 
     def policy(self, device: torch.device) -> DtypePolicy:
-        """The policy that was asked for. Otherwise the run's own if it works on `device`, or else "auto"."""
+        """Return the dtype policy with which to load the model on `device`.
+
+        That is the policy that the caller asked for. Otherwise it is the run's own if that works on `device`,
+        or else "auto".
+        """
         args = self.spec.args
         support = DtypeSupport.of(device)
         config = self.spec.config
@@ -113,10 +121,11 @@ class SavedModel:
         return model
 
     def starting_model(self) -> Llama:
-        """The model as it was before the run's first step."""
+        """Load the model as it was before the run's first step."""
         if self.metadata is None:
             raise UserError(f"{self.spec.source.name} is not a run")
-        config, device = self.spec.config, claim_device()
+        config = self.spec.config
+        device = claim_device()
         policy = self.policy(device)
         if path := self.metadata.started_from or config.checkpoint.init_from:
             start = find_checkpoint(path)
@@ -125,11 +134,9 @@ class SavedModel:
             )
         else:
             adapter = self.metadata.config.get("adapter.init_from")
-            spec = (
-                open_spec(config.replace({"adapter.init_from": adapter}), begun=True)
-                if adapter
-                else self.spec
-            )
+            spec = self.spec
+            if adapter:
+                spec = open_spec(config.replace({"adapter.init_from": adapter}), begun=True)
             weights = starting_weights(self.base, spec)
         return self.load(policy, device, weights)
 
@@ -157,10 +164,10 @@ def load_model(
     policy: DtypePolicy | str = "auto",
     device: torch.device | str | None = None,
 ) -> Llama:
-    """The model of a run, a checkpoint, a PEFT adapter, a model folder or a hub name, ready for inference.
+    """Load the model of a run, a checkpoint, a PEFT adapter, a model folder or a hub name, for inference.
 
-    It is unsharded, frozen and in eval mode, with every weight in the compute dtype of `policy`.
-    `device` is by default this rank's GPU, if there is one.
+    It is unsharded, frozen and in eval mode, with every weight in the compute dtype of `policy`. `device` is
+    by default this rank's GPU, if there is one.
     """
     device = torch.device(device or claim_device())
     support = DtypeSupport.of(device)
@@ -175,7 +182,13 @@ def load_model(
 def open_saved(
     path: str | os.PathLike[str], *, overrides: Overrides = None, best: bool = False
 ) -> SavedModel:
-    name, overrides = os.fspath(path), overrides or {}
+    """Open a run, a checkpoint, a PEFT adapter, a model folder or a hub name, without loading the model.
+
+    A run gives its newest checkpoint, or with `best` its best. `overrides` maps dotted config keys to values;
+    keys that describe the saved weights are refused.
+    """
+    name = os.fspath(path)
+    overrides = overrides or {}
     folder = Path(name).expanduser()
     if _is_run(folder):
         checkpoint = find_checkpoint(folder, best=best)
@@ -198,6 +211,7 @@ def open_saved(
 
 
 def _warn_of_better_step(best: Checkpoint) -> None:
+    """Warn if the run's metrics show a step that scored better than its best saved checkpoint."""
     metric = best.metadata.get("best_metric") or "loss"
     field = f"eval_{metric}"
     scored = [each for each in evaluations(best.path.absolute().parents[1]) if each.get(field) is not None]
@@ -212,12 +226,14 @@ def _warn_of_better_step(best: Checkpoint) -> None:
 
 
 def _is_run(folder: Path) -> bool:
+    """Return whether `folder` is a run, its folder of checkpoints or one checkpoint, and not a model."""
     is_model = any((folder / file).exists() for file in ("config.json", "params.json", ADAPTER_CONFIG))
     marked = any(any(folder.glob(mark)) for mark in ("checkpoints", "status.json", "step-*"))
     return not is_model and (marked or is_checkpoint(folder))
 
 
 def _open_checkpoint(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> SavedModel:
+    """Open a checkpoint, and check that its base's config and tokenizer are those it was trained with."""
     _refuse_changes(overrides, _OVERRIDABLE)
     metadata = RunMetadata.of(checkpoint)
     if metadata.model is None:
@@ -225,8 +241,8 @@ def _open_checkpoint(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Sa
             f"{checkpoint.path} holds a program's own model, which only that program can open: "
             "give its config and factory to a Trainer"
         )
-    config, part = metadata.config, "adapter" if metadata.config.adapter else "model"
-    trained = open_part(checkpoint, part)
+    config = metadata.config
+    trained = open_part(checkpoint, "adapter" if config.adapter else "model")
     # The checkpoint supersedes the initial adapter, which may no longer exist.
     started_from = {"adapter.init_from": None} if config.adapter else {}
     moved = {"model.revision": None} if "model.source" in overrides else {}
@@ -251,6 +267,10 @@ def _open_checkpoint(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Sa
 
 
 def _open_peft(name: str, values: dict[str, Any], overrides: Mapping[str, Any]) -> SavedModel:
+    """Open a PEFT adapter on the base that it names, or on the model.source of `overrides`.
+
+    `values` has the other sections of the config that is made for it.
+    """
     _refuse_changes(overrides, _OVERRIDABLE | {"model.quantize", "model.add_tokens"})
     adapter = open_adapter(name)
     model: dict[str, str | None] = {"tokenizer": name if has_tokenizer(adapter.folder) else None}
@@ -264,12 +284,14 @@ def _open_peft(name: str, values: dict[str, Any], overrides: Mapping[str, Any]) 
 
 
 def _refuse_changes(overrides: Mapping[str, Any], allowed: set[str]) -> None:
+    """Refuse an override of a key that describes the model, unless that key is `allowed`."""
     for key in overrides:
         if key in _OVERRIDABLE.union(keys_with(overridable=False)) and key not in allowed:
             raise UserError(f"{key} cannot be changed here. These can: {', '.join(sorted(allowed))}")
 
 
 def _not_as_trained(subject: str, checkpoint: Checkpoint, key: str) -> ModelError:
+    """Return the error for an input that has changed since training. The config `key` names that input."""
     return ModelError(
         f"{subject} not what {checkpoint.path} was trained with. Give the right one with --{key}"
     )

@@ -1,4 +1,7 @@
-"""The base model's description, tokenizer and chat template, opened from a config. No torch."""
+"""This module opens all of a model but its weights: its description, tokenizer and chat template.
+
+It does not import torch.
+"""
 
 import datetime
 import logging
@@ -22,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A `ModelSpec` is all that is known of a model before its weights are read. `open_spec` makes one."""
+
     config: Config  # with the revision, the template's date and adapter.init_from's settings filled in
     source: ModelSource
     adapter: PeftAdapter | None  # adapter.init_from
@@ -30,25 +35,30 @@ class ModelSpec:
 
     @cached_property
     def chat(self) -> Chat:
+        """The model's chat template, which turns messages into tokens."""
         self.check_tokenizer()
         return Chat(self.tokenizer, self.config.data.template_date, self.config.data.special_tokens)
 
     @cached_property
     def stop_ids(self) -> list[int]:
-        """The tokens that end a reply: the template's, and those of the tokenizer's source or adapter."""
+        """The ids of the tokens that end a completion: the chat template's, and those that the model names.
+
+        Where model.tokenizer replaces the source's tokenizer, the source's ids mean nothing. If that
+        tokenizer is in an adapter's folder, the adapter's ids are taken.
+        """
         inherited = self.source.stop_ids
         if self.config.model.tokenizer:
             folder = self.tokenizer.file.parent
             inherited = []
-            if (folder / ADAPTER_CONFIG).exists() and (file := folder / "generation_config.json").exists():
-                inherited = replace(
-                    self.source, args=self.args, config={}, generation=read_json(file)
-                ).stop_ids
+            file = folder / "generation_config.json"
+            if (folder / ADAPTER_CONFIG).exists() and file.exists():
+                as_adapted = replace(self.source, args=self.args, config={}, generation=read_json(file))
+                inherited = as_adapted.stop_ids
         return list(dict.fromkeys([*self.chat.stop_ids, *inherited]))
 
     @cached_property
     def text(self) -> TextSpec:
-        """What generation needs to know of the model."""
+        """The tokenizer, chat template and limits that generation needs."""
         config = self.config
         return TextSpec(
             self.tokenizer,
@@ -74,6 +84,7 @@ class ModelSpec:
             )
 
     def check_length(self, longest: int) -> None:
+        """Warn if the longest sequence has more tokens than the model's context."""
         if longest > self.args.max_positions:
             logger.warning(
                 f"a sequence has {longest} tokens, more than the {self.args.max_positions} "
@@ -82,9 +93,11 @@ class ModelSpec:
 
 
 def open_spec(config: Config, *, trained_vocab_size: int = 0, begun: bool = False) -> ModelSpec:
-    """Open everything but the weights. `trained_vocab_size` is the row count of any trained embeddings.
+    """Read a model's config and tokenizer, and the settings of any adapter that it starts from.
 
-    A run that has `begun` is not refused for a key in config.json that an earlier version ignored.
+    No weights are read, so that a bad setting is refused before a large download. `trained_vocab_size` is the
+    row count of any trained embeddings. A run that has `begun` is not refused for a key in config.json that
+    an earlier version ignored.
     """
     source = open_source(config.model.source, config.model.revision, strict=not begun)
     tokenizer = open_tokenizer(config.model, _tokenizer_path(source))
@@ -110,7 +123,8 @@ def open_spec(config: Config, *, trained_vocab_size: int = 0, begun: bool = Fals
     config = config.model_copy(update=pins)
     if config.adapter:
         adapted_layers(config.adapter, args)  # refuses targets that this model lacks
-        if (largest := max(config.adapter.train_tokens or [0])) >= args.vocab_size:
+        largest = max(config.adapter.train_tokens or [0])
+        if largest >= args.vocab_size:
             raise ConfigError(
                 f"adapter.train_tokens has the id {largest}, but the model has only {args.vocab_size:,} "
                 "tokens. Name new ones in model.add_tokens, which trains their rows by default"
@@ -123,6 +137,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def open_tokenizer(model: ModelConfig, default: Path) -> Tokenizer:
+    """Load the tokenizer that model.tokenizer names, or else the one at `default`."""
     if not model.tokenizer:
         return load_tokenizer(default, model)
     given = Path(model.tokenizer)
@@ -130,16 +145,19 @@ def open_tokenizer(model: ModelConfig, default: Path) -> Tokenizer:
 
 
 def _tokenizer_path(source: ModelSource) -> Path:
+    """Return the folder or file that holds a source's own tokenizer."""
     # Meta ships Llama 2's tokenizer once, beside the models' folders.
     shared = source.folder.parent / "tokenizer.model"
-    return (
-        shared if source.is_meta and not has_tokenizer(source.folder) and shared.exists() else source.folder
-    )
+    if source.is_meta and not has_tokenizer(source.folder) and shared.exists():
+        return shared
+    return source.folder
 
 
 def _continued_settings(given: AdapterConfig, adapter: PeftAdapter, args: ModelArgs) -> AdapterConfig:
-    """The adapter's settings, overridden by the config. Only dropout may differ, and what trains beside
-    LoRA may grow.
+    """Return the settings with which a run goes on training a PEFT adapter: its own, under those `given`.
+
+    A given key that contradicts the adapter is refused. Only dropout may differ, and the weights and tokens
+    that train beside LoRA may grow.
     """
     saved = adapter.settings(args)
     # The config that trained an export still fits it, although the export spells its scales otherwise.
@@ -155,7 +173,8 @@ def _continued_settings(given: AdapterConfig, adapter: PeftAdapter, args: ModelA
         key: adapted_layers(saved.model_copy(update={key: getattr(settings, key)}), args) == layers
         for key in ("rank", "alpha", "targets", "rank_pattern", "alpha_pattern", "rslora")
     }
-    agrees |= {"dora": settings.dora == saved.dora, "also_train": trained >= set(saved.also_train)}
+    agrees["dora"] = settings.dora == saved.dora
+    agrees["also_train"] = trained >= set(saved.also_train)
     agrees["train_tokens"] = set(settings.train_tokens or []) >= set(adapter.token_ids)
     for key, same in agrees.items():
         if not same:
