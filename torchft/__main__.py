@@ -1,3 +1,5 @@
+"""`python -m torchft` runs the same command line as `torchft`."""
+
 import sys
 
 from torchft.cli.main import main

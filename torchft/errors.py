@@ -36,7 +36,7 @@ def safe_message(text: str) -> str:
 
 
 class TorchftError(Exception):
-    """The base class. The command line prints these errors without a traceback."""
+    """This is the base class of torchft's errors, which the command line prints without a traceback."""
 
     def __str__(self) -> str:
         return safe_message(super().__str__())

@@ -32,6 +32,8 @@ def hub_snapshot(
     from huggingface_hub.utils import tqdm
 
     class Bar(tqdm):
+        """A `Bar` is a progress bar that is shown only if `progress` asks for one."""
+
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"disable": not progress})
 

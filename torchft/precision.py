@@ -60,7 +60,7 @@ class DtypeSupport:
 
 @dataclass(frozen=True)
 class DtypePolicy:
-    """The dtypes of a run. RoPE angles, norm statistics and the loss are fp32 in every policy."""
+    """A `DtypePolicy` holds a run's dtypes. RoPE angles, norm statistics and the loss are always fp32."""
 
     name: str
     frozen: torch.dtype  # in which the weights that do not train are kept

@@ -39,7 +39,10 @@ class FileEntry(BaseModel):
 
 
 class Manifest(BaseModel):
-    """The content of manifest.json. It is written last, so a folder that has one holds a whole checkpoint."""
+    """A `Manifest` is the content of a checkpoint's manifest.json.
+
+    That file is written last, so a folder that has one holds a whole checkpoint.
+    """
 
     format: int = FORMAT
     step: int

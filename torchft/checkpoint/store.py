@@ -46,7 +46,10 @@ _PRUNED = ".pruned"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A committed checkpoint. Its manifest is already verified, and `verify` checks the other files."""
+    """A `Checkpoint` is a committed checkpoint on disk.
+
+    Its manifest is already verified, and `verify` checks the other files.
+    """
 
     path: Path
     manifest: Manifest = field(repr=False)

@@ -11,6 +11,7 @@ _SECONDS_A_DAY = 24 * 60 * 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `torchft cache`."""
     parser.add_argument(
         "--dir", metavar="DIR", help="a run's data.cache_dir. Default: the default of that key"
     )

@@ -26,6 +26,7 @@ _SIDES = ("chosen", "rejected")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `torchft data`."""
     add_config_argument(parser)
     parser.add_argument(
         "--show",

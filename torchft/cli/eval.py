@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `torchft eval`."""
     parser.add_argument(
         "model", metavar="RUN_OR_MODEL", help="a run, checkpoint, adapter, folder or hub name"
     )

@@ -8,6 +8,7 @@ from torchft.launcher import exit_codes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `torchft export`."""
     parser.add_argument(
         "path", metavar="RUN", help="a run or a checkpoint; also a PEFT adapter or a Meta folder"
     )

@@ -83,7 +83,7 @@ class Config(Sections):
         return table is not None and name in table.model_fields_set
 
     def to_dict(self) -> dict[str, Any]:
-        """Return every key that has a value, by section. It goes to files and logs, so without credentials."""
+        """Return every key that has a value, by section, for files and logs. Credentials are left out."""
         tables = self.model_dump(exclude_none=True, exclude=_OBJECTIVE_SECTIONS - {self.train.objective})
         if self.checkpoint.mirror:
             tables["checkpoint"]["mirror"] = without_credentials(self.checkpoint.mirror)

@@ -29,7 +29,7 @@ class Driver:
 
 @dataclass(frozen=True)
 class Build:
-    """One of PyTorch's builds. It runs on any driver for its major version of CUDA, or a later one."""
+    """A `Build` is one of PyTorch's builds. It runs on any driver for its major version of CUDA, or later."""
 
     cuda: str
     oldest_driver: int

@@ -32,7 +32,7 @@ class SamplePrompts:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What an evaluation has found. It is the same on every rank."""
+    """An `Evaluation` holds an evaluation's metrics and generated text. It is the same on every rank."""
 
     metrics: dict[str, float]
     scored_replies: list[dict[str, Any]] = field(default_factory=list)  # each record, its reply and scores

@@ -32,6 +32,7 @@ class Sampling:
     measured: bool = False  # whether requests get their tokens' log-probabilities and entropies
 
     def __post_init__(self) -> None:
+        """Make `stop` a list, and refuse a setting that is out of its range."""
         # Users also give one text, or None.
         object.__setattr__(self, "stop", [self.stop] if isinstance(self.stop, str) else list(self.stop or ()))
         if self.max_tokens is not None and not (isinstance(self.max_tokens, int) and self.max_tokens > 0):

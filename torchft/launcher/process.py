@@ -1,4 +1,4 @@
-"""Process-wide settings. The command line may change these, but the library must not."""
+"""This module has the process-wide settings, which the command line may change but the library must not."""
 
 import atexit
 import ctypes

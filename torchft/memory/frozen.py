@@ -1,4 +1,4 @@
-"""What a second model adds to one rank's memory: a teacher, or the reference of a KL penalty."""
+"""This module estimates what a second model, a teacher or a reference model, adds to a rank's memory."""
 
 from functools import lru_cache
 
@@ -15,17 +15,28 @@ _LOGIT_COPIES = 7  # of a chunk, in the divergence's backward: both models' log-
 
 
 def frozen_bytes(job: Job) -> int:
-    """Its shards, its embeddings and head, which stay gathered, and the blocks in flight."""
-    offload, shards, gathered = job.config.parallel.cpu_offload, 0, 0
+    """Return the device memory that a teacher's or a reference model's weights take on one rank.
+
+    That is the rank's shards, unless they are offloaded from a GPU, and the weights that are gathered.
+    """
+    offload = job.config.parallel.cpu_offload
+    shards = 0
+    gathered = 0
     if frozen := job.teacher or ModelRecipe.reference(job.config, job.args):
         shards, gathered = _sizes(frozen, job.policy, job.mesh, offload)
     elif keeps_starting_adapter(job.config):  # the rest of that reference is the model's own base
         shards = sum(stored_bytes(trainable(job.weights), job.mesh.shard))
-    return shards * (job.device_type == "cpu" or not offload) + gathered
+    if offload and job.device_type != "cpu":
+        return gathered
+    return shards + gathered
 
 
 def teacher_pass_bytes(job: Job, teacher: ModelArgs, tokens: int, tile: int) -> int:
-    """The teacher runs at the student's head. Its blocks come first, and then the logits of both."""
+    """Return the peak of the activations in the teacher's forward pass over `tokens`, in tiles of `tile`.
+
+    The teacher runs when the student reaches its head. Its blocks come first and then the logits of both
+    models, so the peak is the larger of the two.
+    """
     size = job.policy.compute.itemsize
     wide = max(teacher.ffn_dim, teacher.expert_ffn_dim * teacher.experts_per_token)
     in_block = (tile * 4 * wide + tokens * 4 * teacher.dim) * size
@@ -35,6 +46,10 @@ def teacher_pass_bytes(job: Job, teacher: ModelArgs, tokens: int, tile: int) -> 
 
 @lru_cache(maxsize=16)
 def _sizes(frozen: ModelRecipe, policy: DtypePolicy, mesh: Mesh, offload: bool) -> tuple[int, int]:
+    """Return the bytes of one rank's shards of a frozen model, and those of its gathered weights.
+
+    The embeddings and the head stay gathered, and two blocks are in flight at a time.
+    """
     model = frozen.build(policy)
     groups = fsdp_groups(model, policy, mesh, offload, reshard=True, host_embedding=False)
     root, *blocks = (

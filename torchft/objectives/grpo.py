@@ -50,10 +50,11 @@ def group_advantages(rewards: np.ndarray, scale: bool) -> np.ndarray:
 
 
 class GRPOObjective:
-    """GRPO's loss. `on_policy` says that the weights are still those that sampled the completions.
+    """`GRPOObjective` is GRPO's loss, the clipped policy gradient with an optional KL penalty.
 
-    A sequence has its "advantage" in `batch.extras`. In `batch.target_extras`, a target has its
-    log-probability as it was "sampled"; before the step's first update ("old"); and under the "reference".
+    `on_policy` says that the weights are still those that sampled the completions. A sequence has its
+    "advantage" in `batch.extras`. In `batch.target_extras`, a target has its log-probability as it was
+    "sampled"; before the step's first update ("old"); and under the "reference".
     """
 
     def __init__(self, config: GRPOConfig, on_policy: bool = True) -> None:
@@ -68,6 +69,10 @@ class GRPOObjective:
         return head.log_probs(self._config.temperature)
 
     def __call__(self, batch: MicroBatch, head: Head) -> dict[str, Tensor]:
+        """Return the micro-batch's weighted sums of the loss and its metrics, each a scalar.
+
+        For a target with advantage A and ratio r = p / p_old, the loss is -min(r A, clip(r) A) + beta * KL.
+        """
         config = self._config
         given = batch.target_extras
         log_probs = self.log_probs(batch, head)  # this and all below are [targets]
@@ -126,6 +131,10 @@ class GRPO(Algorithm):
         return {}  # prompts have no loss. Every evaluation scores replies to them with the rewards
 
     def step(self, step: Step, lr_factor: float, check_stop: CheckStop) -> StepResult:
+        """Sample a group of completions for each prompt, score them, and train on their advantages.
+
+        A step in which no completion would add to the gradient leaves the weights alone.
+        """
         settings = self._settings
         began = time.perf_counter()
         rollouts = self._sample(step, check_stop)

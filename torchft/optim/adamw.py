@@ -128,7 +128,9 @@ class StochasticAdamW(AllocatingOptimizer):
 
     def _update(self, weights: dict[str, Tensor], group: dict[str, Any]) -> None:
         """Update the named `weights`, all of the parameter group `group`. A subclass overrides this."""
-        tensors, steps, seeds = [], [], []
+        tensors = []
+        steps = []
+        seeds = []
         for name, weight in weights.items():
             assert weight.grad is not None
             state = self.state[weight]

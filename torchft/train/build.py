@@ -237,6 +237,7 @@ def _make_engine(student: _Student, resolved: Resolved, given: Given, world: Wor
         )
 
     def make_generator(check_stop: CheckStop) -> Generator:
+        """Return a generator over the model that trains, with the KV cache that the plan has room for."""
         assert plan and resolved.inputs.spec
         return Generator(
             cast(Llama, student.model),

@@ -1,4 +1,4 @@
-"""The public classes for callbacks. `hooks.py` calls them."""
+"""This module has the public classes for callbacks. `hooks.py` calls them."""
 
 from pathlib import Path
 
@@ -8,25 +8,26 @@ from torchft.train.trainer import Trainer
 
 
 class Callback:
-    """The hooks that a callback may have; any object with some of them will do. They run on every rank.
+    """`Callback` lists the hooks that a callback may have; any object with some of them will do.
 
-    One with `state_dict` and `load_state_dict` is checkpointed with the run.
+    The hooks run on every rank. A callback with `state_dict` and `load_state_dict` is checkpointed with the
+    run.
     """
 
     def on_start(self, trainer: Trainer) -> None:
-        """Before the first step of this process, on a resume too."""
+        """This hook runs before the first step of this process, on a resume too."""
 
     def on_step(self, trainer: Trainer, metrics: StepMetrics) -> None:
-        """After each step, before its evaluation and its checkpoint."""
+        """This hook runs after each step, before its evaluation and its checkpoint."""
 
     def on_eval(self, trainer: Trainer, metrics: EvalMetrics) -> None:
-        """After each evaluation."""
+        """This hook runs after each evaluation."""
 
     def on_checkpoint(self, trainer: Trainer, path: Path) -> None:
-        """When a checkpoint is complete on disk, which for a background save is some steps later."""
+        """This hook runs when a checkpoint is complete on disk: for a background save, some steps later."""
 
     def on_end(self, trainer: Trainer) -> None:
-        """When the run has finished or stopped, and is saved."""
+        """This hook runs when the run has finished or stopped, and is saved."""
 
 
 class EarlyStopping(Callback, SetsKeys):

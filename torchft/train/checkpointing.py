@@ -1,4 +1,4 @@
-"""Every decision to save a run."""
+"""This module makes every decision to save a run."""
 
 import logging
 import time

@@ -1,4 +1,4 @@
-"""Calling a program's callbacks. `callbacks.py` has the public classes."""
+"""This module calls a program's callbacks. `callbacks.py` has the public classes."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ class SetsKeys:
 
 
 class Hooks:
-    """A Trainer's callbacks. Each hook is called with `trainer` as its first argument."""
+    """`Hooks` calls the hooks of a Trainer's callbacks, each with `trainer` as its first argument."""
 
     def __init__(self, callbacks: Iterable[object], trainer: object) -> None:
         self._callbacks = list(callbacks)

@@ -130,7 +130,8 @@ def resolve(config: Config, given: Given, saved: RunMetadata | None, world: Worl
 
     # The layout. A plan that cannot fit is refused before the base's embeddings are downloaded and read.
     if inputs.spec is None:
-        plan, layout = None, layout_of_own_model(inputs.config)
+        plan = None
+        layout = layout_of_own_model(inputs.config)
     else:
         plan, layout = choose_layout(inputs, policy, teacher, saved, world)
         inputs.spec.check_length(datasets.longest)

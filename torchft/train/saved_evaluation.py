@@ -98,6 +98,7 @@ def _objective(saved: SavedModel, dataset: Dataset, loader: Loader, ranks: Ranks
         )
 
     def prepare(objective: Objective) -> bool:
+        """Run any `prepare` pass of `objective` with the run's starting weights. Return whether it could."""
         if had_own_objective:
             return False
         try:

@@ -107,7 +107,8 @@ class Trainer:
 
         If any of that is refused, an existing run is left as it was.
         """
-        self._world = world = stack.enter_context(closing(World(config.parallel)))
+        world = stack.enter_context(closing(World(config.parallel)))
+        self._world = world
         use_expandable_segments(world.device)
         if config.optimizer.name == "muon" and given.optimizer is None:
             world.connect_pairs(world.device_mesh.get_group("shard"))
@@ -120,9 +121,8 @@ class Trainer:
         with self._store.opening() as newest:
             if newest is None:
                 self._reporter.check_never_saved()
-            self._resolved = resolved = resolve(
-                config, given, RunMetadata.of(newest) if newest else None, world
-            )
+            resolved = resolve(config, given, RunMetadata.of(newest) if newest else None, world)
+            self._resolved = resolved
             with advising_on_oom(resolved.plan, resolved.layout):
                 parts = build(resolved, given, world)
                 state = RunState(resolved, parts, self._hooks)
