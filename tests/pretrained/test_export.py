@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -20,11 +21,13 @@ from tests.support.reference import (
 from tests.support.runs import logged, saved_tensors, tiny_config, train
 from torchft import Config, Trainer
 from torchft.cli.main import main
+from torchft.config.objectives import NEEDS_BY_LOSS, SamplingNeeds
 from torchft.errors import CheckpointError, ModelError, UserError
 from torchft.model.args import HEAD
 from torchft.precision import DTYPES
 from torchft.pretrained.export import export
-from torchft.pretrained.saved_model import load_model
+from torchft.pretrained.model_card import model_card
+from torchft.pretrained.saved_model import load_model, open_saved
 
 SHORT = {"train.steps": 2, "train.global_batch_size": 2, "optimizer.lr": 2e-2, "precision.policy": "fp32"}
 LORA = {"adapter.rank": 4, "adapter.alpha": 6.0}
@@ -186,6 +189,13 @@ def test_the_card_has_base_settings_and_losses_and_no_folders(lora_run, tiny_mod
     facts = [f'base = "{tiny_model.name}"', f"loss = {round(loss, 4)}", f"eval_loss = {round(eval_loss, 4)}"]
     assert {*facts, "rank = 4", 'train = "(not shown)"'} <= set(card.splitlines())
     assert str(tiny_model.parent) not in card
+
+
+def test_the_card_of_an_objective_that_samples_may_give_a_loss(lora_run, monkeypatch):
+    samples = replace(NEEDS_BY_LOSS["sft"], sampling=SamplingNeeds("eval", per_prompt=1, max_tokens=4))
+    monkeypatch.setitem(NEEDS_BY_LOSS, "sft", samples)
+    card = model_card(open_saved(lora_run), as_adapter=True)
+    assert f"eval_loss = {round(logged(lora_run, 'eval_loss')[-1], 4)}" in card.splitlines()
 
 
 def test_a_base_may_move_and_may_not_change(tiny_model, tmp_path):
