@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 from safetensors import SafetensorError, safe_open
@@ -129,7 +129,7 @@ class PeftAdapter(Location):
     vision_keys: list[str]  # the file's keys for a vision tower's tensors
     vocab_size: int  # how many rows its embeddings have, or its tokens' rows need; 0 without either
     token_ids: list[int]  # of the tokens whose rows it holds, in the order of those rows
-    quantize: Literal["nf4"] | None  # the form in which its base was held, if torchft has recorded that
+    quantize: str | None  # the format in which its base was held, if torchft has recorded that
 
     @property
     def base(self) -> str | None:
@@ -241,7 +241,7 @@ def open_adapter(name: str) -> PeftAdapter:
         vision_keys,
         vocab_size=max([*sizes, max(token_ids, default=-1) + 1]),
         token_ids=token_ids,
-        quantize="nf4" if header.get(BASE_FORMAT_KEY) == "nf4" else None,
+        quantize=header.get(BASE_FORMAT_KEY),
     )
 
 
