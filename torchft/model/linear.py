@@ -164,10 +164,6 @@ def layer_formats(model: nn.Module, quantize: str | None) -> dict[str, WeightFor
     return {name: FORMATS[quantize] for name, layer in named_linears(model).items() if layer.compressible}
 
 
-def use_nf4(model: nn.Module) -> None:
-    use_formats(model, layer_formats(model, "nf4"))
-
-
 def use_formats(model: nn.Module, formats: Mapping[str, WeightFormat]) -> None:
     """Give each layer that `formats` names an empty weight in its format. The other layers stay dense."""
     layers = named_linears(model)
