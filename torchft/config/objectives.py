@@ -70,6 +70,7 @@ class Needs:
     teacher: TeacherNeeds | None = None
     # Every step also runs the model as it was at the start. This is the key that asks for that.
     reference: str | None = None
+    reference_teaches: bool = False  # its logits are needed too, while the model in training runs
 
 
 _PAIRS = "preference.Preference"

@@ -16,7 +16,7 @@ from torchft.kernels.fused_block import can_fuse
 from torchft.kernels.fused_experts import FEW_EXPERTS, batch_shape
 from torchft.kernels.fused_loss import chunk_rows
 from torchft.kernels.selection import has_grouped_matmul
-from torchft.memory.frozen import teacher_pass_bytes
+from torchft.memory.frozen import teacher_args, teacher_pass_bytes
 from torchft.memory.job import Job, Layout, trainable
 from torchft.model.linear import linears
 from torchft.model.mixer import Cost, Heads
@@ -128,8 +128,8 @@ class Activations:
     def logits(self) -> int:
         """Count one chunk of logits. Unless the loss is compiled, 16-bit logits have an fp32 copy."""
         job, vocab_size = self._job, self._args.vocab_size
-        if job.teacher:
-            return teacher_pass_bytes(job, job.teacher.args, self._tokens, self._tile)
+        if teacher := teacher_args(job):
+            return teacher_pass_bytes(job, teacher, self._tokens, self._tile)
         rows = min(self._tokens, chunk_rows(job.device_type, job.device_bytes, vocab_size))
         copy = 0 if job.compiles or self._itemsize == _FP32 else _FP32
         return rows * vocab_size * (self._itemsize + copy)

@@ -1,6 +1,7 @@
 """This module estimates what a second model, a teacher or a reference model, adds to a rank's memory."""
 
 from functools import lru_cache
+from math import ceil
 
 from torchft.distributed.fsdp import fsdp_groups
 from torchft.distributed.mesh import Mesh
@@ -14,42 +15,49 @@ _FP32 = 4
 _LOGIT_COPIES = 7  # of a chunk, in the divergence's backward: both models' log-probabilities, and gradients
 
 
-def frozen_bytes(job: Job) -> int:
-    """Return the device memory that a teacher's or a reference model's weights take on one rank.
+def teacher_args(job: Job) -> ModelArgs | None:
+    """Return the shape of the model whose logits the loss compares with the student's, if there is one."""
+    if job.teacher:
+        return job.teacher.args
+    return job.args if job.config.needs.reference_teaches else None
 
-    That is the rank's shards, unless they are offloaded from a GPU, and the weights that are gathered.
+
+def frozen_bytes(job: Job) -> int:
+    """Return what a second model keeps on one rank's device throughout a step.
+
+    That is its shards; its embeddings and head, which stay gathered; and its blocks in flight. Under
+    sampling, a teacher has run before the student does, and its final hidden states wait too.
     """
     offload = job.config.parallel.cpu_offload
     shards = 0
-    gathered = 0
+    on_device = 0
     if frozen := job.teacher or ModelRecipe.reference(job.config, job.args):
-        shards, gathered = _sizes(frozen, job.policy, job.mesh, offload)
+        shards, on_device = _sizes(frozen, job.policy, job.mesh, offload)
     elif keeps_starting_adapter(job.config):  # the rest of that reference is the model's own base
         shards = sum(stored_bytes(trainable(job.weights), job.mesh.shard))
-    if offload and job.device_type != "cpu":
-        return gathered
-    return shards + gathered
+    if job.device_type == "cpu" or not offload:
+        on_device += shards
+    if teacher := teacher_args(job):
+        completions = ceil(job.examples_a_step / job.mesh.data_parallel_size)
+        on_device += completions * job.sampled_tokens * teacher.dim * job.policy.compute.itemsize
+    return on_device
 
 
 def teacher_pass_bytes(job: Job, teacher: ModelArgs, tokens: int, tile: int) -> int:
-    """Return the peak of the activations in the teacher's forward pass over `tokens`, in tiles of `tile`.
+    """Return the peak of a teacher's work on a micro-batch of `tokens`, while the student is at its head.
 
-    The teacher runs when the student reaches its head. Its blocks come first and then the logits of both
-    models, so the peak is the larger of the two.
+    That is the larger of one of its blocks, which runs in tiles of `tile` tokens, and both models' logits.
     """
     size = job.policy.compute.itemsize
-    wide = max(teacher.ffn_dim, teacher.expert_ffn_dim * teacher.experts_per_token)
-    in_block = (tile * 4 * wide + tokens * 4 * teacher.dim) * size
+    mlp_width = max(teacher.ffn_dim, teacher.expert_ffn_dim * teacher.experts_per_token)
+    in_block = (tile * 4 * mlp_width + tokens * 4 * teacher.dim) * size
     logits = min(tokens, CHUNK_TARGETS[job.device_type]) * job.args.vocab_size * _FP32 * _LOGIT_COPIES
     return max(in_block, logits + tokens * teacher.dim * size)
 
 
 @lru_cache(maxsize=16)
 def _sizes(frozen: ModelRecipe, policy: DtypePolicy, mesh: Mesh, offload: bool) -> tuple[int, int]:
-    """Return the bytes of one rank's shards of a frozen model, and those of its gathered weights.
-
-    The embeddings and the head stay gathered, and two blocks are in flight at a time.
-    """
+    """Return the bytes of one rank's shards of a frozen model, and the most bytes that it has gathered."""
     model = frozen.build(policy)
     groups = fsdp_groups(model, policy, mesh, offload, reshard=True, host_embedding=False)
     root, *blocks = (

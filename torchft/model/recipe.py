@@ -36,10 +36,17 @@ class ModelRecipe:
     def reference(cls, config: Config, args: ModelArgs) -> Self | None:
         """Return the recipe of a frozen copy of the starting model, if the objective needs a whole one.
 
-        An adapter's reference shares the base with the model in training, and so needs none.
+        An adapter's reference shares the base with the model in training, and so needs none, unless its
+        output layer must serve at the same time as one that has been trained.
         """
-        if config.needs.reference is None or config.adapter is not None:
+        needs = config.needs
+        adapter = config.adapter
+        if needs.reference is None:
             return None
+        if adapter:
+            trains_output_layer = adapter.train_tokens or set(adapter.also_train) - {"norm"}
+            if not (needs.reference_teaches and trains_output_layer):
+                return None
         return cls(args, config.adapter, config.model.quantize, "frozen")
 
     def build(self, policy: DtypePolicy, args: ModelArgs | None = None) -> Llama:

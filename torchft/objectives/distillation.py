@@ -75,10 +75,15 @@ class Distillation(Algorithm):
     """Each step runs the teacher on the data's own examples, inside the student's forward pass."""
 
     @classmethod
+    def teacher_spec(cls, inputs: Inputs) -> ModelSpec:
+        """Return the description of the model that teaches."""
+        assert inputs.teacher_spec
+        return inputs.teacher_spec
+
+    @classmethod
     def check(cls, inputs: Inputs) -> dict[str, Any]:
         """Refuse a teacher whose logits would not mean what the student's do."""
-        teacher = inputs.teacher_spec
-        assert teacher
+        teacher = cls.teacher_spec(inputs)
         differing = _differing_tokens(teacher, inputs.tokenizer)
         unshared = teacher.tokenizer.vocab_size - len(_shared_ids(teacher, inputs.tokenizer))
         if unshared > 0:
@@ -104,8 +109,7 @@ class Distillation(Algorithm):
         return {}
 
     def make_objective(self) -> DistillationObjective:
-        teacher = self.inputs.teacher_spec
-        assert teacher
+        teacher = self.teacher_spec(self.inputs)
         # Left out are also the ids past the student's tokens, which it could learn but never decode.
         left_out = torch.ones(teacher.args.vocab_size, dtype=torch.bool)
         left_out[_shared_ids(teacher, self.inputs.tokenizer)] = False

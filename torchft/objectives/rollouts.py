@@ -1,8 +1,9 @@
 """What the algorithms that train on the model's own completions have in common: prompts, and sampling."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from torchft.data.dataset import Dataset
 from torchft.data.prompts import Prompt
@@ -37,6 +38,12 @@ class PromptSet:
     def __init__(self, data: Dataset, text_spec: TextSpec) -> None:
         self._reader = prompt_reader(text_spec)
         self._rows = dict(zip(data.ids.tolist(), data.rows(), strict=True))
+
+    def read_as(self, text_spec: TextSpec) -> Self:
+        """Return the same records, made into prompts in another way."""
+        other = copy.copy(self)
+        other._reader = prompt_reader(text_spec)
+        return other
 
     def read(self, ids: Iterable[int]) -> list[Prompt]:
         return [self._reader.read(*self._rows[int(id_)]) for id_ in ids]

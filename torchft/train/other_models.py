@@ -20,7 +20,7 @@ from torchft.precision import DtypePolicy
 from torchft.pretrained.loading import open_base, open_part, starting_weights
 from torchft.pretrained.materialize import OnRanks, fingerprinting, materialize
 from torchft.pretrained.saved_model import SavedModel, open_saved
-from torchft.pretrained.spec import ModelSpec
+from torchft.pretrained.spec import ModelSpec, open_spec
 from torchft.run_metadata import RunMetadata
 
 logger = logging.getLogger(__name__)
@@ -57,8 +57,8 @@ def saves_reference(config: Config, saved: RunMetadata | None) -> bool:
     key = config.needs.reference
     if not (key and config.adapter):
         return False
-    if saved and SAVED_REFERENCE in saved.depends_on:
-        return True
+    if saved and saved.depends_on.keys() & {SAVED_REFERENCE, REFERENCE_WEIGHTS}:
+        return SAVED_REFERENCE in saved.depends_on
     first = saved.config if saved else config
     continues = bool(first.get("adapter.init_from") or first.checkpoint.init_from)
     if not (saved and continues):
@@ -107,6 +107,8 @@ def open_starting_weights(spec: ModelSpec, started_from: str | None) -> Weights:
     """Open the weights that a run started from. No checkpoint has them, so a resume reads them too."""
     config = spec.config
     if started_from is None:
+        if config.get("adapter.init_from") and spec.adapter is None:  # which a resume has not opened
+            spec = open_spec(config, begun=True)
         return starting_weights(open_base(spec), spec)
     if not Path(started_from).exists():  # it may have moved. The fingerprint will tell
         started_from = config.checkpoint.init_from or started_from
