@@ -28,6 +28,17 @@ def test_plan_counts_a_second_model_only_where_there_is_one(tiny_model, capsys):
     assert 0 < planned(capsys, *distill, "--distill.quantize", "nf4")["frozen_model"] < full["frozen_model"]
 
 
+def test_plan_counts_the_teacher_of_sampled_replies(tiny_model, capsys):
+    on_policy = ["--train.objective", "distill", "--distill.on_policy", "true", "--data.max_seq_len", "64"]
+    offline = planned(capsys, *on_policy[:2], "--distill.teacher", str(tiny_model))
+    taught = planned(capsys, *on_policy, "--distill.teacher", str(tiny_model))
+    hidden_states = 8 * 512 * json.loads((tiny_model / "config.json").read_text())["hidden_size"] * 2
+    assert taught["frozen_model"] == offline["frozen_model"] + hidden_states and taught["kv_cache"] > 0
+    by_itself = [*on_policy, "--distill.teacher_prompt", "{hint}"]
+    assert planned(capsys, *by_itself) == taught
+    assert planned(capsys, *by_itself, "--adapter.rank", "4")["frozen_model"] == hidden_states
+
+
 def test_plan_counts_the_replies_that_a_step_samples(capsys):
     short, long = (
         planned(capsys, *GRPO, "--data.max_seq_len", "64", "--grpo.max_tokens", n) for n in ("64", "192")

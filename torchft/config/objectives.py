@@ -117,23 +117,61 @@ class DistillConfig(Section):
     default_traits = Traits(read_by=("distill",))
 
     teacher: Annotated[Text | None, Traits(path="file_or_hub", resume="free")] = None
-    """A model with the same vocabulary: whatever model.source takes, an adapter or a run. Required."""
+    """A model with the same vocabulary: whatever model.source takes, an adapter or a run."""
     revision: Annotated[Text | None, Traits(resume="free")] = None
     """The teacher's hub branch, tag or commit."""
     quantize: Literal["nf4"] | None = None
     """Hold the teacher's projections in 4 bits."""
-    divergence: Literal["forward", "reverse"] = "forward"
-    """forward is KL(teacher, student), and reverse is KL(student, teacher)."""
+    divergence: Annotated[Literal["forward", "reverse"], Traits(kept="if_unset")] = "forward"
+    """forward is KL(teacher, student). reverse is KL(student, teacher), and distill.on_policy's default."""
     temperature: PositiveFloat = 1.0
-    """Divides both models' logits in the divergence, which is then multiplied by its square."""
+    """Divides both models' logits in sampling and the divergence, which is multiplied by its square."""
     kl_weight: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The divergence's share of the loss. The rest is the cross-entropy of the data's own tokens."""
 
+    on_policy: Annotated[bool, Traits(resume="fixed")] = False
+    """Learn on replies that the student samples. The records are then prompts."""
+    max_tokens: PositiveInt = 512
+    """The longest reply that the student samples. It is also the default of eval.max_tokens."""
+    teacher_prompt: Text | None = None
+    """Builds the user's turn that the teacher sees, as data.prompt does. Default: the student's prompt."""
+
     def needs(self) -> Needs:
-        if self.teacher is None:
-            raise ValueError('train.objective = "distill" needs distill.teacher: name a model or a run')
-        teacher = TeacherNeeds("distill", self.teacher, self.revision, self.quantize)
-        return Needs("distillation.Distillation", "single", lr=2e-5, adapter_lr=2e-4, teacher=teacher)
+        teacher = (
+            TeacherNeeds("distill", self.teacher, self.revision, self.quantize) if self.teacher else None
+        )
+        if teacher is None and self.teacher_prompt is None:
+            or_prompt = ". For the starting model, set distill.teacher_prompt" if self.on_policy else ""
+            raise ValueError(
+                f'train.objective = "distill" needs distill.teacher: name a model or a run{or_prompt}'
+            )
+        if not self.on_policy:
+            return Needs("distillation.Distillation", "single", lr=2e-5, adapter_lr=2e-4, teacher=teacher)
+        return Needs(
+            "on_policy_distillation.OnPolicyDistillation",
+            "prompts",
+            lr=2e-5,
+            adapter_lr=2e-4,
+            dropout=False,
+            sampling=SamplingNeeds("distill", per_prompt=1, max_tokens=self.max_tokens),
+            teacher=teacher,
+            reference=None if teacher else "distill.teacher_prompt",
+            reference_teaches=teacher is None,
+        )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.on_policy:
+            for key in "max_tokens", "teacher_prompt":
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(f"distill.{key} needs distill.on_policy = true")
+        elif self.kl_weight < 1:
+            raise ValueError(
+                "distill.on_policy has no replies in its data to learn: leave distill.kl_weight out"
+            )
+        if self.teacher_prompt and not self.teacher and (self.revision or self.quantize):
+            raise ValueError("distill.revision and distill.quantize need distill.teacher")
+        return self
 
 
 class GRPOConfig(Section):
