@@ -86,11 +86,6 @@ class ModelArgs:
     mixers: tuple[str, ...] = ()  # each layer's kind, from transformer.py's MIXERS; empty: all are attention
 
     @property
-    def widths(self) -> tuple[int, ...]:
-        """The input and output sizes of a block's linear layers."""
-        return self.dim, self.ffn_dim, *self.qkv_widths
-
-    @property
     def qkv_widths(self) -> list[int]:
         """The widths of a token's queries, keys and values, each with all its heads."""
         return [heads * self.head_dim for heads in (self.n_heads, self.n_kv_heads, self.n_kv_heads)]

@@ -4,6 +4,8 @@ from torchft.config import Config
 from torchft.errors import ConfigError
 from torchft.model import float8
 from torchft.model.args import ModelArgs
+from torchft.model.linear import linears
+from torchft.model.targets import bare_model
 from torchft.precision import DTYPES, POLICIES, DtypePolicy, DtypeSupport
 
 
@@ -13,7 +15,7 @@ def overflows_fp16(args: ModelArgs) -> bool:
 
 
 def automatic_policy(args: ModelArgs | None, support: DtypeSupport) -> DtypePolicy:
-    """The row of the table that "auto" stands for. `args` is None for a model of unknown shape."""
+    """Choose the policy that "auto" stands for. `args` is None for a model of unknown shape."""
     policy = POLICIES[support.default_policy]
     return POLICIES["fp32"] if policy_fault(policy, args, support) else policy
 
@@ -32,7 +34,10 @@ def precision_settings(config: Config, args: ModelArgs | None, support: DtypeSup
 
 
 def policy_fault(policy: DtypePolicy, args: ModelArgs | None, support: DtypeSupport) -> str | None:
-    """Why the policy cannot work, as the rest of a sentence about it. Without `args`, the device decides."""
+    """Say why a policy cannot work, as the rest of a sentence about it, or give None if it can.
+
+    Without `args`, only the device is considered.
+    """
     if policy.float8 and not support.float8:
         return (
             f"needs an NVIDIA GPU with float8 (Ada, Hopper or newer), and the {support.device_name} has none"
@@ -45,10 +50,18 @@ def policy_fault(policy: DtypePolicy, args: ModelArgs | None, support: DtypeSupp
         return "computes in fp16, which Gemma's activations overflow"
     if policy.float8 and args.n_experts:
         return "needs a model without experts"
-    if policy.float8 and (unaligned := [width for width in args.widths if width % float8.ALIGNMENT]):
+    if policy.float8 and (unaligned := _widths_unfit_for_float8(args)):
         needed = f"layers whose widths divide by {float8.ALIGNMENT}"
-        return f"needs {needed}, and this model has one of {unaligned[0]}"
+        return f"needs {needed}, and this model has one of {min(unaligned)}"
     return None
+
+
+def _widths_unfit_for_float8(args: ModelArgs) -> set[int]:
+    """Find the input and output sizes, among the blocks' linear layers, that float8 matmuls cannot take."""
+    widths = {
+        width for layer in linears(bare_model(args)) for width in (layer.in_features, layer.out_features)
+    }
+    return {width for width in widths if width % float8.ALIGNMENT}
 
 
 def refuse_unfit_policy(policy: DtypePolicy, args: ModelArgs | None, support: DtypeSupport) -> None:

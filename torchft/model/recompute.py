@@ -147,7 +147,8 @@ def recomputed_block(x: Tensor, before: Tiled, mix: Mix, after: Tiled, keep_atte
     """Compute `after(x, mix(before(x)))`, and keep only `x` for backward, which computes the rest again.
 
     With `keep_attention`, whatever `mix` leaves in its second argument is kept too. `before` and `after`
-    both have the whole block as their module, so any of the three may use any of its weights.
+    both have the whole block as their module, so any of the three may use any of its weights. Only `x` and
+    those weights get gradients: another tensor that needs one must be made an input here.
     """
     return _RecomputedBlock.apply((before, mix, after), keep_attention, x, *before.weights)
 
