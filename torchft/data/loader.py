@@ -1,13 +1,12 @@
 """From a position in the data, or any list of examples, to this rank's micro-batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import torch
-from torchdata import nodes
 
 from torchft.data.dataset import Dataset
 from torchft.data.examples import Example, SequenceIndex, TokenSequence
@@ -66,16 +65,6 @@ class Loader:
     device: torch.device
     long_after: int | None = None  # see ModelArgs.long_rope_after. No prefix is shared across this length
     slice_context: Callable[[MicroBatch], MicroBatch] | None = None  # then `ranks` counts context groups
-
-    def steps(self, dataset: Dataset, start: Position, batch_size: int, steps: range) -> Iterable[Batch]:
-        """Yield the batch of each of `steps`, from the position `start` on.
-
-        A thread prefetches the batches. A worker process would be killed by torchrun's signals.
-        """
-        ids = step_ids(dataset, start, batch_size)
-        batches = (self.read_step(dataset, next(ids), step) for step in steps)
-        # Without nodes.Loader, whose reference cycle would keep the thread alive after the loop is left.
-        return nodes.Prefetcher(nodes.IterableWrapper(batches), prefetch_factor=2)
 
     def one_pass(self, dataset: Dataset) -> Iterator[Batch]:
         """Yield every example once, in batches that give each rank several micro-batches."""
