@@ -6,6 +6,7 @@ import pytest
 
 from harness.planned_runs import compare_objective
 from tests.support.models import write_tiny_model
+from tests.support.runs import tiny_config, train
 from torchft.cli.main import main
 
 GRPO = ["--train.objective", "grpo"]
@@ -66,3 +67,15 @@ def test_the_advice_has_the_teacher_and_the_replies(tmp_path, capsys):
     distill = ["--train.objective", "distill", "--distill.teacher", str(teacher)]
     assert advice(*distill, "--gpu-memory", "1.5GiB") == {"distill.quantize": "nf4"}
     assert advice(*GRPO, "--grpo.max_tokens", "1000000", "--gpu-memory", "0.5GiB")["grpo.max_tokens"] < 10**6
+
+
+@pytest.mark.slow
+def test_plan_takes_an_adapters_settings_as_a_run_does(tiny_model, tmp_path, capsys):
+    first = {"adapter.rank": 4, "train.steps": 0, "export.final": True}
+    train(tiny_config(tmp_path / "run", tiny_model, first))
+    capsys.readouterr()
+    base = ["--model.source", str(tiny_model)]
+    continued = [*base, "--adapter.init_from", str(tmp_path / "run" / "export")]
+    assert planned(capsys, *continued) == planned(capsys, *base, "--adapter.rank", "4")
+    assert main(["plan", "--config", "debug.toml", *continued, "--adapter.rank", "8"]) != 0
+    assert "adapter.rank is 8" in capsys.readouterr().err

@@ -53,6 +53,7 @@ def run(args: argparse.Namespace) -> int:
     from torchft.memory.planner import Plan
     from torchft.model.policy import precision_settings, refuse_unfit_policy
     from torchft.precision import DtypeSupport, resolve_policy
+    from torchft.pretrained.spec import continued_settings
     from torchft.train.other_models import open_teacher
     from torchft.train.resolve import as_it_would_start
 
@@ -60,10 +61,8 @@ def run(args: argparse.Namespace) -> int:
     config = as_it_would_start(config)
     model = open_source(config.model.source, config.model.revision).args
     if config.adapter and config.adapter.init_from:
-        given = config.adapter.model_dump(exclude_unset=True)
-        config = config.replace(
-            {"adapter": open_adapter(config.adapter.init_from).settings(model).model_dump() | given}
-        )
+        settings = continued_settings(config.adapter, open_adapter(config.adapter.init_from), model)
+        config = config.replace({"adapter": settings.model_dump()})
     if config.adapter and config.adapter.train_tokens is None and config.model.add_tokens:
         # Only their number counts here, and their ids would need the tokenizer.
         config = config.replace({"adapter.train_tokens": list(range(len(config.model.add_tokens)))})

@@ -110,7 +110,7 @@ def open_spec(config: Config, *, trained_vocab_size: int = 0, begun: bool = Fals
     adapter = None
     if config.adapter and config.adapter.init_from:
         adapter = open_adapter(config.adapter.init_from)
-        pins["adapter"] = _continued_settings(config.adapter, adapter, source.args)
+        pins["adapter"] = continued_settings(config.adapter, adapter, source.args)
         trained_vocab_size = adapter.vocab_size
 
     rows = max(source.args.vocab_size, trained_vocab_size)
@@ -153,7 +153,7 @@ def _tokenizer_path(source: ModelSource) -> Path:
     return source.folder
 
 
-def _continued_settings(given: AdapterConfig, adapter: PeftAdapter, args: ModelArgs) -> AdapterConfig:
+def continued_settings(given: AdapterConfig, adapter: PeftAdapter, args: ModelArgs) -> AdapterConfig:
     """Return the settings with which a run goes on training a PEFT adapter: its own, under those `given`.
 
     A given key that contradicts the adapter is refused. Only dropout may differ, and the weights and tokens
