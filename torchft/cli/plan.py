@@ -1,4 +1,4 @@
-"""`torchft plan`: what a config needs of each GPU, from the model's config.json alone."""
+"""`torchft plan` says what a config needs of each GPU, from the model's config.json alone."""
 
 import argparse
 import json
@@ -19,6 +19,7 @@ _DEFAULT_GPU = "H100"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `torchft plan`."""
     add_config_argument(parser)
     parser.add_argument("--gpus", metavar="N", type=int, default=1, help="over all nodes. Default: 1")
     parser.add_argument(
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Plan the config for the GPUs that `args` describes, and print the plan. No weights or data are read."""
     if args.config is None and args.overrides:
         args.overrides.setdefault("run.dir", "runs/plan")  # which a plan never touches
     config = load_config(args)
@@ -84,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _choose_gpu(name: str, size: str | None) -> tuple["Gpu", int]:
-    """The card of this name, and the bytes to plan for: `size` exactly, or else the card's real memory."""
+    """Return the GPU of this name, and the bytes to plan for: `size` exactly, or else its real memory."""
     from torchft.distributed.device import GPUS, find_gpu
     from torchft.memory.preflight import format_size, parse_size
 
@@ -104,6 +106,7 @@ def _choose_gpu(name: str, size: str | None) -> tuple["Gpu", int]:
 
 
 def _facts(plan: "Plan") -> dict[str, Any]:
+    """Return the plan as the object that `--json` prints, with sizes in bytes."""
     return {
         "peak_bytes": plan.peak_bytes,
         "fits": plan.fits,
@@ -125,7 +128,7 @@ def _facts(plan: "Plan") -> dict[str, Any]:
 
 
 def _sharing_all(plan: "Plan") -> "Plan":
-    """With each sequence shared by all the GPUs."""
+    """Return the plan with context parallelism over all the GPUs, or `plan` if the model cannot have that."""
     job = plan.job
     if job.mesh.context == job.ranks or plan.unsplittable_mixer:
         return plan
@@ -133,9 +136,11 @@ def _sharing_all(plan: "Plan") -> "Plan":
 
 
 def _time(plan: "Plan", tflops: int) -> dict[str, float]:
+    """Estimate a step's time and the throughput, on GPUs whose 16-bit peak is `tflops`."""
     from torchft.memory.duration import ASSUMED_UTILIZATION, step_seconds
 
-    seconds, job = step_seconds(plan, tflops), plan.job
+    job = plan.job
+    seconds = step_seconds(plan, tflops)
     return {
         "step_seconds": seconds,
         "tokens_per_s": job.examples_a_step * job.longest_example / seconds,
@@ -144,6 +149,7 @@ def _time(plan: "Plan", tflops: int) -> dict[str, float]:
 
 
 def _show(plan: "Plan", facts: dict[str, Any]) -> None:
+    """Print the plan for a reader: its layout, a table of memory, other sizes, and whether it fits."""
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
@@ -152,17 +158,21 @@ def _show(plan: "Plan", facts: dict[str, Any]) -> None:
     from torchft.memory.planner import FITS
     from torchft.memory.preflight import format_size
 
-    job, size = plan.job, {key: format_size(value) for key, value in facts.items() if key.endswith("_bytes")}
+    job = plan.job
+    size = {key: format_size(value) for key, value in facts.items() if key.endswith("_bytes")}
     print(
         f"{printable(job.config.model.source)} on {job.ranks} x {size['gpu_memory_bytes']}, {job.policy.name}"
     )
-    print(
-        f"sequences of up to {job.longest + job.sampled_tokens} tokens, "
-        f"micro_batch_tokens {plan.micro_batch_tokens}, "
-        f"recompute {plan.recompute}, reshard_after_forward {str(plan.reshard_after_forward).lower()}"
-        + "".join(f", {name}" for name in SWITCHES if facts[name])
-        + f", context {job.mesh.context}" * (job.mesh.context > 1)
-    )
+    layout = [
+        f"sequences of up to {job.longest + job.sampled_tokens} tokens",
+        f"micro_batch_tokens {plan.micro_batch_tokens}",
+        f"recompute {plan.recompute}",
+        f"reshard_after_forward {str(plan.reshard_after_forward).lower()}",
+        *(name for name in SWITCHES if facts[name]),
+    ]
+    if job.mesh.context > 1:
+        layout.append(f"context {job.mesh.context}")
+    print(", ".join(layout))
     columns = [Column("at the peak", size["peak_bytes"], justify="right"), Column("at most", justify="right")]
     table = Table(Column("per GPU", "total"), *columns, box=box.SIMPLE, show_footer=True)
     for part, at_peak in facts["at_peak"].items():
@@ -173,19 +183,34 @@ def _show(plan: "Plan", facts: dict[str, Any]) -> None:
     print(f"host memory for a background save: {size['save_host_bytes']} a GPU")
     if plan.host_bytes:
         print(f"host memory for offloading: {size['offload_host_bytes']} a GPU")
-    longest, shared = facts["longest_sequence"], facts["longest_sequence_with_context"]
-    print(
-        f"the longest sequence that fits: {f'about {longest:,} tokens' if longest else 'under 1,024 tokens'}"
-        + f", or {shared:,} with --parallel.context {job.ranks}" * (shared > longest)
-        + f". The model was made for {job.args.max_positions:,}" * (shared > job.args.max_positions)
-    )
+    print(_longest_sequence_line(plan, facts))
     if "step_seconds" in facts:
-        print(
-            f"estimated time: {facts['step_seconds']:,.1f} s a step of full-length sequences, or "
-            f"{facts['tokens_per_s']:,.0f} tokens/s, assuming that each GPU sustains "
-            f"{facts['assumed_tflops']:.0f} TFLOP/s, half of its 16-bit peak"
-            + ". Sampling and a teacher's pass come on top"
-            * bool(job.config.needs.sampling or job.teacher)
-        )
+        print(_time_line(plan, facts))
     share = f"{size['peak_bytes']} of the {format_size(FITS * plan.job.device_bytes)} that a plan may take"
     print(f"It fits: {share}." if plan.fits else f"It does not fit: {share}.\n{plan.advice}")
+
+
+def _longest_sequence_line(plan: "Plan", facts: dict[str, Any]) -> str:
+    """Say how long a sequence fits as planned, and with context parallelism if that allows more."""
+    job = plan.job
+    longest = facts["longest_sequence"]
+    with_context = facts["longest_sequence_with_context"]
+    line = "the longest sequence that fits: "
+    line += f"about {longest:,} tokens" if longest else "under 1,024 tokens"
+    if with_context > longest:
+        line += f", or {with_context:,} with --parallel.context {job.ranks}"
+    if with_context > job.args.max_positions:
+        line += f". The model was made for {job.args.max_positions:,}"
+    return line
+
+
+def _time_line(plan: "Plan", facts: dict[str, Any]) -> str:
+    """Give the estimate of a step's time, with what it assumes and what it leaves out."""
+    line = (
+        f"estimated time: {facts['step_seconds']:,.1f} s a step of full-length sequences, or "
+        f"{facts['tokens_per_s']:,.0f} tokens/s, assuming that each GPU sustains "
+        f"{facts['assumed_tflops']:.0f} TFLOP/s, half of its 16-bit peak"
+    )
+    if plan.job.config.needs.sampling or plan.job.teacher:
+        line += ". Sampling and a teacher's pass come on top"
+    return line

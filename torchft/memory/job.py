@@ -282,7 +282,7 @@ def _meta_model(recipe: ModelRecipe, policy: DtypePolicy) -> Llama:
 
 @lru_cache(maxsize=4)
 def _joining_bytes(model: Llama) -> int | None:
-    """None if the model has no layers that can be joined."""
+    """Return the bytes that joining a model's layers adds, or None if it has none that can be joined."""
     groups = [layers for block in model.blocks for layers in joinable_layers(block)]
     return sum(map(added_bytes, groups)) if groups else None
 
