@@ -1,4 +1,4 @@
-"""Each objective's section of the config, and `Needs`: what the objective asks of the rest of torchft.
+"""This module has each objective's section of the config, and `Needs`, which says what it asks for.
 
 The data reader, the planner and the set-up of a run read `config.needs`, and know no objective by name.
 """
@@ -137,6 +137,7 @@ class DistillConfig(Section):
     """Builds the user's turn that the teacher sees, as data.prompt does. Default: the student's prompt."""
 
     def needs(self) -> Needs:
+        """Return what distillation needs, on the data's replies or on samples. Refuse it with no teacher."""
         teacher = (
             TeacherNeeds("distill", self.teacher, self.revision, self.quantize) if self.teacher else None
         )
@@ -161,6 +162,7 @@ class DistillConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        """Refuse keys of [distill] that would have no effect with the others."""
         if not self.on_policy:
             for key in "max_tokens", "teacher_prompt":
                 if getattr(self, key) != type(self).model_fields[key].default:
@@ -207,6 +209,7 @@ class GRPOConfig(Section):
     """How many of each step's groups are kept in rollouts.jsonl."""
 
     def needs(self) -> Needs:
+        """Return what GRPO needs: prompts, groups of samples, rewards, and any reference model."""
         return Needs(
             "grpo.GRPO",
             "prompts",

@@ -124,7 +124,7 @@ class Dataset:
 
     @property
     def mix(self) -> list[tuple[int, int, float]]:
-        """For each entry: its examples, how many of them an epoch draws, and its share of the tokens."""
+        """The mix lists each entry of data.train: its examples, an epoch's draws, and its share of tokens."""
         parts = self._order.parts
         quotas = self._order.quotas
         tokens = [quota * _mean_length(self._cache, part) for part, quota in zip(parts, quotas, strict=True)]

@@ -1,4 +1,4 @@
-"""From a position in the data, or any list of examples, to this rank's micro-batches."""
+"""This module turns a position in the data, or any list of examples, into this rank's micro-batches."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

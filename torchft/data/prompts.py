@@ -46,7 +46,7 @@ class Prompt(NamedTuple):
 
     @property
     def answers(self) -> list[str]:
-        """The replies that are right. A list of answers counts whole too, since it is trained on so."""
+        """The replies that count as right. A list of answers also counts whole, since it is trained on so."""
         if self.reference is None or self.accepted == []:
             return []
         return [*(self.accepted or []), self.reference]

@@ -311,12 +311,16 @@ class _Plan(NamedTuple):
 
 
 class _Experts(torch.autograd.Function):
-    """The formulas at the top of this file. `settings` and `tensors` are from `take_apart`."""
+    """This autograd node computes the formulas at the top of this file.
+
+    `settings` and `tensors` are from `take_apart`.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, plan: _Plan, settings: list[Layer], x: Tensor, weights: Tensor, *tensors: Any
     ) -> Tensor:
+        """Sum the outputs of each token's experts, by the router's `weights`: [tokens, dim] in and out."""
         gate_up_proj, down_proj = put_together(settings, tensors)
         row_weights = weights.flatten()[plan.order, None].to(x.dtype)  # [rows, 1]
         gate_up = plan.forward(gate_up_proj, plan.spread(x))
@@ -330,6 +334,7 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of `forward`'s arguments, from that of its output, [tokens, dim]."""
         plan: _Plan = ctx.plan
         x, row_weights, gate_up, *tensors = ctx.saved_tensors
         gate_up_proj, down_proj = put_together(ctx.settings, tensors)

@@ -263,12 +263,16 @@ class _Options(NamedTuple):
 
 
 class _FusedLinears(torch.autograd.Function):
-    """The formulas at the top of this file. Dicts of adapters' values are keyed by the layer's index."""
+    """This autograd node computes the formulas at the top of this file.
+
+    Dicts of adapters' values are keyed by the layer's index.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, options: _Options, source: Tensor, factor: Any, *tensors: Any
     ) -> tuple[Tensor, ...]:
+        """Apply each layer to the shared input, [tokens, inputs]. Each result is [tokens, outputs]."""
         x = options.make_input(source, factor).value()
         layers = put_together(options.settings, tensors)
         hiddens = _lora_hiddens(x, layers)
@@ -281,6 +285,7 @@ class _FusedLinears(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of `forward`'s arguments. The shared input is computed again, not saved."""
         options: _Options = ctx.options
         source, factor, *saved = ctx.saved_tensors
         _, source_needs_grad, factor_needs_grad, *tensor_needs_grad = ctx.needs_input_grad

@@ -223,11 +223,13 @@ class _Float8Matrix:
         if _widens(self._inputs, self._outputs):
             margin = lora_B[0].new_zeros(self._outputs, self._margin)
             _place_on_diagonal(margin, lora_B, starts)
-            beside, below = self._by_rows, self._by_columns
+            beside = self._by_rows
+            below = self._by_columns
         else:
             stacked = torch.cat(lora_A)
             margin = F.pad(stacked.T, (0, self._margin - len(stacked)))
-            beside, below = self._by_columns, self._by_rows
+            beside = self._by_columns
+            below = self._by_rows
         assert beside.scales is not None and beside.margin_scale is not None and below.scales is not None
         margin = margin.contiguous()
         if compiled:
@@ -280,15 +282,17 @@ def _split_adapters(adapters: Sequence[Tensor]) -> tuple[Sequence[Tensor], Seque
 
 
 class _JoinedLinears(torch.autograd.Function):
-    """The formulas at the top of this file. `hidden` is all the adapters' `h`, side by side.
+    """This autograd node computes the formulas at the top of this file.
 
-    Backward computes the shared input again, so that only `hidden` and that input's own inputs are saved.
+    `hidden` is all the adapters' `h`, side by side. Backward computes the shared input again, so that only
+    `hidden` and that input's own inputs are saved.
     """
 
     @staticmethod
     def forward(
         ctx: Any, joined: Joined, make_input: Callable, source: Tensor, *rest: Any
     ) -> tuple[Tensor, ...]:
+        """Apply the joined layers to the shared input, [tokens, inputs], and return each layer's output."""
         # `factor` is not a parameter: without gradients, Dynamo leaves `ctx` out of a call that has as many
         # arguments as `forward` has parameters, and a layer with one adapter would make such a call.
         factor, *adapters = rest
@@ -316,6 +320,7 @@ class _JoinedLinears(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of the shared input's own inputs and of the adapters. The base is frozen."""
         joined: Joined = ctx.joined
         source, factor, hidden, *adapters = ctx.saved_tensors
         _joined, _make_input, _source, factor_needs_grad, *_adapters = ctx.needs_input_grad

@@ -74,6 +74,7 @@ class OnPolicyDistillation(Distillation):
         return steps  # nothing can be read ahead, since the examples depend on the weights
 
     def step(self, step: Step, lr_factor: float, check_stop: CheckStop) -> StepResult:
+        """Sample a completion for each prompt, and train toward the teacher's distribution on those."""
         began = time.perf_counter()
         students, teachers = self._training_prompts
         rollouts = self._sample(students.read(step.ids), step.number, check_stop)
