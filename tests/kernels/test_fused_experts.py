@@ -25,9 +25,9 @@ from torchft.kernels.attention import flash_attention
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import BatchedMM, FusedExperts, GroupedMM, LoopedMM, batch_shape
 from torchft.kernels.selection import select_kernels
-from torchft.model.build import check_policy
 from torchft.model.moe import ExpertLoad, Experts
-from torchft.precision import DtypePolicy
+from torchft.model.policy import refuse_unfit_policy
+from torchft.precision import DtypePolicy, DtypeSupport
 
 GROUPED = replace(FUSED, block=FusedBlock(groups=GroupedMM))
 BATCHED = replace(FUSED, block=FusedBlock(groups=BatchedMM))
@@ -132,5 +132,6 @@ def test_the_start_up_check_passes_right_kernels_and_catches_stale_gradients(dty
 
 def test_float8_is_refused():
     cpu = torch.device("cpu")
+    policy = DtypePolicy.named("fp8-mixed", cpu)
     with pytest.raises(ConfigError, match=r"fp8-mixed.*without experts"):
-        check_policy(DtypePolicy.named("fp8-mixed", cpu), random_llama(**EXPERTS).args, cpu)
+        refuse_unfit_policy(policy, random_llama(**EXPERTS).args, DtypeSupport.of(cpu))

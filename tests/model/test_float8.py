@@ -12,9 +12,9 @@ from tests.support.runs import tiny_config, train
 from torchft import Config, ConfigError, DtypePolicy, Trainer, load_model
 from torchft.kernels.fused_linear import Identity, Layer, fused_linears
 from torchft.model.adapter_call import ADAPTER_ON
-from torchft.model.build import check_policy
 from torchft.model.linear import Linear
-from torchft.precision import resolve_policy
+from torchft.model.policy import refuse_unfit_policy
+from torchft.precision import DtypeSupport, resolve_policy
 
 BF16, FP8 = torch.bfloat16, {"precision.policy": "fp8-mixed"}
 FORMS = {
@@ -103,12 +103,13 @@ def test_a_loaded_model_computes_in_float8(tiny_model):
 
 def test_a_gpu_without_float8_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA A100")
-    arguments = DtypePolicy.named("fp8-mixed"), random_llama().args, torch.device("cuda")
+    policy = DtypePolicy.named("fp8-mixed")
+    args = random_llama().args
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 9))
-    check_policy(*arguments)
+    refuse_unfit_policy(policy, args, DtypeSupport.of(torch.device("cuda")))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     with pytest.raises(ConfigError, match=r"fp8-mixed.*NVIDIA A100 has none.*bf16-mixed"):
-        check_policy(*arguments)
+        refuse_unfit_policy(policy, args, DtypeSupport.of(torch.device("cuda")))
 
 
 def test_a_width_that_float8_cannot_take_is_refused(tmp_path):
