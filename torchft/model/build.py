@@ -1,4 +1,4 @@
-"""From a config to a model on the meta device, and the starting values of its parameters."""
+"""This module builds a model on the meta device, and draws the starting values of its parameters."""
 
 import re
 from collections.abc import Sequence
@@ -10,9 +10,7 @@ from torch import Tensor
 from torchft.config import AdapterConfig
 from torchft.model.adapter import add_adapter
 from torchft.model.args import ModelArgs
-from torchft.model.policy import refuse_unfit_policy
 from torchft.model.transformer import Llama, mixer_class
-from torchft.precision import DtypePolicy, DtypeSupport
 from torchft.seeds import derive_seed
 
 _VALUES_PER_GENERATOR = 2**22  # a generator runs on one thread
@@ -22,11 +20,6 @@ def trainable_shapes(args: ModelArgs, adapter: AdapterConfig | None) -> dict[str
     """List the parameters that a run trains, with their shapes. Without an adapter that is all of them."""
     model = meta_model(args, adapter)
     return {name: tuple(weight.shape) for name, weight in model.named_parameters() if weight.requires_grad}
-
-
-def check_policy(policy: DtypePolicy, args: ModelArgs, device: torch.device) -> None:
-    """Refuse a policy that the device or the model rules out."""
-    refuse_unfit_policy(policy, args, DtypeSupport.of(device))
 
 
 def meta_model(args: ModelArgs, adapter: AdapterConfig | None) -> Llama:
