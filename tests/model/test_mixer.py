@@ -211,6 +211,13 @@ def test_the_planner_asks_each_layer_for_its_cost(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_planner_counts_its_state_in_generation(tmp_path):
+    plan = plan_of(tmp_path, {"eval.prompts": ["a", "b"], "eval.max_tokens": ARGS.max_positions})
+    keys_and_values = 3 * ARGS.max_positions * 2 * ARGS.n_kv_heads * ARGS.head_dim  # with a row for prompts
+    states = (2 + MOST_FORKS + 1) * 2 * 2 * Toy.WIDTH  # two layers, of two parts each
+    assert plan.most_usage.kv_cache == 4 * (keys_and_values + states)
+
+
 def test_context_parallelism_is_refused_by_name_and_never_advised(tmp_path):
     with pytest.raises(ConfigError, match=r"parallel\.context.*toy layers"):
         plan_of(tmp_path, {"parallel.context": 2})

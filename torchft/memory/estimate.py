@@ -17,7 +17,6 @@ from torchft.distributed.mesh import Mesh
 from torchft.memory.activations import Activations
 from torchft.memory.frozen import frozen_bytes
 from torchft.memory.job import Job, Layout, elements, stored_bytes, trainable
-from torchft.model.kv_cache import bytes_per_token
 from torchft.model.linear import packed_weights
 from torchft.model.transformer import Llama
 from torchft.precision import DtypePolicy
@@ -69,13 +68,13 @@ def peak_candidates(job: Job, layout: Layout) -> list[Usage]:
     ]
 
 
-def generation_usage(job: Job, layout: Layout, gathered: bool, cache_tokens: int) -> Usage:
-    """Estimate the usage while the model generates between two steps, with a cache of `cache_tokens`.
+def generation_usage(job: Job, layout: Layout, gathered: bool, cache_bytes: int) -> Usage:
+    """Estimate the usage while the model generates between two steps, with a cache of `cache_bytes`.
 
     With `gathered`, all blocks' weights stay gathered throughout.
     """
     usage = _Step(job, replace(layout, reshard_after_forward=not gathered)).generating()
-    return replace(usage, kv_cache=cache_tokens * bytes_per_token(job.args, job.policy.compute))
+    return replace(usage, kv_cache=cache_bytes)
 
 
 class _GroupSize(NamedTuple):

@@ -10,11 +10,11 @@ from typing import Any, Self, get_args
 from torchft.distributed.context_parallel import unsplittable_mixer
 from torchft.distributed.mesh import divisors
 from torchft.errors import ConfigError
+from torchft.generation.cache import CacheBudget
 from torchft.generation.limits import default_max_tokens
 from torchft.memory.activations import Activations
 from torchft.memory.estimate import Usage, generation_usage, peak_candidates, peak_usage
 from torchft.memory.job import Job, Layout
-from torchft.model.kv_cache import bytes_per_token
 from torchft.model.recompute import Recompute
 from torchft.precision import resolve_policy
 
@@ -70,17 +70,22 @@ class Plan(Layout):
     @cached_property
     def gathers_to_generate(self) -> bool:
         """Whether the weights are gathered once, and not for every token. That is worth a smaller batch."""
-        tokens = self.job.config.eval.cache_tokens or 2 * self._row_tokens
-        fits = generation_usage(self.job, self, True, tokens).total <= ROOMY * self.job.device_bytes
+        # Without memory to spare, the cache has one row, or as many as eval.cache_tokens gives it.
+        budget = self._cache_budget(most_bytes=0)
+        least = budget.bytes_for(max(budget.rows(self._row_tokens), 1), self._row_tokens)
+        fits = generation_usage(self.job, self, True, least).total <= ROOMY * self.job.device_bytes
         return fits or not self.reshard_after_forward
 
     @cached_property
-    def cache_tokens(self) -> int:
-        """The most tokens that generation's cache may hold."""
+    def cache_budget(self) -> CacheBudget:
+        """What generation's cache may take: the memory that is left then, and at most half of the device."""
         job = self.job
         spare = ROOMY * job.device_bytes - generation_usage(job, self, self.gathers_to_generate, 0).total
-        tokens = int(min(spare, job.device_bytes / 2) / bytes_per_token(job.args, job.policy.compute))
-        return job.config.eval.cache_tokens or max(tokens, 0)
+        return self._cache_budget(int(min(spare, job.device_bytes / 2)))
+
+    def _cache_budget(self, most_bytes: int) -> CacheBudget:
+        job = self.job
+        return CacheBudget.of(job.model, job.policy.compute, most_bytes, job.config.eval.cache_tokens)
 
     @property
     def _row_tokens(self) -> int:
@@ -98,9 +103,9 @@ class Plan(Layout):
         job = self.job
         candidates = peak_candidates(job, self)
         if job.config.generates:
-            # The cache has a row for prompts, beside one for each sequence.
-            rows = min(max(self.cache_tokens // self._row_tokens, 2), job.generated_rows + 1)
-            candidates.append(generation_usage(job, self, self.gathers_to_generate, rows * self._row_tokens))
+            rows = min(max(self.cache_budget.rows(self._row_tokens), 1), job.generated_rows)
+            cache_bytes = self.cache_budget.bytes_for(rows, self._row_tokens)
+            candidates.append(generation_usage(job, self, self.gathers_to_generate, cache_bytes))
         return candidates
 
     @property

@@ -9,13 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchft.model.args import ModelArgs
 from torchft.model.attention import attend_to_history, sdpa_without_cudnn
 from torchft.model.state import BoundState, Decoding, LayerState, Prefill, StatePass, StateSize
-
-
-def bytes_per_token(args: ModelArgs, dtype: torch.dtype) -> int:
-    return 2 * args.n_layers * args.n_kv_heads * args.head_dim * dtype.itemsize
 
 
 class KVCache(LayerState):

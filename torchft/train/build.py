@@ -17,7 +17,6 @@ from torchft.distributed.process_groups import World
 from torchft.engine.engine import Engine
 from torchft.engine.inference import CheckStop
 from torchft.formats.weights import InMemoryWeights, Weights, sample_hash
-from torchft.generation.cache import CacheBudget
 from torchft.generation.generator import Generator
 from torchft.kernels.startup_check import FEW_TOKENS
 from torchft.memory.job import SWITCHES
@@ -243,7 +242,7 @@ def _make_engine(student: _Student, resolved: Resolved, given: Given, world: Wor
             cast(Llama, student.model),
             resolved.inputs.spec.text,
             world.device,
-            CacheBudget.of(plan.job.model, policy.compute, most_tokens=plan.cache_tokens),
+            plan.cache_budget,
             world.ranks,
             check_stop,
             prefill_tokens=plan.job.prefill_tokens(plan),
