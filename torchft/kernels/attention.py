@@ -22,6 +22,8 @@ aten = torch.ops.aten
 
 
 class FlashVersion(NamedTuple):
+    """A `FlashVersion` is one release of FlashAttention, with the GPUs that it runs on."""
+
     name_in_torch: str | None  # None: torch's own, which needs no package
     capabilities: range  # the major compute capabilities that it runs on
 
@@ -141,7 +143,8 @@ class _SegmentAttention(torch.autograd.Function):
         """Sum the tiles' gradients. Given the merged output and lse, each tile's are exact."""
         q, k, v, out, lse = ctx.saved_tensors
         grad_q, grad_k, grad_v = (torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v))
-        heads, kv_heads = q.shape[1], k.shape[1]
+        heads = q.shape[1]
+        kv_heads = k.shape[1]
         group = heads // kv_heads  # query heads for each KV head
         step = cpu_backward_kv_heads(len(q), heads, kv_heads)
         for tile, first_head in product(_tiles(ctx.paths, ctx.window), range(0, kv_heads, step)):
@@ -208,6 +211,7 @@ class _FlashAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None, kept: Kept
     ) -> Tensor:
+        """Attend along each path. `q` and the result are [tokens, heads, head_dim]."""
         ctx.window = flash_window(window)
 
         def compute() -> Sequence[Tensor]:

@@ -96,10 +96,13 @@ class _EfficientAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None, kept: Kept
     ) -> Tensor:
+        """Attend along each path. `q` and the result are [tokens, heads, head_dim]."""
+
         def compute() -> list[Tensor]:
             """Return the output, and then each call's log-sum-exps."""
             gathered = paths.gather(k, v)
-            outputs, lses = [], []
+            outputs = []
+            lses = []
             for call in _calls(paths):
                 out, lse, *_ = aten._efficient_attention_forward(
                     *_operands(call, q, *gathered),
@@ -122,6 +125,7 @@ class _EfficientAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of q, k and v, from that of the output, [tokens, heads, head_dim]."""
         q, k, v, out, *lses = ctx.saved_tensors
         paths = ctx.paths
         no_seed = torch.zeros((), dtype=torch.int64)  # there is no dropout

@@ -125,7 +125,8 @@ class FusedBlock:
 
     def after_mixing(self, block: Block, x: Tensor, mixed: Tensor, context: Context) -> Tensor:
         """Compute the block's output from its input and attention's result, [nodes, heads, head_dim]."""
-        args, mlp = block.args, block.mlp
+        args = block.args
+        mlp = block.mlp
         attended = mixed.flatten(1).contiguous()
         o_proj = self._projections([cast(Attention, block.mixer).o_proj], x, context)
         post_attention = Norm.of(block.post_attention_layernorm)

@@ -117,7 +117,8 @@ class FusedLoss:
         label_grad = by_label[batch.first_duplicates]  # [targets]
         row_factor = factors[batch.target_rows]  # [targets]
 
-        log_probs, grad_hidden = [], []
+        log_probs = []
+        grad_hidden = []
         grad_weight: Tensor | None = None
         grad_rows: Tensor | None = None
         for rows, targets, label_index in self._chunks(batch):

@@ -133,6 +133,7 @@ class Checks:
         scale = query_scale(args, positions)
 
         def run(kernel: BlockKernel | None, attention: AttentionKernel, dtype: torch.dtype) -> Results:
+            """Run a copy of the block in `dtype` with these kernels, and return its results and gradients."""
             block = copy.deepcopy(original)
             leaf = _leaf(x, dtype)
             cast_weights(block, dtype)
@@ -169,6 +170,7 @@ class Checks:
         grad = random(len(nodes))
 
         def run(kernel: FusedLoss | None, dtype: torch.dtype) -> Results:
+            """Return the head's summed loss and log-probabilities in `dtype`, with their gradients."""
             lm_head = nn.Linear(16, vocab_size, bias=False, device="meta")
             lm_head.weight = nn.Parameter(weight.to(dtype))
             leaves = {"the hidden states": _leaf(hidden, dtype), "the output layer": lm_head.weight}
@@ -220,6 +222,7 @@ class Checks:
         grown = (rows, longest + 128, self.device)
 
         def run(kind: type[KVCache], dtype: torch.dtype) -> Results:
+            """Return attention's outputs over prompts and in decoding, with caches of this `kind`."""
             caches = [kind(args.n_heads, args.n_kv_heads, args.head_dim, window) for window in windows]
             random = self._random()
             results = {}

@@ -127,7 +127,8 @@ class Activations:
 
     def logits(self) -> int:
         """Count one chunk of logits. Unless the loss is compiled, 16-bit logits have an fp32 copy."""
-        job, vocab_size = self._job, self._args.vocab_size
+        job = self._job
+        vocab_size = self._args.vocab_size
         if teacher := teacher_args(job):
             return teacher_pass_bytes(job, teacher, self._tokens, self._tile)
         rows = min(self._tokens, chunk_rows(job.device_type, job.device_bytes, vocab_size))
@@ -201,7 +202,8 @@ class Activations:
 
     def _dense_temporaries(self, tokens: int) -> int:
         """Count a dense MLP's: four tensors of its inner width, or three and a copy of a weight."""
-        job, args = self._job, self._args
+        job = self._job
+        args = self._args
         wide = tokens * args.ffn_dim * self._itemsize
         elements = args.dim * args.ffn_dim * (2 if args.fused_projections else 1)  # of its largest weight
         weight_copy = self._unpacked(elements, of_experts=False)
@@ -225,7 +227,8 @@ class Activations:
 
     def _expert_batch(self, rows: int) -> int:
         """Count a batch of experts' rows, results and matrices, on a GPU that has no grouped matmul."""
-        job, args = self._job, self._args
+        job = self._job
+        args = self._args
         if job.device_type != "cuda" or args.n_experts <= FEW_EXPERTS:
             return 0
         if has_grouped_matmul(job.capability, job.policy.compute):
@@ -261,7 +264,8 @@ def _block_costs(model: Llama, itemsize: int, context_ranks: int, compiled: bool
 
 def _saved_for_a_token(block: Block, itemsize: int, compiled: bool) -> int:
     """Count the bytes that a block's token-by-token stages save for one token, apart from its input."""
-    args, fused = block.args, can_fuse(block)
+    args = block.args
+    fused = can_fuse(block)
     # For each value, a norm that is not fused into a linear layer keeps its input in fp32, and if it trains
     # its output too. Compiled, it keeps its input as it is.
     norm = 2 * _FP32 if trainable(block.post_attention_layernorm.parameters()) else _FP32

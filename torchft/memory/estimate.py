@@ -85,6 +85,8 @@ class _GroupSize(NamedTuple):
 
 
 class _GroupSizes(NamedTuple):
+    """`_GroupSizes` holds the sizes of a model's FSDP groups: the root's and one block's."""
+
     root: _GroupSize
     block: _GroupSize  # the largest block's
     is_flat: bool  # whether a flat adapter takes the place of FSDP
@@ -116,7 +118,8 @@ class _Step:
     """
 
     def __init__(self, job: Job, layout: Layout) -> None:
-        model, cpu_offload = job.model, job.config.parallel.cpu_offload
+        model = job.model
+        cpu_offload = job.config.parallel.cpu_offload
         self.activations = Activations(job, layout)
         self._job = job
         self._layers = job.args.n_layers

@@ -185,7 +185,8 @@ class Plan(Layout):
 
     def _remedies(self) -> Iterator[Overrides]:
         """Yield ways to save memory, in order: slow the run down, lower the precision, train less."""
-        job, config = self.job, self.job.config
+        job = self.job
+        config = self.job.config
         yield from ({"eval.cache_tokens": tokens} for tokens in _halvings(config.eval.cache_tokens or 0))
         yield {"parallel.reshard_after_forward": True}
         fewer_tokens = _halvings(self.micro_batch_tokens)

@@ -14,6 +14,8 @@ _SECONDS_IN_A_LOG = 30
 
 
 class _Bar(tqdm):
+    """A `_Bar` is tqdm's progress bar without its monitor thread."""
+
     monitor_interval = 0  # tqdm's monitor is a thread that would outlive the bar
 
 

@@ -168,6 +168,7 @@ class _RecomputedBlock(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Run the block's stages again from the saved input, and return its and the weights' gradients."""
         before, mix, after = ctx.stages
         del ctx.stages  # or the loss would hold their tables through the next micro-batch's forward
         x, *kept = ctx.saved_tensors

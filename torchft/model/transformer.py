@@ -88,6 +88,7 @@ class Attention(Mixer):
         return 2 * 2 * paths.pairs(self.window) * self.args.n_heads * self.args.head_dim
 
     def cost(self, itemsize: int, ranks: int = 1) -> Cost:
+        """State attention's memory for one token, on one of `ranks` that split its heads."""
         args = self.args
         heads, kv_heads = heads_per_rank(args.n_heads, args.n_kv_heads, ranks)
         output = heads * args.head_dim * itemsize
@@ -185,7 +186,8 @@ class Block(StagedBlock):
 
     def _list_stages(self) -> Stages:
         """List the block's linear layers in the order in which `forward` runs them."""
-        mixer, mlp = self.mixer, self.mlp
+        mixer = self.mixer
+        mlp = self.mlp
         in_mlp: list[list[Linear]]
         if isinstance(mlp, MoE):
             in_mlp = [[mlp.gate, mlp.experts.gate_up_proj], [mlp.experts.down_proj]]
@@ -229,9 +231,11 @@ class Decoder(nn.Module):
         expert_load: ExpertLoad | None,
     ) -> list[Context]:
         """Make each block's context. Layers that have the same RoPE share its tables."""
-        args, local = self.args, batch.local
+        args = self.args
+        local = batch.local
         scale = query_scale(args, local.positions)
-        tables, contexts = {}, []
+        tables = {}
+        contexts = []
         for layer in range(len(self.layers)):
             rope = args.rope(layer)
             if rope not in tables:
