@@ -15,7 +15,7 @@ from tests.support.families import FAMILIES
 from tests.support.reference import difference, tensors_in, write_adapter
 from tests.support.runs import tiny_config
 from torchft.formats.hf_config import text_config
-from torchft.formats.tensor_names import is_vision
+from torchft.formats.tensor_names import is_untrained
 from torchft.pretrained.export import export
 from torchft.pretrained.loading import open_adapter_weights
 from torchft.pretrained.saved_model import load_model
@@ -58,7 +58,7 @@ def test_the_converter_finds_in_an_export_what_it_finds_in_the_source(family, tm
 
     layers = text_config(read_json(folder / "config.json"))["num_hidden_layers"]
     table = gguf.get_tensor_name_map(gguf.MODEL_ARCH[ARCHITECTURES.get(name, name.upper())], layers)
-    names = {as_looked_up(key) for key in tensors_in(folder) if not is_vision(key)}
+    names = {as_looked_up(key) for key in tensors_in(folder) if not is_untrained(key)}
     unknown = [key for key in names if not table.get_name(key, try_suffixes=(".weight", ".bias"))]
     assert len(unknown) == (3 if name == "qwen3_moe" else 0)  # its dense layer, which no real one has
 

@@ -17,7 +17,8 @@ from torchft.hub_download import hub_failure, hub_snapshot
 
 logger = logging.getLogger(__name__)
 
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of a model that also reads images
+# Those of a model that also reads images, video or audio.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # All that describes a model, a tokenizer or an adapter. The weights are fetched later, and only if needed.
 _SMALL_FILES = (
     *PROCESSOR_FILES,

@@ -16,7 +16,7 @@ from torchft.config.sections import BelowOne, LayerKind, Pattern
 from torchft.errors import ModelError
 from torchft.formats.hub import Location, locate, read_json, validate
 from torchft.formats.source import ModelSource
-from torchft.formats.tensor_names import from_multimodal, is_vision, to_multimodal
+from torchft.formats.tensor_names import from_multimodal, is_untrained, to_multimodal
 from torchft.model.args import EMBEDDING, HEAD, TOKEN_ROWS, ModelArgs
 from torchft.model.targets import (
     adapted_layers,
@@ -196,7 +196,7 @@ def open_adapter(name: str) -> PeftAdapter:
     for key in shapes:
         tensor = key.removeprefix(_PREFIX)
         lora = _LORA_KEY.fullmatch(tensor)
-        if is_vision(tensor):
+        if is_untrained(tensor):
             vision_keys.append(key)
         elif lora is None:  # a whole weight, or the trained tokens' rows
             keys[from_multimodal(tensor).replace(_PEFT_ROWS, _OUR_ROWS)] = key
@@ -353,9 +353,8 @@ def _peft_target(name: str, source: ModelSource) -> str:
 
     A router, "gate", is no linear module in transformers, so its weight is the target.
     """
-    if kind_of(name) == "gate":
-        return f"{name}.weight"
-    return to_multimodal(name) if source.is_multimodal else name
+    target = to_multimodal(name) if source.is_multimodal else name
+    return f"{target}.weight" if kind_of(name) == "gate" else target
 
 
 def _target_of(holder: str, keys: Collection[str], config: _Config) -> str:

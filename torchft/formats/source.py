@@ -34,6 +34,11 @@ class ModelSource(Location):
         return self.config.get("model_type") in MULTIMODAL
 
     @property
+    def has_untrained_parts(self) -> bool:
+        """Whether the files may hold more than the text model: towers, or multi-token prediction's layers."""
+        return self.is_multimodal or bool(self.config.get("mtp_num_hidden_layers"))
+
+    @property
     def stop_ids(self) -> list[int]:
         """The end-of-sequence ids in generation_config.json and then config.json, without repeats.
 

@@ -5,14 +5,18 @@ from collections.abc import Collection
 # Where a multimodal model keeps its text model: in files from transformers 4, and in transformers 5 itself.
 _OLD_TEXT = "language_model."
 TEXT = "model.language_model."
-_VISION = tuple(
-    f"{root}{part}." for root in ("", "model.") for part in ("vision_tower", "multi_modal_projector")
+# The modules beside a text model, which torchft neither runs nor trains. An export copies them.
+_UNTRAINED_PARTS = (
+    *("vision_tower", "visual", "vision_embedder", "audio_tower"),
+    *("multi_modal_projector", "embed_vision", "embed_audio"),  # from a tower to the text model
+    "mtp",  # multi-token prediction, which servers use to decode speculatively
 )
+_UNTRAINED = tuple(f"{root}{part}." for root in ("", "model.") for part in _UNTRAINED_PARTS)
 
 
-def is_vision(name: str) -> bool:
-    """Return whether a multimodal model's tensor belongs to its vision tower or that tower's projector."""
-    return name.startswith(_VISION)
+def is_untrained(name: str) -> bool:
+    """Return whether a stored tensor belongs to a part beside the text model, such as a vision tower."""
+    return name.startswith(_UNTRAINED)
 
 
 def from_multimodal(name: str) -> str:

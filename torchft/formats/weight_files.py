@@ -14,7 +14,7 @@ from torchft.errors import ModelError
 from torchft.formats.expert_layouts import experts_from_disk, experts_to_disk, is_stacked
 from torchft.formats.hub import Location, read_json, validate, write_json
 from torchft.formats.source import ModelSource
-from torchft.formats.tensor_names import from_multimodal, is_vision, to_multimodal
+from torchft.formats.tensor_names import from_multimodal, is_untrained, to_multimodal
 from torchft.formats.weights import (
     ALL_ROWS,
     Weights,
@@ -114,14 +114,15 @@ class _Index(BaseModel):
 def open_hf_weights(source: ModelSource) -> Weights:
     """Open the text model's tensors in a Hugging Face folder, under our names and in our shapes.
 
-    The files are downloaded if need be. A multimodal model's vision tower is left out.
+    The files are downloaded if need be. The parts that torchft does not train are left out.
     """
     weights = _open_as_stored(source)
     # Old files hold RoPE's frequencies, which follow from the config.
-    names = {name: name for name in weights.shapes if not name.endswith("rotary_emb.inv_freq")}
-    if source.is_multimodal:
-        names = {from_multimodal(name): name for name in names if not is_vision(name)}
-    weights = rename(weights, names)
+    names = [name for name in weights.shapes if not name.endswith("rotary_emb.inv_freq")]
+    if source.has_untrained_parts:
+        names = [name for name in names if not is_untrained(name)]
+    # A text model that transformers has cut out of a multimodal one is saved under its names there.
+    weights = rename(weights, {from_multimodal(name): name for name in names})
     return experts_from_disk(weights, source) if source.args.n_experts else weights
 
 
@@ -138,14 +139,16 @@ def with_expert_layout(weights: Weights, source: ModelSource) -> Weights:
     return experts_to_disk(weights, source, stacked=is_stacked(names))
 
 
-def with_vision(weights: Weights, source: ModelSource) -> Weights:
-    """Return a whole multimodal model for an export: the text model `weights`, and the vision tower.
+def with_untrained_parts(weights: Weights, source: ModelSource) -> Weights:
+    """Return a whole model for an export: the text model `weights`, and the other parts of `source`.
 
-    The text model's tensors get the names that `source` has for them, and the tower's are those of `source`.
+    Those are its towers and its layers for multi-token prediction, as they are stored. In a multimodal model,
+    the text model's tensors get the names that `source` has for them.
     """
     stored = _open_as_stored(source)
-    text = rename(weights, {to_multimodal(name, stored.shapes): name for name in weights.shapes})
-    return overlay(text, rename(stored, {name: name for name in stored.shapes if is_vision(name)}))
+    if source.is_multimodal:
+        weights = rename(weights, {to_multimodal(name, stored.shapes): name for name in weights.shapes})
+    return overlay(weights, rename(stored, {name: name for name in stored.shapes if is_untrained(name)}))
 
 
 def _open_as_stored(place: Location) -> Weights:

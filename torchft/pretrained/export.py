@@ -14,7 +14,7 @@ from torchft.formats.hf_config import config_from_args, text_config
 from torchft.formats.hub import PROCESSOR_FILES, write_json
 from torchft.formats.ollama import modelfile, sample_prompt
 from torchft.formats.peft_weights import write_peft_adapter
-from torchft.formats.weight_files import with_expert_layout, with_vision, write_hf_weights
+from torchft.formats.weight_files import with_expert_layout, with_untrained_parts, write_hf_weights
 from torchft.formats.weights import Weights, rename
 from torchft.generation.prompts import system_turns
 from torchft.model.args import EMBEDDING, HEAD, TOKEN_ROWS
@@ -206,7 +206,7 @@ def _write_model(folder: Path, saved: SavedModel, dtype: torch.dtype | None) -> 
     """Write `saved`, merged, into `folder` as safetensors, config.json and generation_config.json.
 
     With no `dtype`, each tensor has its source's, unless that would erase most of the run's update. A
-    multimodal model gets its source's vision tower and processor files back.
+    model gets back the parts of its source that are not trained, such as towers, and its processor's files.
     """
     spec = saved.spec
     source = spec.source
@@ -216,14 +216,16 @@ def _write_model(folder: Path, saved: SavedModel, dtype: torch.dtype | None) -> 
     weights = _cast(weights, dict.fromkeys(weights.shapes, dtype) if dtype else dict(saved.source_dtypes))
     dtype_name = str(main_dtype(weights)).removeprefix("torch.")
     base_config = text_config(source.config)
-    if source.is_multimodal and spec.config.model.init == "pretrained":
+    if spec.args.n_experts:
+        weights = with_expert_layout(weights, source)
+    if source.has_untrained_parts and spec.config.model.init == "pretrained":
         saved.check_base()
-        weights = with_vision(weights, source)
+        weights = with_untrained_parts(weights, source)
         base_config = source.config
         for file in PROCESSOR_FILES:
             if (source.folder / file).exists():
                 shutil.copyfile(source.folder / file, folder / file)
-    write_hf_weights(folder, with_expert_layout(weights, source) if spec.args.n_experts else weights)
+    write_hf_weights(folder, weights)
 
     config = config_from_args(spec.args, base_config) | _token_ids(spec)
     if "text_config" in config:
