@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -22,6 +23,9 @@ from torchft.model.transformer import Llama
 from torchft.seeds import derive_seed
 
 OnProgress = Callable[[float], None]  # is told about how many of the prompts are done
+
+# Is told a conversation's index and its turn that has just ended. See `Generator.converse`.
+Respond = Callable[[int, Request], Future[list[int] | None] | list[int] | None]
 
 
 class ReplySeeds:
@@ -114,6 +118,50 @@ class Generator:
             _report_progress(mine, len(prompts), on_progress)
             if self._ranks.any(bool(ended))[0]:
                 yield self._gather({indexes[request]: request for request in ended})
+
+    def converse(
+        self,
+        prompts: Sequence[list[int]],
+        sampling: Sampling,
+        seeds: Sequence[int],
+        respond: Respond,
+        lock_step: bool = True,
+    ) -> list[list[Request]]:
+        """Run conversations of several turns, and return each one's turns: a finished request for each.
+
+        All ranks call this together, but each with its OWN `prompts` (perhaps none) and `seeds`, and each
+        gets only its own conversations back.
+
+        When a turn ends, `respond(index, turn)` is called on this thread. It gives the WHOLE prompt of the
+        next turn, or None to end the conversation, or a `concurrent.futures.Future` of either. After a tool
+        call that prompt is `turn.prompt + turn.reply + result`, and only the new tokens are computed. Any
+        other prompt reuses the common prefix, where the layers' states allow it. A prompt that fills the
+        model's context ends the conversation too. `sampling.max_tokens` limits each turn.
+
+        A turn's random draws depend only on its conversation's seed, its number and its prompt. Its logits
+        also depend, by rounding, on the other sequences in each pass. Under `lock_step`, futures are read
+        only when nothing else can run, and then all in order, so that the passes and every bit of the result
+        are the same whenever the futures finish. Otherwise a conversation goes on as soon as it can.
+        """
+        turns: list[list[Request]] = [[] for _ in prompts]
+        next_prompts: dict[int, list[int] | None] = dict(enumerate(prompts))
+        while True:
+            indexes = {}
+            for index, prompt in next_prompts.items():
+                if prompt is not None and len(prompt) < self._context_length:
+                    number = len(turns[index])
+                    seed = derive_seed(int(seeds[index]), "turn", number) if number else seeds[index]
+                    turns[index].append(self._request(prompt, sampling, seed))
+                    indexes[turns[index][-1]] = index
+            if not self._ranks.any(bool(indexes))[0]:
+                return turns
+            responses = {}
+            for ended in self._in_step(list(indexes), sampling):
+                responses |= {indexes[turn]: respond(indexes[turn], turn) for turn in ended}
+            next_prompts = {
+                index: response.result() if isinstance(response, Future) else response
+                for index, response in responses.items()
+            }
 
     def stream(self, prompt: list[int], sampling: Sampling, seed: int) -> Iterator[str]:
         """Yield the text of one prompt's reply piece by piece, as it is generated."""
