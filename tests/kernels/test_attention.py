@@ -21,6 +21,16 @@ TREES = {
 }
 
 
+def paths_and_mask(lengths, shared, window):
+    paths, routes = trace_paths(lengths, shared)
+    nodes = sum(lengths) - sum(shared)
+    visible = torch.zeros(nodes, nodes, dtype=torch.bool)
+    for route in routes:
+        for position, node in enumerate(route):
+            visible[node, route[: position + 1][-(window or 0) :]] = True
+    return paths, visible
+
+
 @pytest.mark.parametrize("lengths, shared", TREES.values(), ids=TREES)
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("window", [None, 1, 7, 26])
@@ -28,12 +38,8 @@ def test_kernels_equal_a_dense_mask(kernel, lengths, shared, window, monkeypatch
     for module in "model", "kernels":
         monkeypatch.setattr(f"torchft.{module}.attention.WINDOW_TILE", 11)
     torch.manual_seed(0)
-    paths, routes = trace_paths(lengths, shared)
-    nodes = sum(lengths) - sum(shared)
-    visible = torch.zeros(nodes, nodes, dtype=torch.bool)
-    for route in routes:
-        for position, node in enumerate(route):
-            visible[node, route[: position + 1][-(window or 0) :]] = True
+    paths, visible = paths_and_mask(lengths, shared, window)
+    nodes = len(visible)
     assert paths.pairs(window) == visible.sum()
     grad, *inputs = (torch.randn(nodes, heads, 8, requires_grad=True) for heads in (6, 6, 2, 2))
     expected = masked_attention(*inputs, visible)[0]
@@ -43,6 +49,27 @@ def test_kernels_equal_a_dense_mask(kernel, lengths, shared, window, monkeypatch
     torch.testing.assert_close(
         [found, *found_grads], [expected, *torch.autograd.grad(expected, inputs, grad)]
     )
+
+
+@pytest.mark.parametrize("tree, window", [("forks", None), ("forks", 7), ("unshared", 7), ("many", None)])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_sink_is_a_column_of_the_softmax_with_no_value(kernel, tree, window, monkeypatch):
+    monkeypatch.setattr("torchft.model.attention.WINDOW_TILE", 11)
+    torch.manual_seed(0)
+    paths, visible = paths_and_mask(*TREES[tree], window)
+    grad, q, k, v = (torch.randn(len(visible), heads, 8, requires_grad=True) for heads in (6, 6, 2, 2))
+    sinks = (3 * torch.randn(len(visible), 6, 1)).requires_grad_()
+    scores = torch.einsum("qhd,khd->qhk", q, k.repeat_interleave(3, 1)) / 8**0.5
+    exps = scores.exp() * visible[:, None]
+    weights = exps / (exps.sum(-1, keepdim=True) + sinks.exp())
+    expected = torch.einsum("qhk,khd->qhd", weights, v.repeat_interleave(3, 1))
+    expected = [expected, *torch.autograd.grad(expected, [q, k, v, sinks], grad)]
+    kept = []
+    for _ in "computed", "kept":
+        with FlashOnTheCpu():
+            found = kernel(q, k, v, paths, window, kept, sinks)
+            found_grads = torch.autograd.grad(found, [q, k, v, sinks], grad)
+        torch.testing.assert_close([found, *found_grads], expected)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -16,11 +16,14 @@ def masked_attention(q, k, v, visible):
     return torch.einsum("hqk,khd->qhd", weights, v), weights, k, v
 
 
-def _attend(q, k, v, visible, grad=None, out=None):
-    """The output, or with `grad` the three gradients."""
-    found, weights, keys, values = masked_attention(q.float(), k.float(), v.float(), visible)
+def _attend(q, k, v, visible, grad=None, out=None, lse=None):
+    """The output and its log-sum-exps, [heads, queries]. Given those and `grad`, the three gradients."""
+    found, _, keys, values = masked_attention(q.float(), k.float(), v.float(), visible)
+    scores = torch.einsum("qhd,khd->hqk", q.float(), keys) / q.shape[2] ** 0.5
+    scores = scores.masked_fill(~visible, -torch.inf)
     if grad is None:
-        return [found.contiguous().to(q.dtype)]
+        return found.contiguous().to(q.dtype), scores.logsumexp(-1)
+    weights = (scores - lse[..., None]).exp()
     grad = grad.float()
     grad_weights = torch.einsum("qhd,khd->hqk", grad, values) - (grad * out).sum(-1).T[..., None]
     grad_scores = weights * grad_weights / q.shape[2] ** 0.5
@@ -58,14 +61,15 @@ class FlashOnTheCpu(TorchDispatchMode):
         spans = [given[name] for name in ("cum_seq_q", "cum_seq_k", "max_q", "max_k")]
         visible = self._visible(len(q), len(k), *spans, window, seqused_k)
         if "grad_out" in given:
-            return tuple(_attend(q, k, v, visible, given["grad_out"], given["out"]))
+            return tuple(_attend(q, k, v, visible, given["grad_out"], given["out"], given["logsumexp"]))
         outputs = []
         for start, stop in pairwise(
             given["cum_seq_q"].tolist()
         ):  # apart, so that a NaN stays in its sequence
             seen = visible[start:stop].any(0)
-            outputs += _attend(q[start:stop], k[seen], v[seen], visible[start:stop, seen])
-        return torch.cat(outputs), *(torch.empty(0) for _ in range(4))
+            outputs.append(_attend(q[start:stop], k[seen], v[seen], visible[start:stop, seen]))
+        outs, lses = zip(*outputs, strict=True)
+        return torch.cat(outs), torch.cat(lses, 1), *(torch.empty(0) for _ in range(3))
 
     def _efficient(self, given, window_size=None):
         (q,), (k,), (v,) = (given[name] for name in ("query", "key", "value"))
@@ -73,12 +77,19 @@ class FlashOnTheCpu(TorchDispatchMode):
         spans = [given[name] for name in ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")]
         visible = self._visible(len(q), len(k), *spans, window_size)
         lse_shape = len(spans[0]) - 1, q.shape[1], 32 * math.ceil(spans[2] / 32)
+        lengths = spans[0].diff().tolist()
         if "grad_out_" not in given:
             assert given["compute_log_sumexp"]
-            return _attend(q, k, v, visible)[0][None], torch.empty(lse_shape), *torch.empty(2), *spans[2:]
+            out, lse = _attend(q, k, v, visible)
+            padded = torch.full(lse_shape, torch.inf)
+            for rows, own in zip(padded, lse.split(lengths, 1), strict=True):
+                rows[:, : own.shape[1]] = own
+            return out[None], padded, *torch.empty(2), *spans[2:]
         assert given["logsumexp"].shape == lse_shape
         assert window_size is None or len(q) == len(k), "kernel_backward.h aligns a window to the first key"
-        return *(x[None] for x in _attend(q, k, v, visible, given["grad_out_"][0], given["out"][0])), None
+        lse = torch.cat([rows[:, :n] for rows, n in zip(given["logsumexp"], lengths, strict=True)], 1)
+        grads = _attend(q, k, v, visible, given["grad_out_"][0], given["out"][0], lse)
+        return *(x[None] for x in grads), None
 
     def _visible(self, queries, keys, query_offsets, key_offsets, max_q, max_k, window, used=None):
         assert query_offsets.dtype == key_offsets.dtype == torch.int32

@@ -2,6 +2,9 @@
 
 Queries and the output are [nodes, heads, head_dim], and keys and values [nodes, kv_heads, head_dim]. "lse" is
 the log-sum-exp of each query's scores, which is all that backward needs to know of the softmax.
+
+No operator knows of sinks. A sink is a key whose value is zero, so it is merged into an operator's output and
+lse afterwards. Given those, the operator's backward is exact for the queries, keys and values.
 """
 
 import math
@@ -103,7 +106,32 @@ def kept_results(compute: Callable[[], Sequence[Tensor]], kept: Kept) -> Sequenc
     return [x.detach() for x in kept]
 
 
-def _attend_by_segments(q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None) -> list[Tensor]:
+def merge_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> None:
+    """Give the `sinks`, [nodes, heads, 1], their share of the softmax in `out` and in `lse`, [nodes, heads].
+
+    Both change in place. The keys are left with exp(lse) / (exp(lse) + exp(sink)) = sigmoid(lse - sink).
+    """
+    out.mul_((lse[..., None] - sinks).sigmoid_())
+    lse.copy_(torch.logaddexp(lse, sinks[..., 0]))
+
+
+def sinks_train(ctx: Any) -> bool:
+    """Whether there are sinks that need a gradient, in an autograd function that takes q, k, v and sinks."""
+    _q, _k, _v, sinks, *_others = ctx.needs_input_grad
+    return sinks
+
+
+def sinks_gradient(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """Compute the gradient of the `sinks` from that of `out`. `out` and `lse` are as `merge_sinks` left them.
+
+    As a sink grows, the output shrinks at the rate of the sink's share, which is exp(sink - lse).
+    """
+    return -(sinks - lse[..., None]).exp() * (grad * out).sum(-1, keepdim=True, dtype=torch.float32)
+
+
+def _attend_by_segments(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, paths: Paths, window: int | None
+) -> list[Tensor]:
     """Compute attention's output and its lse, [nodes, heads], a tile at a time.
 
     A query's results from two sets of keys merge exactly. The second has the share
@@ -122,6 +150,8 @@ def _attend_by_segments(q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: i
         else:
             out[queries].lerp_(part, (part_lse - lse[queries]).sigmoid_()[..., None])
             lse[queries] = torch.logaddexp(lse[queries], part_lse)
+    if sinks is not None:
+        merge_sinks(out, lse, sinks)
     return [out.to(q.dtype), lse]
 
 
@@ -130,18 +160,26 @@ class _SegmentAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None, kept: Kept
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        paths: Paths,
+        window: int | None,
+        kept: Kept,
     ) -> Tensor:
-        out, lse = kept_results(partial(_attend_by_segments, q, k, v, paths, window), kept)
+        out, lse = kept_results(partial(_attend_by_segments, q, k, v, sinks, paths, window), kept)
         ctx.paths = paths
         ctx.window = window
-        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Sum the tiles' gradients. Given the merged output and lse, each tile's are exact."""
-        q, k, v, out, lse = ctx.saved_tensors
+        q, k, v, sinks, out, lse = ctx.saved_tensors
+        grad_sinks = sinks_gradient(grad, out, lse, sinks) if sinks_train(ctx) else None
         grad_q, grad_k, grad_v = (torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v))
         heads = q.shape[1]
         kv_heads = k.shape[1]
@@ -162,7 +200,7 @@ class _SegmentAttention(torch.autograd.Function):
             grad_k[kv_at].add_(_nodes_first(tile_k).unflatten(1, (-1, group)).sum(2))
             grad_v[kv_at].add_(_nodes_first(tile_v).unflatten(1, (-1, group)).sum(2))
             del tile_q, tile_k, tile_v  # before the next tile's are made
-        return grad_q.to(q.dtype), grad_k.to(q.dtype), grad_v.to(q.dtype), None, None, None
+        return grad_q.to(q.dtype), grad_k.to(q.dtype), grad_v.to(q.dtype), grad_sinks, None, None, None
 
 
 def cpu_backward_kv_heads(nodes: int, heads: int, kv_heads: int) -> int:
@@ -180,10 +218,16 @@ def if_it_slides(window: int | None, paths: Paths) -> int | None:
 
 
 def cpu_attention(
-    q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None, kept: Kept = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    paths: Paths,
+    window: int | None = None,
+    kept: Kept = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Compute attention over a prefix tree with the CPU's flash kernel."""
-    return _SegmentAttention.apply(q, k, v, paths, if_it_slides(window, paths), kept)
+    return _SegmentAttention.apply(q, k, v, sinks, paths, if_it_slides(window, paths), kept)
 
 
 def _flash_arguments(paths: Paths) -> tuple:
@@ -209,7 +253,14 @@ class _FlashAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None, kept: Kept
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        paths: Paths,
+        window: int | None,
+        kept: Kept,
     ) -> Tensor:
         """Attend along each path. `q` and the result are [tokens, heads, head_dim]."""
         ctx.window = flash_window(window)
@@ -218,23 +269,27 @@ class _FlashAttention(torch.autograd.Function):
             out, lse, seed, offset, _debug_mask = aten._flash_attention_forward(
                 q, *paths.gather(k, v), *_flash_arguments(paths), False, **ctx.window
             )
+            if sinks is not None:
+                merge_sinks(out, lse.T, sinks)  # this operator's lse is [heads, nodes]
             return out, lse, seed, offset
 
         out, lse, *random_state = kept_results(compute, kept)
         ctx.paths = paths
-        ctx.save_for_backward(q, k, v, out, lse, *random_state)
+        ctx.save_for_backward(q, k, v, sinks, out, lse, *random_state)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, *random_state = ctx.saved_tensors
+        q, k, v, sinks, out, lse, *random_state = ctx.saved_tensors
         paths = ctx.paths
+        grad_sinks = sinks_gradient(grad, out, lse.T, sinks) if sinks_train(ctx) else None
         operands = grad.contiguous(), q, *paths.gather(k, v), out, lse
         grad_q, grad_k, grad_v = aten._flash_attention_backward(
             *operands, *_flash_arguments(paths), *random_state, **ctx.window
         )
         del operands  # the gathered keys and values, before the sums are made
-        return grad_q, sum_over_paths(grad_k, k, paths), sum_over_paths(grad_v, v, paths), None, None, None
+        summed = sum_over_paths(grad_k, k, paths), sum_over_paths(grad_v, v, paths)
+        return grad_q, *summed, grad_sinks, None, None, None
 
 
 def sum_over_paths(grad: Tensor, x: Tensor, paths: Paths) -> Tensor:
@@ -245,10 +300,16 @@ def sum_over_paths(grad: Tensor, x: Tensor, paths: Paths) -> Tensor:
 
 
 def flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None, kept: Kept = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    paths: Paths,
+    window: int | None = None,
+    kept: Kept = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Compute attention over a prefix tree with the GPU's active version of FlashAttention."""
-    return _FlashAttention.apply(q, k, v, paths, if_it_slides(window, paths), kept)
+    return _FlashAttention.apply(q, k, v, sinks, paths, if_it_slides(window, paths), kept)
 
 
 def flash_is_active(version: str) -> bool:

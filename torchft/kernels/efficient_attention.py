@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchft.kernels.attention import if_it_slides, kept_results, sum_over_paths
+from torchft.kernels.attention import (
+    if_it_slides,
+    kept_results,
+    merge_sinks,
+    sinks_gradient,
+    sinks_train,
+    sum_over_paths,
+)
 from torchft.model.attention import Kept, plain_attention
 from torchft.model.batch import Paths
 
@@ -84,6 +91,14 @@ def _operands(call: _Call, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     return [x.contiguous()[None] for x in (q[call.queries], keys, values)]
 
 
+def _by_query(call: _Call) -> tuple[Tensor, slice, Tensor]:
+    """Make an index that reads a call's log-sum-exps, [paths, heads, padded length], as [queries, heads]."""
+    offsets, *_ = call.arguments
+    queries = torch.arange(call.queries.stop - call.queries.start, device=offsets.device)
+    path_of_query = torch.searchsorted(offsets[1:].long(), queries, right=True)
+    return path_of_query, slice(None), queries - offsets[path_of_query]
+
+
 def _joined(parts: list[Tensor]) -> Tensor:
     """Concatenate the calls' results, without a copy if there was only one call."""
     return parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -94,7 +109,14 @@ class _EfficientAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None, kept: Kept
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        paths: Paths,
+        window: int | None,
+        kept: Kept,
     ) -> Tensor:
         """Attend along each path. `q` and the result are [tokens, heads, head_dim]."""
 
@@ -113,6 +135,11 @@ class _EfficientAttention(torch.autograd.Function):
                     compute_log_sumexp=True,
                     window_size=window,
                 )
+                if sinks is not None:
+                    index = _by_query(call)
+                    merged = lse[index]
+                    merge_sinks(out[0], merged, sinks[call.queries])
+                    lse[index] = merged
                 outputs.append(out[0])
                 lses.append(lse)
             return [_joined(outputs), *lses]
@@ -120,14 +147,18 @@ class _EfficientAttention(torch.autograd.Function):
         out, *lses = kept_results(compute, kept)
         ctx.paths = paths
         ctx.window = window
-        ctx.save_for_backward(q, k, v, out, *lses)
+        ctx.save_for_backward(q, k, v, sinks, out, *lses)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """Return the gradients of q, k and v, from that of the output, [tokens, heads, head_dim]."""
-        q, k, v, out, *lses = ctx.saved_tensors
+        """Return the gradients of q, k, v and the sinks, from the output's, [tokens, heads, head_dim]."""
+        q, k, v, sinks, out, *lses = ctx.saved_tensors
         paths = ctx.paths
+        grad_sinks = None
+        if sinks_train(ctx):
+            of_queries = [lse[_by_query(call)] for call, lse in zip(_calls(paths), lses, strict=True)]
+            grad_sinks = sinks_gradient(grad, out, _joined(of_queries), sinks)
         no_seed = torch.zeros((), dtype=torch.int64)  # there is no dropout
         gathered = paths.gather(k, v)
 
@@ -151,16 +182,23 @@ class _EfficientAttention(torch.autograd.Function):
 
         by_call = [gradients(call, lse) for call, lse in zip(_calls(paths), lses, strict=True)]
         grad_q, grad_k, grad_v = (_joined(list(parts)) for parts in zip(*by_call, strict=True))
-        return grad_q, sum_over_paths(grad_k, k, paths), sum_over_paths(grad_v, v, paths), None, None, None
+        summed = sum_over_paths(grad_k, k, paths), sum_over_paths(grad_v, v, paths)
+        return grad_q, *summed, grad_sinks, None, None, None
 
 
 def efficient_attention(
-    q: Tensor, k: Tensor, v: Tensor, paths: Paths, window: int | None = None, kept: Kept = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    paths: Paths,
+    window: int | None = None,
+    kept: Kept = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Compute attention over a prefix tree with the GPU's memory-efficient operator."""
     window = if_it_slides(window, paths)
     if window and paths.shares:
         # The operator's backward counts a window from the first key, which is wrong after a shared prefix.
         # With shared prefixes, plain attention keeps only q, k and v.
-        return plain_attention(q, k, v, paths, window)
-    return _EfficientAttention.apply(q, k, v, paths, window, kept)
+        return plain_attention(q, k, v, paths, window, sinks=sinks)
+    return _EfficientAttention.apply(q, k, v, sinks, paths, window, kept)
