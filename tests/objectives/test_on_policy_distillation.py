@@ -144,6 +144,29 @@ def test_settings_that_could_not_teach_are_refused(overrides, message):
         tiny_config("run", None, overrides)
 
 
-def test_a_record_without_the_teachers_column_is_named(tmp_path):
+def chat(*texts):
+    roles = ["system", "user", "assistant", "user", "assistant"]
+    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+
+
+@pytest.mark.parametrize("record", [{"prompt": "Rain?"}, {"messages": chat("Be brief.", "Rain?")}])
+def test_a_record_without_the_teachers_column_is_named(tmp_path, record):
     with pytest.raises(DataError, match=r"index 6: distill\.teacher_prompt names the column {hint}"):
-        Trainer(tiny_config(tmp_path, None, ON_POLICY | HINTED), train_data=[*RECORDS, {"prompt": "Rain?"}])
+        Trainer(tiny_config(tmp_path, None, ON_POLICY | HINTED), train_data=[*RECORDS, record])
+
+
+@pytest.mark.slow
+def test_the_teacher_sees_the_students_chat_with_another_last_user_turn(tmp_path, source):
+    before = ["Be brief.", "Tide?", "Noon."]
+    records = [
+        {"messages": chat(*before, "Rain?", "No."), "hint": "Dry."},
+        {"prompt": chat(*before, "Fog?"), "hint": "Clear."},
+        {"prompt": "Ice?", "system": "Be brief.", "hint": "Warm."},
+    ]
+    shown = [chat(*before, "Dry. Rain?"), chat(*before, "Clear. Fog?"), chat("Be brief.", "Warm. Ice?")]
+    config = tiny_config(tmp_path, source, ON_POLICY | HINTED | LORA | {"data.ignore_columns": ["hint"]})
+    with Trainer(config, train_data=records) as trainer:
+        _, teachers = trainer._algorithm._training_prompts
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    wanted = tokenizer.apply_chat_template(shown, add_generation_prompt=True, return_dict=False)
+    assert [prompt.ids for prompt in teachers.read(range(3))] == wanted

@@ -9,14 +9,22 @@ from typing import Any, NamedTuple
 from torchft.config.objectives import Form
 from torchft.config.sections import DataConfig
 from torchft.data.accepted import accepted_answers, with_list_as_text
-from torchft.data.columns import ColumnPattern
+from torchft.data.columns import ColumnPattern, nested_value
 from torchft.data.file_formats import Row, record_of
 from torchft.data.records import BLANK, Content, Document, PlainText, RecordReader, Tokenized, texts_of
 from torchft.data.task_columns import check_task_columns
 from torchft.errors import BadRecordError, UnreadColumnError
 from torchft.tokenizer.chat_masks import Chat
 from torchft.tokenizer.chat_rendering import UNREAD
-from torchft.tokenizer.messages import Conversation, Fields, fields_of
+from torchft.tokenizer.messages import (
+    Conversation,
+    Fields,
+    are_turns,
+    decode_turns,
+    fields_of,
+    read_turns,
+    text_of,
+)
 from torchft.tokenizer.reasoning import opens_reasoning
 from torchft.tokenizer.tokenizer import Tokenizer
 
@@ -79,14 +87,17 @@ class PromptReader:
         self._unread: Fields = {}  # the last record's columns that nothing read
         self.notes: set[str] = set()  # on the last record's prompt
 
-    def read(self, place: str, row: Row, *, check_columns: bool = False) -> Prompt:
+    def read(
+        self, place: str, row: Row, *, check_columns: bool = False, user_turn: ColumnPattern | None = None
+    ) -> Prompt:
         """Return the prompt in a row. `place` names the row in errors.
 
         `check_columns` refuses a task in an unread column, for rows that no dataset has checked.
+        `user_turn` takes the place of the prompt's last user turn.
         """
         try:
             record = record_of(row)
-            content, ids, reference = self.split(record)
+            content, ids, reference = self.split(record, user_turn)
             if check_columns:
                 check_task_columns(self._unread, content, has_scorers=self._has_free_columns)
             if len(ids) >= self._context:
@@ -104,10 +115,14 @@ class PromptReader:
         except UnreadColumnError as error:
             raise UnreadColumnError(f"{place}: {error}", error.column) from None
 
-    def split(self, record: Any) -> tuple[Content, list[int], str | None]:
+    def split(
+        self, record: Any, user_turn: ColumnPattern | None = None
+    ) -> tuple[Content, list[int], str | None]:
         """Return a record's content, its prompt's ids, and its own last reply. This also sets `notes`."""
         fields = fields_of(record, "a record")
         content = self._content(with_list_as_text(fields, _reply_column(fields)))
+        if user_turn:
+            content = _with_user_turn(content, user_turn, fields)
         ids, reference = self._split(content)
         if not ids:
             raise BadRecordError("the prompt is empty")
@@ -216,6 +231,35 @@ class _OptionalReplyReader(RecordReader):
             return super()._fill(pattern, fields)
         self._notes |= {BLANK + name for name in missing}  # a name that no record has is refused
         return ""
+
+
+def _with_user_turn(content: Content, pattern: ColumnPattern, fields: Fields) -> Content:
+    """Return a record's content with `pattern`, filled from its columns, in place of the last user turn.
+
+    Unless the record has a text in a column of that name, {prompt} stands for the turn that is replaced.
+    Text with no turns is replaced whole. So is a chat, by a pattern that is one column of turns.
+    """
+
+    def fill(replaced: str) -> Any:
+        nested = {name: nested_value(fields, name) for name in pattern.columns if "." in name}
+        columns = {name: value for name, value in nested.items() if value is not None} | fields
+        if "prompt" not in fields or are_turns(decode_turns(fields["prompt"])):
+            columns["prompt"] = replaced
+        return decode_turns(pattern.fill(columns))
+
+    match content:
+        case Conversation(turns) if any(turn.message["role"] == "user" for turn in turns):
+            last = max(index for index, turn in enumerate(turns) if turn.message["role"] == "user")
+            filled = fill(turns[last].message["content"])
+            if not isinstance(filled, str):
+                return replace(content, turns=read_turns(filled))
+            turn = replace(turns[last], message=turns[last].message | {"content": filled}, parts=[])
+            return replace(content, turns=[*turns[:last], turn, *turns[last + 1 :]])
+        case PlainText([*parts, (_, True)]) if parts:  # a prompt and its reply
+            return Document(text_of(fill("".join(text for text, _ in parts)), "the prompt"))
+        case PlainText() | Document():
+            return Document(text_of(fill("".join(texts_of(content))), "the prompt"))
+    raise BadRecordError("it has no user's turn or text to replace")
 
 
 def _reply_column(fields: Fields) -> str:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchft.data.columns import ColumnPattern
 from torchft.data.dataset import Dataset
 from torchft.data.examples import Example, TokenSequence
 from torchft.data.loader import Batch
@@ -26,7 +27,6 @@ from torchft.engine.inference import CheckStop
 from torchft.engine.other_models import OtherModel
 from torchft.errors import BadRecordError, DataError
 from torchft.generation.sampling import Sampling
-from torchft.generation.text_spec import TextSpec
 from torchft.model.batch import MicroBatch
 from torchft.model.head import Head
 from torchft.objectives.base import Inputs, Step
@@ -53,22 +53,22 @@ class OnPolicyDistillation(Distillation):
         super().check(inputs)
         for data in [inputs.datasets.train, *inputs.datasets.eval_sets.values()]:
             check_room_for_completions(data, inputs.spec.args.max_positions)
+            _, teachers = cls._prompt_sets(inputs, data)
             try:
-                PromptSet(data, cls._teachers_text(inputs)).read(data.ids)
+                teachers.read(data.ids)
             except BadRecordError as error:
-                # The reader knows the teacher's pattern as data.prompt.
-                cause = str(error).replace("data.prompt", "distill.teacher_prompt")
-                raise DataError(f"the teacher's prompt cannot be made: {cause}") from None
+                raise DataError(f"the teacher's prompt cannot be made: {error}") from None
         return {} if inputs.config.is_set("distill.divergence") else {"distill.divergence": "reverse"}
 
     @classmethod
-    def _teachers_text(cls, inputs: Inputs) -> TextSpec:
-        """Return how records become the teacher's prompts. They are in the student's chat template."""
+    def _prompt_sets(cls, inputs: Inputs, data: Dataset) -> tuple[PromptSet, PromptSet]:
+        """Return a dataset's records as the student's prompts and the teacher's, in one chat template."""
         assert inputs.spec
-        text = inputs.spec.text
-        if pattern := inputs.config.distill.teacher_prompt:
-            text = replace(text, data=text.data.model_copy(update={"prompt": pattern}))
-        return replace(text, context_length=cls.teacher_spec(inputs).args.max_positions)
+        students = PromptSet(data, inputs.spec.text)
+        teachers_text = replace(inputs.spec.text, context_length=cls.teacher_spec(inputs).args.max_positions)
+        pattern = inputs.config.distill.teacher_prompt
+        user_turn = ColumnPattern("distill.teacher_prompt", pattern) if pattern else None
+        return students, students.read_as(teachers_text, user_turn)
 
     def batches(self, steps: Iterator[Step]) -> Iterable[Step]:
         return steps  # nothing can be read ahead, since the examples depend on the weights
@@ -98,7 +98,7 @@ class OnPolicyDistillation(Distillation):
         tokens = defaultdict[str, int](int)  # by set
         size = self.config.train.global_batch_size  # as many completions as the plan has room for
         for name, data in self.datasets.eval_sets.items():
-            students, teachers = self._prompt_sets(data)
+            students, teachers = self._prompt_sets(self.inputs, data)
             for first in range(0, len(data.ids), size):
                 ids = data.ids[first : first + size]
                 rollouts = self._sample(students.read(ids), -1 - first, check_stop)  # as no step is numbered
@@ -120,13 +120,7 @@ class OnPolicyDistillation(Distillation):
 
     @cached_property
     def _training_prompts(self) -> tuple[PromptSet, PromptSet]:
-        return self._prompt_sets(self.datasets.train)
-
-    def _prompt_sets(self, data: Dataset) -> tuple[PromptSet, PromptSet]:
-        """Return a dataset's records as the student's prompts, and as the teacher's."""
-        assert self.inputs.spec
-        students = PromptSet(data, self.inputs.spec.text)
-        return students, students.read_as(self._teachers_text(self.inputs))
+        return self._prompt_sets(self.inputs, self.datasets.train)
 
     def _sample(self, prompts: list[Prompt], step: int, check_stop: CheckStop) -> list[Rollout]:
         """Sample a completion of each prompt, from the distribution that the loss compares."""

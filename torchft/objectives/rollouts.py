@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from torchft.data.columns import ColumnPattern
 from torchft.data.dataset import Dataset
 from torchft.data.prompts import Prompt
 from torchft.engine.engine import Engine
@@ -37,16 +38,18 @@ class PromptSet:
 
     def __init__(self, data: Dataset, text_spec: TextSpec) -> None:
         self._reader = prompt_reader(text_spec)
+        self._user_turn: ColumnPattern | None = None
         self._rows = dict(zip(data.ids.tolist(), data.rows(), strict=True))
 
-    def read_as(self, text_spec: TextSpec) -> Self:
-        """Return the same records, made into prompts in another way."""
+    def read_as(self, text_spec: TextSpec, user_turn: ColumnPattern | None) -> Self:
+        """Return the same records as another model's prompts, with any `user_turn` as the last user turn."""
         other = copy.copy(self)
         other._reader = prompt_reader(text_spec)
+        other._user_turn = user_turn
         return other
 
     def read(self, ids: Iterable[int]) -> list[Prompt]:
-        return [self._reader.read(*self._rows[int(id_)]) for id_ in ids]
+        return [self._reader.read(*self._rows[int(id_)], user_turn=self._user_turn) for id_ in ids]
 
 
 def check_room_for_completions(data: Dataset, context_length: int) -> None:
