@@ -170,3 +170,14 @@ def test_the_teacher_sees_the_students_chat_with_another_last_user_turn(tmp_path
     tokenizer = AutoTokenizer.from_pretrained(source)
     wanted = tokenizer.apply_chat_template(shown, add_generation_prompt=True, return_dict=False)
     assert [prompt.ids for prompt in teachers.read(range(3))] == wanted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("begins_with_teacher", [True, False])
+def test_a_resume_asks_before_a_teacher_comes_or_goes(tmp_path, source, teacher, begins_with_teacher):
+    alone = data.small_config(tmp_path, source, ON_POLICY | HINTED | LORA)
+    taught = alone.replace({"distill.teacher": teacher})
+    first, second = (taught, alone) if begins_with_teacher else (alone, taught)
+    train(first, stop_at=1, train_data=RECORDS)
+    with pytest.raises(ConfigError, match=r"(?s)distill\.teacher: .*the starting model.*allow_changes"):
+        Trainer(second, train_data=RECORDS)

@@ -294,6 +294,8 @@ def _load_other_models(
         reference = other_models.reference_on_own_base(engine, config, resolved.saves_reference)
         if resolved.saves_reference:
             depends_on[other_models.SAVED_REFERENCE] = "the starting adapter"
+    if needs.reference and needs.reference_teaches:  # so that a resume notices a teacher that comes or goes
+        depends_on[f"the weights of {needs.reference.partition('.')[0]}.teacher"] = "the starting model"
     return OtherModels(teacher, reference), depends_on
 
 
