@@ -11,6 +11,7 @@ from tests.support.against_trl import train_ours, trl_trainer, update, write_mod
 from tests.support.models import write_tiny_model
 from tests.support.runs import assert_same_run, logged, tiny_config, train
 from torchft import ConfigError, DataError, Trainer, load_model
+from torchft.checkpoint.store import find_checkpoint
 from torchft.generation.generator import Generator
 
 ON_POLICY = {"train.objective": "distill", "distill.on_policy": True, "distill.max_tokens": 8}
@@ -181,3 +182,13 @@ def test_a_resume_asks_before_a_teacher_comes_or_goes(tmp_path, source, teacher,
     train(first, stop_at=1, train_data=RECORDS)
     with pytest.raises(ConfigError, match=r"(?s)distill\.teacher: .*the starting model.*allow_changes"):
         Trainer(second, train_data=RECORDS)
+
+
+@pytest.mark.slow
+def test_an_error_after_the_starting_adapter_has_taught_saves_the_step(tmp_path, source):
+    overrides = ON_POLICY | HINTED | LORA | {"adapter.also_train": ["norm"], "eval.every_steps": 1}
+    config = data.small_config(tmp_path, source, overrides)
+    with pytest.raises(KeyError), Trainer(config, train_data=RECORDS[1:], eval_data=RECORDS[:1]) as trainer:
+        next(trainer.steps())
+        raise KeyError
+    assert find_checkpoint(tmp_path).step == 1

@@ -241,7 +241,10 @@ class Engine(InferenceEngine):
                 self.updates_begun += 1  # an interrupt could leave the weights half swapped
                 stack.enter_context(other.starting_adapter.in_place())
             stack.enter_context(self.inference())
-            return [model(each.to(self._world.device), function) for each in batch.micro_batches]
+            found = [model(each.to(self._world.device), function) for each in batch.micro_batches]
+        if other.starting_adapter:
+            self.updates_begun -= 1  # the weights are back, so an error from here on may still save them
+        return found
 
     def sample(
         self, prompts: Sequence[list[int]], sampling: Sampling, seeds: Sequence[int], check_stop: CheckStop
