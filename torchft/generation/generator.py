@@ -155,7 +155,7 @@ class Generator:
                     indexes[turns[index][-1]] = index
             if not self._ranks.any(bool(indexes))[0]:
                 return turns
-            responses = {}
+            responses: dict[int, Future[list[int] | None] | list[int] | None] = {}
             for ended in self._in_step(list(indexes), sampling):
                 responses |= {indexes[turn]: respond(indexes[turn], turn) for turn in ended}
             next_prompts = {
