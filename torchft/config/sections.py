@@ -310,6 +310,8 @@ class ParallelConfig(Section):
     """Recomputed blocks' inputs wait in host memory. Default: only where memory needs it."""
     offload_embedding: bool | None = None
     """Keep a frozen, untied embedding in host memory. Default: where blocks would be recomputed without."""
+    keep_packed: bool | None = None
+    """Hold a quantized source's frozen weights as they are published. Default: only where memory needs it."""
     cpu_offload: bool = False
     """Keep weights, gradients and optimizer state in host memory."""
     reshard_after_forward: bool | None = None

@@ -27,7 +27,7 @@ from torchft.distributed.mesh import Mesh
 from torchft.distributed.process_groups import World
 from torchft.model.args import EMBEDDING
 from torchft.model.custom import CustomModel
-from torchft.model.linear import packed_weights
+from torchft.model.linear import linears, packed_weights
 from torchft.model.transformer import Llama
 from torchft.precision import DtypePolicy
 from torchft.torch_private import without_forward_hooks
@@ -64,8 +64,11 @@ def fsdp_groups(
     if frozen and keeps_base_whole(policy, mesh, offload):
         return Groups(weights - frozen, [])
     # What is not in the blocks' groups goes in the root's. In the first two cases, that is the adapter.
-    if packed:  # a group has one dtype to gather in, and packed weights must never be cast
-        in_blocks = packed
+    if packed:
+        # A group has one dtype to gather in, and packed weights must never be cast. So beside them are only
+        # the projections that need no cast, such as gpt-oss's attention beside its packed experts.
+        projections = {layer.get_parameter("weight") for layer in linears(model) if layer.compressible}
+        in_blocks = packed | (projections & frozen) if policy.frozen == policy.compute else packed
     elif frozen and not reshard:  # the base is then gathered once, and the adapter once a step
         in_blocks = frozen
     else:
@@ -207,7 +210,7 @@ def parallelize(
     def shard(module: nn.Module, weights: ParameterSet, reshard: bool) -> FSDPModule:
         """Make `weights`, some or all of those of `module`, one FSDP group."""
         store(weights)
-        gathered_as = None if weights <= packed else policy.compute
+        gathered_as = None if weights & packed else policy.compute
         fully_shard(
             module,
             mesh=world.device_mesh,

@@ -14,6 +14,7 @@ from torchft.errors import ModelError
 from torchft.formats.families import FAMILIES, MULTIMODAL
 from torchft.formats.families.family import Family, FamilyConfig
 from torchft.formats.hub import validate
+from torchft.formats.quantization_config import QUANTIZATION_KEYS, read_quantization
 from torchft.formats.rope_config import ROPE_KEYS, read_rope, rope_spellings
 from torchft.model.args import ModelArgs
 
@@ -72,6 +73,7 @@ def args_from_config(values: dict[str, Any], file: Path, *, strict: bool = True)
     _check_architecture(values, file)
     text = text_config(values)
     _check_architecture(text, file)
+    quantization = read_quantization(values, text, file)
     family = FAMILIES[text["model_type"]]
     config = validate(family.config, text, file)
     for key in config.per_layer_keys:
@@ -79,12 +81,12 @@ def args_from_config(values: dict[str, Any], file: Path, *, strict: bool = True)
         if entries and len(entries) < config.num_hidden_layers:
             raise ModelError(f"{file} cannot be used: {key} has fewer entries than num_hidden_layers")
 
-    args = _plain_args(config)
+    args = replace(_plain_args(config), quantization=quantization)
     rope, unread = read_rope(text, config.rope_defaults, args.max_positions, args.head_dim, file)
     args = replace(args, **rope, **_windows(family, config, file), **config.switches())
     _check_sizes(args, file)
 
-    known = {*family.config.model_fields, *config.rope_defaults}
+    known = {*family.config.model_fields, *config.rope_defaults, *QUANTIZATION_KEYS}
     unread |= {key: value for key, value in text.items() if key not in known | ROPE_KEYS}
     if values.get("model_type") in MULTIMODAL:
         unread |= {
@@ -100,7 +102,8 @@ def config_from_args(args: ModelArgs, source: dict[str, Any]) -> dict[str, Any]:
 
     `source` is the base model's config.json. It is empty for a Meta folder, which is written as a Llama.
     """
-    kept = {key: value for key, value in source.items() if key not in ("_name_or_path", "auto_map")}
+    stale = ("_name_or_path", "auto_map", *QUANTIZATION_KEYS)  # weights are always written unquantized
+    kept = {key: value for key, value in source.items() if key not in stale}
     # With no version, or an earlier one, transformers advises a "fix" that changes the tokenizer's ids.
     kept |= {"transformers_version": "5.0.0", "tie_word_embeddings": args.tie_embeddings}
     model_type = source.get("model_type", "llama")
@@ -161,7 +164,7 @@ def _windows(family: Family, config: FamilyConfig, file: Path) -> dict[str, Any]
 
 
 def _check_architecture(values: dict[str, Any], file: Path) -> None:
-    """Refuse a config.json of an unknown family, of another head (such as a classifier), or quantized."""
+    """Refuse a config.json of an unknown family, or of another head, such as a classifier."""
     architectures = {name: row.architecture for name, row in (FAMILIES | MULTIMODAL).items()}
     model_type = str(values.get("model_type"))
     listed = values.get("architectures")
@@ -177,12 +180,6 @@ def _check_architecture(values: dict[str, Any], file: Path) -> None:
         raise ModelError(
             f"{file} has {problem}. torchft trains the language models of {', '.join(architectures)}. "
             "For any other, see examples/train_any_model.py"
-        )
-    if quantization := values.get("quantization_config") or values.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise ModelError(
-            f"{file} describes a pre-quantized model (quantization_config: {method or quantization}). "
-            'Give the unquantized model; for QLoRA, set model.quantize = "nf4"'
         )
 
 

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torchft.errors import ModelError
 from torchft.formats.expert_layouts import experts_from_disk, experts_to_disk, is_stacked
 from torchft.formats.hub import Location, read_json, validate, write_json
+from torchft.formats.quantized_weights import packed_words, unpacked_weights
 from torchft.formats.source import ModelSource
 from torchft.formats.tensor_names import from_multimodal, is_untrained, to_multimodal
 from torchft.formats.weights import (
@@ -26,6 +27,7 @@ from torchft.formats.weights import (
 )
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8}  # the codes of quantized weights
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _BYTES_PER_MAPPING = 8 << 20
 
@@ -54,15 +56,15 @@ class SafetensorsFile:
         for name, code in codes.items():
             if code not in _DTYPES:
                 raise ModelError(
-                    f"{file} holds {name} as {code}. torchft reads fp32, bf16 and fp16 weights, not "
-                    'pre-quantized ones; for QLoRA, give the unquantized model and set model.quantize = "nf4"'
+                    f"{file} holds {name} as {code}. torchft reads fp32, bf16 and fp16 weights, and ones "
+                    "that are pre-quantized to float8, MXFP4 or NF4. Give the unquantized model"
                 )
         self.dtypes = {name: _DTYPES[code] for name, code in codes.items()}
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
         """Return `rows` of a tensor, from a memory map of the file."""
         mapping = self._mapping or safe_open(self._file, "pt")
-        tensor = mapping.get_slice(name)[rows]
+        tensor = mapping.get_slice(name)[rows] if self.shapes[name] else mapping.get_tensor(name)
         # Reopen the mmap every few megabytes, so that its pages are freed along with the tensors read.
         self._bytes_read += tensor.nbytes
         self._mapping = mapping
@@ -111,12 +113,16 @@ class _Index(BaseModel):
     weight_map: dict[str, str]
 
 
-def open_hf_weights(source: ModelSource) -> Weights:
+def open_hf_weights(source: ModelSource, *, packed: bool = False) -> Weights:
     """Open the text model's tensors in a Hugging Face folder, under our names and in our shapes.
 
-    The files are downloaded if need be. The parts that torchft does not train are left out.
+    The files are downloaded if need be. The parts that torchft does not train are left out. A quantized
+    model's weights are unpacked as they are read. With `packed`, the result has just those, as words.
     """
-    weights = _open_as_stored(source)
+    if packed and source.args.quantization:
+        weights = packed_words(_open_as_stored(source), source.args.quantization)
+    else:
+        weights = _open_unpacked(source)
     # Old files hold RoPE's frequencies, which follow from the config.
     names = [name for name in weights.shapes if not name.endswith("rotary_emb.inv_freq")]
     if source.has_untrained_parts:
@@ -145,10 +151,16 @@ def with_untrained_parts(weights: Weights, source: ModelSource) -> Weights:
     Those are its towers and its layers for multi-token prediction, as they are stored. In a multimodal model,
     the text model's tensors get the names that `source` has for them.
     """
-    stored = _open_as_stored(source)
+    stored = _open_unpacked(source)
     if source.is_multimodal:
         weights = rename(weights, {to_multimodal(name, stored.shapes): name for name in weights.shapes})
     return overlay(weights, rename(stored, {name: name for name in stored.shapes if is_untrained(name)}))
+
+
+def _open_unpacked(source: ModelSource) -> Weights:
+    """Open a folder's tensors as an unquantized copy of it has them, which it may be itself."""
+    stored = _open_as_stored(source)
+    return unpacked_weights(stored, source.args.quantization) if source.args.quantization else stored
 
 
 def _open_as_stored(place: Location) -> Weights:

@@ -106,8 +106,8 @@ def _group_sizes(
         trained = elements(trainable(group), mesh.shard)
         return _GroupSize((cast + as_stored) * mesh.shard, trained * mesh.shard)
 
-    largest_block = max(groups.blocks, key=elements, default=set())
-    return _GroupSizes(size(groups.root), size(largest_block), has_flat_adapter(model, groups))
+    largest_block = max(map(size, groups.blocks), default=_GroupSize(0, 0))
+    return _GroupSizes(size(groups.root), largest_block, has_flat_adapter(model, groups))
 
 
 class _Step:

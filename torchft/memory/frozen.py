@@ -31,7 +31,7 @@ def frozen_bytes(job: Job) -> int:
     offload = job.config.parallel.cpu_offload
     shards = 0
     on_device = 0
-    if frozen := job.teacher or ModelRecipe.reference(job.config, job.args):
+    if frozen := job.teacher or job.reference:
         shards, on_device = _sizes(frozen, job.policy, job.mesh, offload)
     elif keeps_starting_adapter(job.config):  # the rest of that reference is the model's own base
         shards = sum(stored_bytes(trainable(job.weights), job.mesh.shard))

@@ -1,7 +1,7 @@
 """`Job` is the memory planner's input: a config, its model on the meta device, and the devices."""
 
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, lru_cache
 from math import ceil, prod
 from typing import Any
@@ -65,11 +65,26 @@ class Job:
     own_tokens: int = 0  # how many an example has beyond those, if that is known
     teacher: ModelRecipe | None = None
     capability: tuple[int, int] = (9, 0)  # the GPU's CUDA compute capability
+    keeps_packed: bool = False  # `Plan.of` chooses it: see parallel.keep_packed
 
     @cached_property
     def model(self) -> Llama:
         """The model that the run trains, with any adapter, on the meta device."""
-        return _meta_model(ModelRecipe.trained(self.config, self.args), self.policy)
+        recipe = ModelRecipe.trained(self.config, self.args)
+        return _meta_model(replace(recipe, keeps_packed=self.keeps_packed), self.policy)
+
+    @property
+    def reference(self) -> ModelRecipe | None:
+        """The recipe of a frozen copy of the starting model, if the objective needs a whole one."""
+        recipe = ModelRecipe.reference(self.config, self.args)
+        return recipe and replace(recipe, keeps_packed=self.keeps_packed)
+
+    @property
+    def must_unpack(self) -> str | None:
+        """The reason why the source's weights cannot stay packed as they are published, or None."""
+        if self.args.quantization is None or self.config.model.init == "random":
+            return "the run does not start from quantized weights"
+        return None if self.config.adapter else "they all train, without an [adapter] section"
 
     @cached_property
     def weights(self) -> list[nn.Parameter]:

@@ -60,7 +60,20 @@ class Plan(Layout):
                 f"parallel.context splits each layer by heads, which this model's {kind} layers do not "
                 "allow. Leave it at 1"
             )
-        return cls(**asdict(_fastest_layout(job)), job=job)
+        if job.config.parallel.keep_packed and job.must_unpack:
+            raise ConfigError(f"parallel.keep_packed cannot keep the weights packed: {job.must_unpack}")
+        for keeps_packed in _packing_choices(job):
+            held = replace(job, keeps_packed=keeps_packed)
+            plan = cls(**asdict(_fastest_layout(held)), job=held)
+            if plan.fits:
+                break
+        return plan
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The layout as dotted config keys and their values, with how a quantized source is held."""
+        packing = {} if self.job.must_unpack else {"parallel.keep_packed": self.job.keeps_packed}
+        return super().settings | packing
 
     @cached_property
     def usage(self) -> Usage:
@@ -201,6 +214,8 @@ class Plan(Layout):
         if not self.unsplittable_mixer:
             yield from ({"parallel.context": n} for n in divisors(job.ranks) if n > job.mesh.context)
         yield {"parallel.replicate": 1}
+        if not job.must_unpack:
+            yield {"parallel.keep_packed": True}
         if job.since_ampere and not job.policy.loss_scaling:  # bf16 weights cannot take a scaled loss
             narrower = ["bf16-mixed", "bf16-pure"] if job.policy.name == "fp32" else ["bf16-pure"]
             yield from ({"precision.policy": name} for name in narrower)
@@ -237,6 +252,16 @@ class Plan(Layout):
         newly_offloaded = 0 if job.config.parallel.cpu_offload else changed.offloaded_bytes
         host_has_room = newly_offloaded <= _HOST_PER_DEVICE_BYTE * job.device_bytes
         return host_has_room and Plan.of(changed).peak_bytes <= self._limit
+
+
+def _packing_choices(job: Job) -> list[bool]:
+    """List the values of parallel.keep_packed to try. Unpacked weights are faster, so they come first."""
+    asked = job.config.parallel.keep_packed
+    if job.must_unpack:
+        return [False]
+    if asked is not None:
+        return [asked]
+    return [True] if job.config.model.quantize else [False, True]
 
 
 def _unsplittable_mixer(job: Job) -> str | None:

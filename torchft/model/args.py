@@ -36,6 +36,16 @@ class Rope(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """How the weights of a model that is published quantized are packed."""
+
+    format: Literal["float8", "mxfp4", "nf4"]
+    dtype: str  # that they unpack to, such as "bf16"
+    skipped: tuple[str, ...] = ()  # the modules that are not packed, as parts of names with * for anything
+    block: tuple[int, int] | None = None  # the rows and columns that share a float8 scale. None: all
+
+
+@dataclass(frozen=True)
 class ModelArgs:
     """A Llama's shape, and then the switches by which the other families differ from it.
 
@@ -55,6 +65,7 @@ class ModelArgs:
     tie_embeddings: bool = False
     max_positions: int = 2048
     init_std: float = 0.02
+    quantization: Quantization | None = None  # of the source's weights
 
     qkv_bias: bool = False
     qk_norm: bool = False

@@ -1,6 +1,8 @@
 """A block's linear layers, which may have a LoRA or DoRA adapter, a packed weight and float8 matmuls."""
 
 from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,8 @@ from torch.utils.module_tracker import ModuleTracker
 from torchft.errors import UserError
 from torchft.model import float8
 from torchft.model.adapter_call import CURRENT_ADAPTER, OUTSIDE_A_PASS, AdapterCall
-from torchft.model.quantization import FORMATS, STORAGE_DTYPE, WeightFormat
+from torchft.model.args import ModelArgs
+from torchft.model.quantization import FORMATS, NF4, STORAGE_DTYPE, WeightFormat
 from torchft.seeds import derive_seed
 
 
@@ -29,6 +32,10 @@ class Linear(nn.Linear):
 
     def __init__(self, in_features: int, out_features: int, bias: bool = False):
         super().__init__(in_features, out_features, bias)
+        self.make_plain()
+
+    def make_plain(self) -> None:
+        """Give the layer what it has beyond an `nn.Linear`, all turned off: no adapter, format or float8."""
         self.register_parameter("lora_A", None)
         self.register_parameter("lora_B", None)
         self.register_parameter("lora_magnitude", None)
@@ -51,7 +58,7 @@ class Linear(nn.Linear):
         self.lora_name = name
 
     def use_format(self, weight_format: WeightFormat) -> None:
-        """Replace the weight with an empty, frozen one, which is to be filled from `weight_format.pack`."""
+        """Replace the weight with an empty, frozen one, which is to be filled with packed rows."""
         shape = weight_format.storage(self.out_features, self.in_features)
         self.weight = nn.Parameter(self.weight.new_empty(shape, dtype=STORAGE_DTYPE), requires_grad=False)
         self.format = weight_format
@@ -154,14 +161,35 @@ def named_linears(model: nn.Module) -> dict[str, Linear]:
     return {name: part for name, part in model.named_modules() if isinstance(part, Linear)}
 
 
+def published_layers(model: nn.Module) -> list[str]:
+    """Name the layers that can stay packed as a quantized source has them, going by its config alone."""
+    quantization = cast(ModelArgs, model.args).quantization
+    if quantization is None:
+        return []
+
+    def is_packed(name: str, layer: Linear) -> bool:
+        if any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in quantization.skipped):
+            return False
+        if quantization.format == "mxfp4":
+            return layer.experts > 1
+        # bitsandbytes' blocks run on from one row into the next, unless they fit a row exactly.
+        return layer.compressible and (quantization.format != "nf4" or layer.in_features % NF4.BLOCK == 0)
+
+    return [name for name, layer in named_linears(model).items() if is_packed(name, layer)]
+
+
 def layer_formats(model: nn.Module, quantize: str | None) -> dict[str, WeightFormat]:
-    """Decide which of a model's layers are held packed, and in which format. `quantize` is the config's.
+    """Decide which of a model's layers `quantize`, which is the config's, rounds to which format.
 
     Both the live model and an export's merge follow this, so that a merge has the weights that training had.
+    A layer that is published in 4 bits is not rounded a second time.
     """
     if quantize is None:
         return {}
-    return {name: FORMATS[quantize] for name, layer in named_linears(model).items() if layer.compressible}
+    quantization = cast(ModelArgs, model.args).quantization
+    in_4_bits = set(published_layers(model)) if quantization and quantization.format != "float8" else set()
+    layers = named_linears(model).items()
+    return {name: FORMATS[quantize] for name, layer in layers if layer.compressible and name not in in_4_bits}
 
 
 def use_formats(model: nn.Module, formats: Mapping[str, WeightFormat]) -> None:

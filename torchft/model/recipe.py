@@ -6,7 +6,8 @@ from typing import Literal, Self
 from torchft.config import AdapterConfig, Config
 from torchft.model.args import ModelArgs
 from torchft.model.build import meta_model
-from torchft.model.linear import cast_weights, layer_formats, use_float8, use_formats
+from torchft.model.linear import cast_weights, layer_formats, published_layers, use_float8, use_formats
+from torchft.model.quantization import WeightFormat, published_format
 from torchft.model.transformer import Llama
 from torchft.precision import DtypePolicy
 
@@ -23,6 +24,7 @@ class ModelRecipe:
     adapter: AdapterConfig | None = field(hash=False)
     quantize: str | None
     use: Literal["training", "frozen", "inference"]
+    keeps_packed: bool = False  # whether a quantized source's weights are held as they are published
 
     @classmethod
     def trained(cls, config: Config, args: ModelArgs) -> Self:
@@ -30,7 +32,7 @@ class ModelRecipe:
         adapter = config.adapter
         if adapter and not config.needs.dropout:
             adapter = adapter.model_copy(update={"dropout": 0.0})
-        return cls(args, adapter, config.model.quantize, "training")
+        return cls(args, adapter, config.model.quantize, "training", bool(config.parallel.keep_packed))
 
     @classmethod
     def reference(cls, config: Config, args: ModelArgs) -> Self | None:
@@ -47,7 +49,7 @@ class ModelRecipe:
             trains_output_layer = adapter.train_tokens or set(adapter.also_train) - {"norm"}
             if not (needs.reference_teaches and trains_output_layer):
                 return None
-        return cls(args, config.adapter, config.model.quantize, "frozen")
+        return cls(args, config.adapter, config.model.quantize, "frozen", bool(config.parallel.keep_packed))
 
     def build(self, policy: DtypePolicy, args: ModelArgs | None = None) -> Llama:
         """Build the model on the meta device. A kernel's check gives smaller `args` than the recipe's."""
@@ -57,9 +59,18 @@ class ModelRecipe:
                 weight.data = weight.data.to(policy.storage(weight.requires_grad))
         else:
             cast_weights(model, policy.frozen if self.use == "frozen" else policy.compute)
-        use_formats(model, layer_formats(model, self.quantize))
+        use_formats(model, self._formats(model, policy))
         use_float8(model, policy.float8)
         return model if self.use == "training" else model.eval().requires_grad_(False)
+
+    def _formats(self, model: Llama, policy: DtypePolicy) -> dict[str, WeightFormat]:
+        """Decide which layers are held packed: as their source has them, or as `quantize` rounds them."""
+        published: dict[str, WeightFormat] = {}
+        quantization = model.args.quantization
+        if quantization and (self.keeps_packed or self.quantize):
+            held_as = policy.compute if self.use == "inference" else policy.frozen
+            published = dict.fromkeys(published_layers(model), published_format(quantization, held_as))
+        return published | layer_formats(model, self.quantize)
 
 
 def keeps_starting_adapter(config: Config) -> bool:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -12,11 +12,13 @@ from torchft.checkpoint.reader import TensorReader
 from torchft.checkpoint.store import Checkpoint
 from torchft.checkpoint.tensor_index import verify_parts
 from torchft.distributed.shards import local_shard, shard_rows
+from torchft.errors import ModelError
 from torchft.formats.meta_weights import MetaWeights
 from torchft.formats.peft import PeftAdapter
 from torchft.formats.peft_weights import open_peft_weights, rescaled
+from torchft.formats.source import ModelSource
 from torchft.formats.weight_files import open_hf_weights
-from torchft.formats.weights import Weights, check_weights, overlay, row_slices, tie
+from torchft.formats.weights import Weights, check_weights, overlay, rename, row_slices, tie
 from torchft.model.args import TOKEN_ROWS
 from torchft.model.build import trainable_shapes
 from torchft.model.linear import layer_formats, named_linears
@@ -52,6 +54,11 @@ def open_base(spec: ModelSpec) -> Weights:
         )
     check_weights(weights, expected, f"the weights of {source.name} are not those that {file.name} describes")
     return weights
+
+
+def as_published(base: Weights, spec: ModelSpec) -> Weights:
+    """Return `base` with a quantized source's words in place of their values, so that a hash unpacks none."""
+    return overlay(base, open_hf_weights(spec.source, packed=True)) if spec.args.quantization else base
 
 
 def open_adapter_weights(adapter: PeftAdapter, spec: ModelSpec) -> Weights:
@@ -120,8 +127,13 @@ def _new_adapter(base: Weights, spec: ModelSpec, shapes: dict[str, tuple[int, ..
 
 
 @torch.no_grad()
-def copy_weights(model: torch.nn.Module, weights: Weights, policy: DtypePolicy) -> None:
-    """Copy this rank's rows of each weight into place, a few at a time, casting each value once."""
+def copy_weights(
+    model: torch.nn.Module, weights: Weights, policy: DtypePolicy, source: ModelSource | None = None
+) -> None:
+    """Copy this rank's rows of each weight into place, a few at a time, casting each value once.
+
+    A layer that stays packed as it is published gets its words straight from the files of `source`.
+    """
     parameters = dict(model.named_parameters())
     packed = {f"{name}.weight": layer.format for name, layer in named_linears(model).items() if layer.format}
     # A quantized parameter has the shape of its packed storage, which says nothing of the weight's.
@@ -129,21 +141,40 @@ def copy_weights(model: torch.nn.Module, weights: Weights, policy: DtypePolicy) 
         name: weights.shapes[name] if name in packed else held.shape for name, held in parameters.items()
     }
     check_weights(weights, expected, "the weights do not fit the model")
+    published = {name: parameters[name].shape for name in packed if packed[name].is_published}
+    if published:
+        assert source
+        weights = overlay(weights, _published_words(source, published))
     for name, parameter in parameters.items():
         local = local_shard(parameter)
         first = shard_rows(parameter).start
         for rows in row_slices(weights.shapes[name], slice(first, first + len(local))):
             values = weights.read(name, rows)
-            for dtype in {parameter.dtype, policy.compute}:
-                refuse_overflow(name, values, dtype, 'Set precision.policy to "bf16-mixed" or "fp32"')
-            if name in packed:
-                values = packed[name].pack(values.to(local.device))
+            if name not in published:
+                for dtype in {parameter.dtype, policy.compute}:
+                    refuse_overflow(name, values, dtype, 'Set precision.policy to "bf16-mixed" or "fp32"')
+                if name in packed:
+                    values = packed[name].pack(values.to(local.device))
             local[rows.start - first : rows.stop - first].copy_(values)
     log_narrowing(
         (weights.dtypes[name], held.dtype) for name, held in parameters.items() if name not in packed
     )
-    for format_name, count in Counter(each.name for each in packed.values()).items():
-        logger.info(f"{count} projections are quantized to {format_name}")
+    for weight_format, count in Counter(packed.values()).items():
+        how = "stay packed in" if weight_format.is_published else "are quantized to"
+        logger.info(f"{count} projections {how} {weight_format.name}")
+
+
+def _published_words(source: ModelSource, shapes: Mapping[str, torch.Size]) -> Weights:
+    """Open the words of those packed weights of `source` that are to have these `shapes`."""
+    words = open_hf_weights(source, packed=True)
+    for name, shape in shapes.items():
+        if tuple(words.shapes.get(name, ())) != shape:
+            raise ModelError(
+                f"the quantization_config of {source.name} says that {name} is packed, but its files do not "
+                "hold it so. In a local copy, add that module to the config's list of those that are not "
+                "converted. Or set parallel.keep_packed = false, and no model.quantize"
+            )
+    return rename(words, {name: name for name in shapes})
 
 
 def log_narrowing(casts: Iterable[tuple[torch.dtype, torch.dtype]]) -> None:

@@ -15,6 +15,7 @@ import torch
 from torchft.config import ParallelConfig
 from torchft.distributed.fsdp import Sharding, parallelize
 from torchft.distributed.process_groups import World
+from torchft.formats.source import ModelSource
 from torchft.formats.weights import Weights, combine_hashes, hash_shard, sample_hash
 from torchft.kernels.selection import Check, Selection, select_kernels
 from torchft.kernels.startup_check import Checks
@@ -51,13 +52,15 @@ def materialize(
     place: OnRanks | torch.device,
     execution: Execution | None = None,
     *,
+    source: ModelSource | None = None,
     check_options: Mapping[str, Any] | None = None,
     kernel_options: Mapping[str, Any] | None = None,
 ) -> LiveModel:
     """Choose the model's kernels, then build, shard and allocate it, and copy in each rank's `weights`.
 
-    Without `weights` the parameters are left unset, for a checkpoint to fill. `execution` gets the chosen
-    kernels. The options go to `Checks` and to `select_kernels`. On ranks, this is a collective.
+    Without `weights` the parameters are left unset, for a checkpoint to fill. `source` has the weights that
+    the recipe keeps packed. `execution` gets the chosen kernels. The options go to `Checks` and to
+    `select_kernels`. On ranks, this is a collective.
     """
     on_ranks = place if isinstance(place, OnRanks) else None
     device = place.world.device if isinstance(place, OnRanks) else place
@@ -88,7 +91,7 @@ def materialize(
     model.to_empty(device="cpu" if on_ranks and on_ranks.parallel.cpu_offload else device)
     if weights is not None:
         with on_ranks.world.ranks.slow_phase() if on_ranks else nullcontext():
-            copy_weights(model, weights, policy)
+            copy_weights(model, weights, policy, source)
     model.execution.prepare(model.blocks)
     return LiveModel(model, sharding, kernels)
 

@@ -1,6 +1,7 @@
 """This module opens whatever holds a model: a run, a checkpoint, a PEFT adapter, a folder or a hub name."""
 
 import logging
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,18 +16,20 @@ from torch import nn
 from torchft.checkpoint.store import Checkpoint, find_checkpoint, is_checkpoint
 from torchft.config import Config
 from torchft.config.keys import keys_with
-from torchft.distributed.device import claim_device
+from torchft.distributed.device import claim_device, total_memory
 from torchft.errors import ModelError, UserError
 from torchft.formats.hub import locate
 from torchft.formats.peft import ADAPTER_CONFIG, open_adapter
 from torchft.formats.weights import Weights, check_weights, fingerprint, overlay
 from torchft.metrics.logger import as_score, evaluations
+from torchft.model.args import ModelArgs
 from torchft.model.build import trainable_shapes
 from torchft.model.policy import automatic_policy, policy_fault, precision_settings, refuse_unfit_policy
 from torchft.model.recipe import ModelRecipe
 from torchft.model.transformer import Llama
 from torchft.precision import DTYPES, DtypePolicy, DtypeSupport, resolve_policy
 from torchft.pretrained.loading import (
+    as_published,
     open_adapter_weights,
     open_base,
     open_part,
@@ -43,6 +46,7 @@ logger = logging.getLogger(__name__)
 Overrides = Mapping[str, Any] | None
 
 _OVERRIDABLE = set(keys_with(overridable=True))
+_MOST_FOR_UNPACKED_WEIGHTS = 0.6  # of the device's memory. The rest is for generation's cache
 # Each loaded model's spec. It is not in the model, which could then be neither copied nor pickled.
 _SPECS = WeakKeyDictionary[nn.Module, ModelSpec]()
 
@@ -65,10 +69,18 @@ class SavedModel:
     def base(self) -> Weights:
         """The base model's weights. They are refused if they are not those that the run was trained on."""
         base = open_base(self.spec)
-        if self.checkpoint and self.metadata and fingerprint(base) != self.metadata.base.fingerprint:
+        if not (self.checkpoint and self.metadata):
+            return base
+        if fingerprint(as_published(base, self.spec)) != self.metadata.base.fingerprint:
             subject = f"the weights of {self.spec.source.name} are"
             raise _not_as_trained(subject, self.checkpoint, "model.source")
         return base
+
+    @property
+    def args(self) -> ModelArgs:
+        """The model's shape. Once all its weights have trained, none is as a quantized source has it."""
+        has_own_weights = self.trained and self.spec.config.adapter is None
+        return replace(self.spec.args, quantization=None) if has_own_weights else self.spec.args
 
     def check_base(self) -> None:
         """Fail if the base is not the one trained on. A matching hub commit is trusted without hashing."""
@@ -114,11 +126,26 @@ class SavedModel:
         """Load the model whole on one device, for inference. `weights` take the place of its own."""
         spec = self.spec
         refuse_unfit_policy(policy, spec.args, DtypeSupport.of(device))
-        recipe = replace(ModelRecipe.trained(spec.config, spec.args), use="inference")
+        recipe = ModelRecipe.trained(spec.config, self.args)
+        recipe = replace(recipe, use="inference", keeps_packed=self._keeps_packed(policy, device))
         weights = weights or self.weights
-        model = materialize(recipe, weights, policy, device, kernel_options={"generates": True}).model
+        model = materialize(
+            recipe, weights, policy, device, source=spec.source, kernel_options={"generates": True}
+        ).model
         _SPECS[model] = spec
         return model
+
+    def _keeps_packed(self, policy: DtypePolicy, device: torch.device) -> bool:
+        """Decide whether a quantized source stays packed for inference, which no planner lays out.
+
+        It does if its run or the caller chose so, or if its unpacked weights would crowd the device.
+        """
+        if self.args.quantization is None:
+            return False
+        if self.spec.config.parallel.keep_packed:
+            return True
+        weights = sum(map(math.prod, trainable_shapes(self.args, None).values()))
+        return weights * policy.compute.itemsize > _MOST_FOR_UNPACKED_WEIGHTS * total_memory(device, 1)
 
     def starting_model(self) -> Llama:
         """Load the model as it was before the run's first step."""

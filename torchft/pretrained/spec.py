@@ -120,6 +120,8 @@ def open_spec(config: Config, *, trained_vocab_size: int = 0, begun: bool = Fals
             f"{rows:,} rows. Use the model's own tokenizer, and name new tokens in model.add_tokens"
         )
     args = replace(source.args, vocab_size=max(rows, tokenizer.vocab_size))
+    if config.model.init == "random":
+        args = replace(args, quantization=None)
     config = config.model_copy(update=pins)
     if config.adapter:
         adapted_layers(config.adapter, args)  # refuses targets that this model lacks

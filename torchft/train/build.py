@@ -24,6 +24,7 @@ from torchft.memory.planner import Plan
 from torchft.model.args import ModelArgs
 from torchft.model.custom import CustomModel, ModelFactory, seeded
 from torchft.model.execution import Execution
+from torchft.model.linear import packed_weights
 from torchft.model.recipe import ModelRecipe
 from torchft.model.recompute import Recompute, tile_size
 from torchft.model.transformer import Llama
@@ -32,7 +33,7 @@ from torchft.optim.adamw import rounds_stochastically
 from torchft.optim.loss_scaling import LossScale
 from torchft.optim.registry import ParamGroups, make_optimizer
 from torchft.precision import dtype_name
-from torchft.pretrained.loading import log_narrowing, main_dtype, open_base, starting_weights
+from torchft.pretrained.loading import as_published, log_narrowing, main_dtype, open_base, starting_weights
 from torchft.pretrained.materialize import LiveModel, OnRanks, fingerprinting, materialize
 from torchft.pretrained.transforms import refuse_overflow
 from torchft.pretrained.untrained_tokens import report_token_rows
@@ -145,7 +146,7 @@ def _load_model(resolved: Resolved, given: Given, world: World) -> _Student:
         with world.ranks.slow_phase():
             base = open_base(spec)
             weights = None if checkpoint_has_all else starting_weights(base, spec, resolved.start)
-        with fingerprinting(base, world, "the model's weights") as fingerprint:
+        with fingerprinting(as_published(base, spec), world, "the model's weights") as fingerprint:
             live = _materialize(resolved, weights, given, world)
             dtype = main_dtype(base)
             identity = BaseWeights(
@@ -163,7 +164,7 @@ def _materialize(resolved: Resolved, weights: Weights | None, given: Given, worl
     config = resolved.config
     policy = resolved.policy
     plan = resolved.plan
-    assert plan
+    assert plan and resolved.inputs.spec
     args = plan.job.args
     datasets = resolved.inputs.datasets
     tokens = min(plan.micro_batch_tokens, step_tokens(plan, datasets) // world.size)  # in a usual micro-batch
@@ -175,6 +176,7 @@ def _materialize(resolved: Resolved, weights: Weights | None, given: Given, worl
         policy,
         OnRanks(world, config.parallel, plan.job.reduce_once),
         planned_execution(plan),
+        source=resolved.inputs.spec.source,
         check_options={
             "tokens": min(max(tokens, FEW_TOKENS), _MOST_CHECKED_TOKENS),
             "inference": bool(datasets.eval or resolved.has_prepare_pass or config.needs.sampling),
@@ -183,7 +185,7 @@ def _materialize(resolved: Resolved, weights: Weights | None, given: Given, worl
         kernel_options={
             "compile": bool(config.parallel.compile),
             # Quantized weights are written out for each matmul anyway.
-            "fold_lora": tokens >= args.dim or config.model.quantize is not None,
+            "fold_lora": tokens >= args.dim or bool(packed_weights(plan.job.model)),
             "join_weights": plan.job.joins_weights,
             "adamw_dtypes": (policy.trainable, policy.optimizer) if fuses_adamw else None,
             "generates": config.generates,
@@ -281,13 +283,13 @@ def _load_other_models(
     if resolved.teacher and needs.teacher:
         saved = resolved.teacher.saved
         logger.info("teacher: %s", saved.checkpoint.path if saved.checkpoint else saved.spec.source.name)
-        teacher, fingerprint = load(resolved.teacher.recipe, lambda: saved.weights)
+        teacher, fingerprint = load(resolved.teacher.recipe, saved.spec.source, lambda: saved.weights)
         depends_on[f"the weights of {needs.teacher.section}.teacher"] = fingerprint
 
     reference = None
     if spec and (recipe := ModelRecipe.reference(config, spec.args)):
         reference, fingerprint = load(
-            recipe, lambda: other_models.open_starting_weights(spec, resolved.started_from)
+            recipe, spec.source, lambda: other_models.open_starting_weights(spec, resolved.started_from)
         )
         depends_on[other_models.REFERENCE_WEIGHTS] = fingerprint
     elif needs.reference:
@@ -321,5 +323,5 @@ def _describe(resolved: Resolved, engine: Engine, base: BaseWeights, world: Worl
         f"{config.train.micro_batch_tokens} tokens a micro-batch",
         f"recompute {config.parallel.recompute}",
     ]
-    choices += [key for key in SWITCHES if getattr(config.parallel, key)]
+    choices += [key for key in (*SWITCHES, "keep_packed") if getattr(config.parallel, key)]
     logger.info(f"layout: {devices}, {', '.join(choices)}")

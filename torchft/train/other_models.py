@@ -12,6 +12,7 @@ from torchft.distributed.process_groups import World
 from torchft.engine.engine import Engine
 from torchft.engine.other_models import OtherModel, StartingAdapter
 from torchft.errors import CheckpointError, ConfigError, UserError
+from torchft.formats.source import ModelSource
 from torchft.formats.weights import Weights
 from torchft.model.execution import Execution
 from torchft.model.recipe import ModelRecipe, keeps_starting_adapter
@@ -47,9 +48,9 @@ def open_teacher(needs: TeacherNeeds) -> Teacher:
     except UserError as error:
         raise type(error)(f"{needs.section}.teacher: {error}") from None
     own = saved.spec.config
-    return Teacher(
-        saved, ModelRecipe(saved.spec.args, own.adapter, needs.quantize or own.model.quantize, "frozen")
-    )
+    quantize = needs.quantize or own.model.quantize
+    # A quantized teacher stays packed, which leaves the most room for the model in training.
+    return Teacher(saved, ModelRecipe(saved.args, own.adapter, quantize, "frozen", keeps_packed=True))
 
 
 def saves_reference(config: Config, saved: RunMetadata | None) -> bool:
@@ -77,6 +78,7 @@ def saves_reference(config: Config, saved: RunMetadata | None) -> bool:
 
 def load_frozen(
     recipe: ModelRecipe,
+    source: ModelSource,
     open_weights: Callable[[], Weights],
     config: Config,
     policy: DtypePolicy,
@@ -91,7 +93,7 @@ def load_frozen(
     place = OnRanks(world, config.parallel.model_copy(update={"reshard_after_forward": True}))
     with world.ranks.slow_phase():
         weights = open_weights()
-    model = materialize(recipe, weights, policy, place, execution).model
+    model = materialize(recipe, weights, policy, place, execution, source=source).model
     with fingerprinting(weights, world, "the frozen model's weights") as fingerprint:
         return OtherModel(model), fingerprint()[:16]
 

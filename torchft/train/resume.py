@@ -97,7 +97,8 @@ def _prepare_again(resolved: Resolved, parts: Parts, state: RunState, manager: C
             spec = open_spec(
                 resolved.config, begun=True
             )  # with the first adapter, which a resume leaves shut
-            copy_weights(engine.model, starting_weights(open_base(spec), spec, start), resolved.policy)
+            weights = starting_weights(open_base(spec), spec, start)
+            copy_weights(engine.model, weights, resolved.policy, spec.source)
     if start:
         start_from(start, parts.metadata, state, manager)
     for dataset in state.prepared.values():
