@@ -7,7 +7,13 @@ gate and up projections are together, the gate first. Files have one of two layo
     stacked     mlp.experts.gate_up_proj          [experts, 2 * ffn_dim, dim]
     separate    mlp.experts.E.gate_proj.weight    [ffn_dim, dim], and so for up_proj and each expert E
 
-down_proj is likewise. Every conversion is a view, which moves rows only as they are read.
+down_proj is likewise. gpt-oss has the stacked layout alone, with its last two dimensions swapped, and with
+biases. Its gate and up projections are interleaved, in files and in the model.
+
+    the model   mlp.experts.gate_up_proj.bias     [experts * 2 * ffn_dim]
+    stacked     mlp.experts.gate_up_proj_bias     [experts, 2 * ffn_dim]
+
+Every conversion is a view, which moves rows only as they are read.
 """
 
 import math
@@ -37,13 +43,16 @@ def experts_from_disk(weights: Weights, source: ModelSource) -> Weights:
     they are later reported as unexpected.
     """
     args = source.args
-    module = FAMILIES[source.family].expert_names.module
+    family = FAMILIES[source.family]
     projections = [
         f"model.layers.{layer}.mlp.experts.{kind}"
         for layer in range(args.n_layers)
         if args.has_experts(layer)
         for kind in ("gate_up_proj", "down_proj")
     ]
+    if family.experts_input_first:
+        weights = _Transposed(weights)
+    biases: dict[str, tuple[str, tuple[int, ...]]] = {}
     joined: dict[str, list[str]] = {}  # for each of our matrices, the tensors on disk that make it up
     for name in projections:
         stacked_shape = weights.shapes.get(name, ())
@@ -52,22 +61,29 @@ def experts_from_disk(weights: Weights, source: ModelSource) -> Weights:
             joined[f"{name}.weight"] = [name]
         elif all(part in weights.shapes for part in parts) and _alike(weights, parts):
             joined[f"{name}.weight"] = parts
-    used = {part for parts in joined.values() for part in parts}
-    others = {
-        name.replace(f".{module}.gate.", ".mlp.gate."): name for name in weights.shapes if name not in used
-    }
-    return overlay(rename(weights, others), _Joined(weights, joined))
+        bias_shape = weights.shapes.get(f"{name}_bias", ())
+        if len(bias_shape) == 2 and bias_shape[0] == args.n_experts:
+            biases[f"{name}.bias"] = f"{name}_bias", (math.prod(bias_shape),)
+    used = {part for parts in joined.values() for part in parts} | {name for name, _ in biases.values()}
+    router = f".{family.expert_names.module}.{family.expert_names.router}."
+    others = {name.replace(router, ".mlp.gate."): name for name in weights.shapes if name not in used}
+    return overlay(rename(weights, others), _Joined(weights, joined), _Reshaped(weights, biases))
 
 
 def experts_to_disk(weights: Weights, source: ModelSource, *, stacked: bool) -> Weights:
     """Return the model's `weights` with their experts in the stacked or the separate layout on disk."""
-    module = "mlp" if stacked else FAMILIES[source.family].expert_names.module
+    family = FAMILIES[source.family]
+    stacked = stacked or family.experts_input_first
+    module = "mlp" if stacked else family.expert_names.module
     experts = source.args.n_experts
     others: dict[str, str] = {}
     pieces: dict[str, _Piece] = {}
+    biases: dict[str, tuple[str, tuple[int, ...]]] = {}
     for name, shape in weights.shapes.items():
-        if not _OURS.fullmatch(name):
-            others[name.replace(".mlp.gate.", f".{module}.gate.")] = name
+        if ".experts." in name and name.endswith(".bias"):
+            biases[name.replace(".bias", "_bias")] = name, (experts, shape[0] // experts)
+        elif not _OURS.fullmatch(name):
+            others[name.replace(".mlp.gate.", f".{module}.{family.expert_names.router}.")] = name
         elif stacked:
             rows = shape[0] // experts
             pieces[name.removesuffix(".weight")] = _Piece(name, 0, (experts, rows, shape[1]), stride=rows)
@@ -76,7 +92,8 @@ def experts_to_disk(weights: Weights, source: ModelSource, *, stacked: bool) -> 
             rows = shape[0] // len(parts)
             for index, part in enumerate(parts):
                 pieces[part] = _Piece(name, index * rows, (rows, shape[1]))
-    return overlay(rename(weights, others), _Pieces(weights, pieces))
+    on_disk = overlay(rename(weights, others), _Pieces(weights, pieces), _Reshaped(weights, biases))
+    return _Transposed(on_disk) if family.experts_input_first else on_disk
 
 
 def experts_for_gguf(weights: Weights, experts: int) -> Weights:
@@ -109,13 +126,42 @@ def _alike(weights: Weights, names: list[str]) -> bool:
 
 def _separate_names(name: str, source: ModelSource) -> list[str]:
     """Return the names, in the separate layout, of the parts of our matrix `name`, in its rows' order."""
-    module, gate, up, down = FAMILIES[source.family].expert_names
+    module, gate, up, down, _router = FAMILIES[source.family].expert_names
     layer, kind = _OURS.findall(name)[0]
     return [
         f"{layer}.{module}.experts.{expert}.{part}.weight"
         for expert in range(source.args.n_experts)
         for part in ((gate, up) if kind == "gate_up_proj" else (down,))
     ]
+
+
+class _Transposed:
+    """`Weights` in which each stack of experts' matrices has its last two dimensions swapped."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self.dtypes = weights.dtypes
+        self.shapes = {
+            name: (shape[0], shape[2], shape[1]) if len(shape) == 3 else shape
+            for name, shape in weights.shapes.items()
+        }
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        values = self._weights.read(name, rows)
+        return values.mT if values.ndim == 3 else values
+
+
+class _Reshaped:
+    """`Weights` that are small tensors of other `weights`. `origins` has their old names and new shapes."""
+
+    def __init__(self, weights: Weights, origins: dict[str, tuple[str, tuple[int, ...]]]) -> None:
+        self._weights = weights
+        self._names = {name: origin for name, (origin, _) in origins.items()}
+        self.shapes = {name: shape for name, (_, shape) in origins.items()}
+        self.dtypes = {name: weights.dtypes[origin] for name, origin in self._names.items()}
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
+        return self._weights.read(self._names[name]).reshape(self.shapes[name])[rows]
 
 
 class _Joined:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torchft.config import AdapterConfig
 from torchft.config.sections import BelowOne, LayerKind, Pattern
 from torchft.errors import ModelError
+from torchft.formats.families import FAMILIES
 from torchft.formats.hub import Location, locate, read_json, validate
 from torchft.formats.source import ModelSource
 from torchft.formats.tensor_names import from_multimodal, is_untrained, to_multimodal
@@ -308,7 +309,7 @@ def peft_names(names: Collection[str], source: ModelSource) -> dict[str, str]:
     """
     keys = {}
     for name in names:
-        key = to_multimodal(name) if source.is_multimodal else name
+        key = _their_name(name, source)
         # PEFT wraps the experts once for each parameter, so the first of two ends up inside.
         inside = name.replace(".gate_up_proj.", ".down_proj.") in names
         key = key.replace(".experts.gate_up_proj.", ".experts.base_layer." if inside else ".experts.")
@@ -348,12 +349,18 @@ def _token_ids(config: _Config, file: Path) -> list[int]:
     return first
 
 
+def _their_name(name: str, source: ModelSource) -> str:
+    """Return the name that one of our modules or tensors has in transformers' model of `source`."""
+    name = re.sub(r"\.mlp\.gate\b", f".mlp.{FAMILIES[source.family].expert_names.router}", name)
+    return to_multimodal(name) if source.is_multimodal else name
+
+
 def _peft_target(name: str, source: ModelSource) -> str:
     """Return the name of the module or parameter that PEFT adapts for our layer `name`.
 
     A router, "gate", is no linear module in transformers, so its weight is the target.
     """
-    target = to_multimodal(name) if source.is_multimodal else name
+    target = _their_name(name, source)
     return f"{target}.weight" if kind_of(name) == "gate" else target
 
 
@@ -375,7 +382,8 @@ def _target_of(holder: str, keys: Collection[str], config: _Config) -> str:
 
 def _our_module(target: str) -> str:
     """Return our name for the linear layer that PEFT's `target`, a module or a parameter, stands for."""
-    return from_multimodal(target).removesuffix(".weight").replace(".block_sparse_moe.", ".mlp.")
+    module = from_multimodal(target).removesuffix(".weight")
+    return module.replace(".block_sparse_moe.", ".mlp.").replace(".mlp.router", ".mlp.gate")
 
 
 def _stack_modules(modules: Iterable[str]) -> dict[str, list[list[str]]]:

@@ -93,12 +93,8 @@ class Tiled:
         with torch.set_grad_enabled(self.with_grad):
             for tile in self._tiles(inputs[0]):
                 leaves = self._leaves(inputs, tile)
-                found = torch.autograd.grad(
-                    self.function(tile, *leaves),
-                    [*weights, *leaves],
-                    [grad[tile.output_rows] for grad in grads],
-                    allow_unused=True,
-                )
+                tile_grads = [grad[tile.output_rows] for grad in grads]
+                found = _gradients(self.function(tile, *leaves), tile_grads, [*weights, *leaves])
                 for total, part in zip(input_grads, found[len(weights) :], strict=True):
                     total[tile.input_rows] = part
                 totals = list(map(_add_in_fp32, totals, found))
@@ -119,6 +115,14 @@ class Tiled:
         for part in even_slices(self._count(x), self.tile_tokens):
             adapter = replace(self.adapter, masks={name: mask[part] for name, mask in masks.items()})
             yield Tile(part, part if self.rows is None else self.rows[part], adapter)
+
+
+def _gradients(outputs: Sequence[Tensor], grads: Sequence[Tensor], inputs: list[Tensor]) -> Sequence[Any]:
+    """Compute the gradients of `inputs` from those of `outputs`, of which some may be constants."""
+    varying = [index for index, output in enumerate(outputs) if output.requires_grad]
+    return torch.autograd.grad(
+        [outputs[index] for index in varying], inputs, [grads[index] for index in varying], allow_unused=True
+    )
 
 
 def _add_in_fp32(total: Tensor | None, part: Tensor | None) -> Tensor | None:

@@ -69,6 +69,7 @@ class ExpertNames(NamedTuple):
     gate: str
     up: str
     down: str
+    router: str = "gate"  # as in `model.layers.N.{module}.{router}.weight`
 
 
 _USUAL_EXPERT_NAMES = ExpertNames(module="mlp", gate="gate_proj", up="up_proj", down="down_proj")
@@ -82,6 +83,7 @@ class Family:
     config: type[FamilyConfig]
     gguf: Gguf | None = None  # None: the family cannot be written as GGUF
     expert_names: ExpertNames = _USUAL_EXPERT_NAMES
+    experts_input_first: bool = False  # whether a projection is stored as [experts, inputs, outputs]
 
 
 class Multimodal(NamedTuple):
