@@ -59,7 +59,11 @@ class _Tile(NamedTuple):
 
 
 def _tiles(paths: Paths, window: int | None) -> Iterator[_Tile]:
-    """Yield rectangles that cover every (query, key) pair once. In each, every query sees a key."""
+    """Yield the rectangles of the attention matrix that the CPU's operator computes, one in each call.
+
+    Together they cover each pair of a query and a key that it sees once, and in each one every query sees a
+    key. `paths` is the micro-batch's prefix tree, and a segment is a run of its tokens without a fork.
+    """
     if window is None:
         # A segment's keys are seen by it and its descendants, which follow it directly.
         for start, stop, end, position in paths.segments:
@@ -73,9 +77,11 @@ def _tiles(paths: Paths, window: int | None) -> Iterator[_Tile]:
 
 
 def _windowed_tiles(start: int, lineage: list[Segment], window: int) -> Iterator[_Tile]:
-    """Yield a tile for each segment of `lineage` that the queries from node `start` on can see.
+    """Yield the rectangles of sliding-window attention for up to `WINDOW_TILE` queries, from `start` on.
 
-    The queries lie in the first segment, and there are at most `WINDOW_TILE` of them.
+    `lineage` is the queries' own segment (a run of tokens without a fork in the prefix tree), and then its
+    ancestors, nearest first. Each segment that the window reaches gives one rectangle. `start` and the slices
+    index the micro-batch's flat tokens, while a position counts from a sequence's beginning.
     """
     own = lineage[0]
     size = min(WINDOW_TILE, own.stop - start)
@@ -98,7 +104,11 @@ def _additive_mask(queries: int, keys: int, offset: int, window: int) -> Tensor:
 
 
 def kept_results(compute: Callable[[], Sequence[Tensor]], kept: Kept) -> Sequence[Tensor]:
-    """Return the results of `compute`. An empty `kept` is filled with them, and a full one replaces it."""
+    """Call `compute`, or reuse its results when activation checkpointing runs attention again.
+
+    The first call fills the empty list `kept`, and the second returns what is in it. With None, nothing is
+    stored.
+    """
     if kept is None:
         return compute()
     if not kept:
@@ -132,7 +142,7 @@ def sinks_gradient(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Ten
 def _attend_by_segments(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, paths: Paths, window: int | None
 ) -> list[Tensor]:
-    """Compute attention's output and its lse, [nodes, heads], a tile at a time.
+    """Compute attention's output and its log-sum-exp (lse), [nodes, heads], in rectangles of scores.
 
     A query's results from two sets of keys merge exactly. The second has the share
     exp(lse_2) / (exp(lse_1) + exp(lse_2)) = sigmoid(lse_2 - lse_1) of the output.
@@ -169,6 +179,11 @@ class _SegmentAttention(torch.autograd.Function):
         window: int | None,
         kept: Kept,
     ) -> Tensor:
+        """Compute causal attention over the prefix tree `paths`: [nodes, heads, head_dim], like `q`.
+
+        A node is a token, held once however many sequences share it. `kept` stores the results, so that
+        activation checkpointing need not compute them again.
+        """
         out, lse = kept_results(partial(_attend_by_segments, q, k, v, sinks, paths, window), kept)
         ctx.paths = paths
         ctx.window = window
@@ -177,7 +192,10 @@ class _SegmentAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """Sum the tiles' gradients. Given the merged output and lse, each tile's are exact."""
+        """Return the gradients of q, k, v and the sinks, summed over rectangles of the attention matrix.
+
+        Each rectangle's are exact, since it is given the output and log-sum-exp (lse) of the whole softmax.
+        """
         q, k, v, sinks, out, lse = ctx.saved_tensors
         grad_sinks = sinks_gradient(grad, out, lse, sinks) if sinks_train(ctx) else None
         grad_q, grad_k, grad_v = (torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v))
@@ -226,7 +244,11 @@ def cpu_attention(
     kept: Kept = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Compute attention over a prefix tree with the CPU's flash kernel."""
+    """Compute attention over a prefix tree with the CPU's flash kernel.
+
+    `paths` says which earlier tokens each token sees, and `window` how many at most. `kept` stores the
+    results for activation checkpointing. `sinks` are extra softmax scores whose values are zero.
+    """
     return _SegmentAttention.apply(q, k, v, sinks, paths, if_it_slides(window, paths), kept)
 
 
@@ -262,7 +284,12 @@ class _FlashAttention(torch.autograd.Function):
         window: int | None,
         kept: Kept,
     ) -> Tensor:
-        """Attend along each path. `q` and the result are [tokens, heads, head_dim]."""
+        """Attend along each path. `q` and the result are [tokens, heads, head_dim].
+
+        A path is one sequence's tokens, with any prefix that it shares. `sinks` are extra softmax scores
+        whose values are zero. `kept` stores the results, so that activation checkpointing need not compute
+        them again.
+        """
         ctx.window = flash_window(window)
 
         def compute() -> Sequence[Tensor]:
@@ -280,6 +307,11 @@ class _FlashAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of q, k, v and the sinks, from the output's, [tokens, heads, head_dim].
+
+        The kernel reads a copy of a shared prefix's keys and values for each sequence (a path), so the
+        copies' gradients are summed.
+        """
         q, k, v, sinks, out, lse, *random_state = ctx.saved_tensors
         paths = ctx.paths
         grad_sinks = sinks_gradient(grad, out, lse.T, sinks) if sinks_train(ctx) else None
@@ -293,7 +325,10 @@ class _FlashAttention(torch.autograd.Function):
 
 
 def sum_over_paths(grad: Tensor, x: Tensor, paths: Paths) -> Tensor:
-    """Turn the gradient of `paths.gather(x)` into that of `x`. A shared node's is summed in fp32."""
+    """Sum the gradients of the copies that `paths.gather(x)` made of shared tokens, in fp32.
+
+    `grad` has a row for each token of each sequence, and the result has the shape of `x`.
+    """
     if not paths.shares:
         return grad
     return torch.zeros_like(x, dtype=torch.float32).index_add_(0, paths.nodes, grad.float()).to(x.dtype)
@@ -308,7 +343,11 @@ def flash_attention(
     kept: Kept = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Compute attention over a prefix tree with the GPU's active version of FlashAttention."""
+    """Compute attention over a prefix tree with the GPU's active version of FlashAttention.
+
+    `paths` says which earlier tokens each token sees, and `window` how many at most. `kept` stores the
+    results for activation checkpointing. `sinks` are extra softmax scores whose values are zero.
+    """
     return _FlashAttention.apply(q, k, v, sinks, paths, if_it_slides(window, paths), kept)
 
 

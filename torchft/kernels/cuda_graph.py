@@ -22,9 +22,10 @@ class CudaGraphs:
         self._keeper = self._capture(lambda _: torch.zeros(1, device=self._stream.device))
 
     def record(self, forward: CutPass) -> tuple[list[Replay], Tensor]:
-        """Record a pass as `GraphRecorder` says: return each piece's replay, and the result's tensor.
+        """Record a forward pass as CUDA graphs. Return each one's replay, and the tensor of the result.
 
-        Unlike `torch.cuda.graph`, this neither waits for the GPU nor empties torch's caches.
+        `forward` calls its argument wherever one graph is to end and the next to begin. Unlike
+        `torch.cuda.graph`, this neither waits for the GPU nor empties torch's caches.
         """
         # Libraries set themselves up at their first call, which cannot be recorded. That call is not on the
         # recording's stream, so that this stream's cuBLAS workspace comes from the graphs' pool. torch 2.13
@@ -33,7 +34,11 @@ class CudaGraphs:
         return self._capture(forward)
 
     def _capture(self, forward: CutPass) -> tuple[list[Replay], Tensor]:
-        """Capture a call of `forward` as one graph for each piece between its cuts."""
+        """Capture `forward(cut)` as CUDA graphs, beginning a new one whenever it calls `cut`.
+
+        The caller can then run unrecorded code between the graphs. Returns each graph's replay, and the
+        tensor in which they leave the result.
+        """
         graphs: list[torch.cuda.CUDAGraph] = []
 
         def begin() -> None:

@@ -46,7 +46,10 @@ class _Call(NamedTuple):
 
 
 def _calls(paths: Paths) -> Iterator[_Call]:
-    """Yield one call for all paths, or more if short ones beside a long one would need a large workspace."""
+    """Split a micro-batch's sequences (`paths`) among calls of the memory-efficient attention operator.
+
+    One call takes all, unless short sequences beside a long one would need a large workspace in backward.
+    """
     own_lengths = paths.own_lengths
     query_starts = [0, *accumulate(own_lengths)]
     key_starts = [0, *accumulate(paths.lengths)]
@@ -69,7 +72,11 @@ def _calls(paths: Paths) -> Iterator[_Call]:
 
 
 def _neighbours(own_lengths: Sequence[int], most_rows: int) -> Iterator[tuple[int, int]]:
-    """Cut the paths into ranges, (first, stop), each as long as a workspace of `most_rows` allows."""
+    """Group consecutive sequences into ranges, (first, stop), that each make one call of the operator.
+
+    `own_lengths` are the sequences' numbers of queries. A call's workspace pads each sequence to the longest,
+    and may have `most_rows` rows.
+    """
     first = 0
     longest = 0
     for index, length in enumerate(own_lengths):
@@ -118,7 +125,12 @@ class _EfficientAttention(torch.autograd.Function):
         window: int | None,
         kept: Kept,
     ) -> Tensor:
-        """Attend along each path. `q` and the result are [tokens, heads, head_dim]."""
+        """Attend along each path. `q` and the result are [tokens, heads, head_dim].
+
+        A path is one sequence's tokens, with any prefix that it shares. `sinks` are extra softmax scores
+        whose values are zero. `kept` stores the results, so that activation checkpointing need not compute
+        them again.
+        """
 
         def compute() -> list[Tensor]:
             """Return the output, and then each call's log-sum-exps."""
@@ -195,7 +207,11 @@ def efficient_attention(
     kept: Kept = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Compute attention over a prefix tree with the GPU's memory-efficient operator."""
+    """Compute attention over a prefix tree with the GPU's memory-efficient operator.
+
+    `paths` says which earlier tokens each token sees, and `window` how many at most. `kept` stores the
+    results for activation checkpointing. `sinks` are extra softmax scores whose values are zero.
+    """
     window = if_it_slides(window, paths)
     if window and paths.shares:
         # The operator's backward counts a window from the first key, which is wrong after a shared prefix.

@@ -31,7 +31,11 @@ _SEED = _Settings._fields.index("seed")
 def fused_adamw(
     tensors: Sequence[Sequence[Tensor]], steps: Sequence[int], seeds: Sequence[int], group: dict[str, Any]
 ) -> None:
-    """Update each (gradient, weight, first moment, second moment), with a parameter group's settings."""
+    """Update each (gradient, weight, first moment, second moment), with a parameter group's settings.
+
+    The tensors change in place, and those in bf16 are rounded stochastically. `steps` and `seeds` have each
+    weight's step count, and the seed of its rounding.
+    """
     lr = group["lr"]
     beta1, beta2 = group["betas"]
     rows = [

@@ -348,7 +348,11 @@ def _drop(x: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _lora_hiddens(x: Tensor, layers: Sequence[Layer]) -> dict[int, Tensor]:
-    """Compute `h = s * (x * m) @ A.T`, [tokens, rank], for each adapted layer, by its index."""
+    """Compute `h = s * (x * m) @ A.T`, [tokens, rank], for each adapted layer, by its index.
+
+    `s` is the LoRA scale and `m` the dropout mask. The A matrices of a stack see the same input, so they
+    share one matmul.
+    """
     hiddens = {}
     for stack in _stacks(layers):
         As = [layers[i].lora_A for i in stack]
@@ -361,7 +365,11 @@ def _lora_hiddens(x: Tensor, layers: Sequence[Layer]) -> dict[int, Tensor]:
 def _lora_A_gradients(
     x: Tensor, layers: Sequence[Layer], grad_hiddens: dict[int, Tensor]
 ) -> dict[int, Tensor]:
-    """Compute `grad_A = grad_hidden.T @ (x * m)`, [rank, inputs], for each adapted layer, by its index."""
+    """Compute `grad_A = grad_hidden.T @ (x * m)`, [rank, inputs], for each adapted layer, by its index.
+
+    `grad_hidden` is `scale * grad_y @ B`, and `m` the dropout mask. The adapters of a stack see the same
+    input, so they share one matmul.
+    """
     grad_As = {}
     for stack in _stacks(layers):
         grads = [grad_hiddens[i] for i in stack]
@@ -372,7 +380,11 @@ def _lora_A_gradients(
 
 
 def _outputs(x: Tensor, layers: Sequence[Layer], hiddens: dict[int, Tensor], fold_lora: bool) -> list[Tensor]:
-    """Compute each layer's output without its bias, `x @ W.T + h @ B.T`, in the fastest of the three ways."""
+    """Compute each layer's output without its bias, `x @ W.T + h @ B.T`, in the fastest of the three ways.
+
+    `hiddens` has each LoRA adapter's `h = scale * x @ A.T`, by its layer's index. The adapter is folded into
+    the base's matmul as more columns, or merged into the weight, or added by a matmul of its own.
+    """
     columns = x.shape[1]
     if fold_lora and _can_fold(layers, columns, sum([len(layer.weight) for layer in layers])):
         return _folded_outputs(x, layers, list(hiddens.values()))
@@ -398,7 +410,9 @@ def _outputs(x: Tensor, layers: Sequence[Layer], hiddens: dict[int, Tensor], fol
 def _folded_outputs(x: Tensor, layers: Sequence[Layer], hiddens: list[Tensor]) -> list[Tensor]:
     """Compute each layer's output, with its adapter, in one matmul: `[x, h] @ [W | B].T`.
 
-    The input is widened once, by all the layers' h. Each B is padded with zeros, to meet only its own.
+    The input is widened once, by all the layers' h. Each B is padded with zeros, to meet only its own. `h` is
+    a LoRA adapter's `scale * x @ A.T`, from `hiddens`. The added width is rounded up to `TILE`, at whose
+    multiples a GPU's matmuls are fastest.
     """
     starts = [0, *itertools.accumulate([hidden.shape[1] for hidden in hiddens])]
     ranks = starts[-1]
@@ -418,7 +432,12 @@ def _input_gradient(
     columns: int,
     fold_lora: bool,
 ) -> Tensor:
-    """Compute `grad_x`, [tokens, columns]: the sum over the layers of `grad @ W + (grad_hidden @ A) * m`."""
+    """Compute `grad_x`, [tokens, columns]: the sum over the layers of `grad @ W + (grad_hidden @ A) * m`.
+
+    `grad_hiddens` has each LoRA adapter's `scale * grad @ B`, by its layer's index, and `m` is its dropout
+    mask. An adapter is folded into the base's matmul as more columns, or merged into the weight, or added
+    apart, whichever is fastest.
+    """
     is_one_plain_layer = len(layers) == 1 and layers[0].mask is None
     if fold_lora and is_one_plain_layer and _can_fold(layers, grads[0].shape[1], columns):
         return _folded_input_gradient(grads[0], layers[0], grad_hiddens[0], columns)
@@ -452,7 +471,11 @@ def _input_gradient(
 
 
 def _folded_input_gradient(grad: Tensor, layer: Layer, grad_hidden: Tensor, columns: int) -> Tensor:
-    """Compute `grad_x` for a single layer and its adapter in one matmul: `[grad, grad_hidden] @ [W ; A]`."""
+    """Compute `grad_x` for a single layer and its adapter in one matmul: `[grad, grad_hidden] @ [W ; A]`.
+
+    `grad_hidden` is the LoRA adapter's `scale * grad @ B`. The rank is padded to a multiple of `TILE`, at
+    which a GPU's matmuls are fastest.
+    """
     padding = -len(layer.lora_A) % TILE
     wide_grad = torch.cat([grad, F.pad(grad_hidden, (0, padding))], 1)
     return wide_grad @ torch.cat(
@@ -461,10 +484,11 @@ def _folded_input_gradient(grad: Tensor, layer: Layer, grad_hidden: Tensor, colu
 
 
 def _can_fold(layers: Sequence[Layer], inner_width: int, result_width: int) -> bool:
-    """Tell whether it pays to fold the adapters into a matmul with these inner and output widths.
+    """Tell whether it pays to fold LoRA into the base's matmul, as `[x, h] @ [W | B].T` with `h = x @ A.T`.
 
-    Folding copies the left operand, so that must be much smaller than the result. Every layer needs an
-    adapter, and none may be in float8, which an adapter is never rounded to.
+    One matmul then does the work of two, but its left operand, [tokens, inner_width], is copied to append
+    `h`. So that must be much smaller than the result, [tokens, result_width]. Every layer needs an adapter,
+    and none may be in float8, which an adapter is never rounded to.
     """
     all_foldable = all(layer.lora_A is not None and not layer.float8 for layer in layers)
     return result_width >= 2 * inner_width and all_foldable

@@ -109,7 +109,10 @@ class FusedLoss:
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         """Compute the log-probabilities and, given their gradient `grad`, the gradients of the inputs.
 
-        Returns the log-probabilities, and the gradients of `hidden`, of the weight and of the trained rows.
+        Returns the log-probabilities, and the gradients of `hidden`, of the weight and of the trained rows. A
+        row of `hidden` is a token that predicts something, and has several targets if sequences share it. The
+        trained rows, `layer.rows`, are other ones: they stand in for a few tokens' rows of a frozen output
+        layer.
         """
         # The two sums of the module's formula. `factors`, [rows], multiplies the softmax.
         factors = -grad.new_zeros(len(hidden)).index_add_(0, batch.target_rows, grad)
@@ -147,7 +150,11 @@ class FusedLoss:
             yield rows, targets, (batch.target_rows[targets] - rows.start, batch.target_labels[targets])
 
     def _score(self, logits: Tensor, label_index: tuple[Tensor, Tensor], factors: Tensor | None) -> Tensor:
-        """Compute the log-probabilities of a chunk's targets. `factors` is as for `softmax_pass`."""
+        """Compute the log-probabilities of a chunk's targets, which are at `label_index` in `logits`.
+
+        With `factors`, [rows], each row of `logits` is overwritten with its softmax times its factor, for
+        backward.
+        """
         at_labels = logits[label_index]
         if self.compiled:
             lse = call_compiled(softmax_pass, logits, factors, varying=[logits, factors])
@@ -164,6 +171,7 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, batch: MicroBatch, kernel: FusedLoss, hidden: Tensor, *layer: Any) -> Tensor:
+        """Compute each target's log-probability from `hidden` and the output `layer`, and save no logits."""
         ctx.batch = batch
         ctx.kernel = kernel
         ctx.save_for_backward(hidden, *layer)
@@ -171,6 +179,7 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Compute the logits again, a chunk at a time, for the gradients of `hidden` and the output layer."""
         hidden, *layer = ctx.saved_tensors
         _, *gradients = ctx.kernel.forward_and_backward(
             hidden, _OutputLayer(*layer), ctx.batch, grad, weight_trains=ctx.needs_input_grad[_WEIGHT]
@@ -183,6 +192,7 @@ class _LossSum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, batch: MicroBatch, kernel: FusedLoss, hidden: Tensor, *layer: Any) -> Tensor:
+        """Return the weighted sum of the cross-entropies, and find its gradients while the logits exist."""
         grad = -batch.target_weights
         log_probs, *ctx.gradients = kernel.forward_and_backward(
             hidden, _OutputLayer(*layer), batch, grad, weight_trains=ctx.needs_input_grad[_WEIGHT]

@@ -39,7 +39,11 @@ class Operand(NamedTuple):
     margin_scale: Tensor | None = None
 
     def multiply(self, parts: Sequence[Tensor], in_margin: Tensor | None = None) -> Tensor:
-        """Compute `[*parts, in_margin] @ matrix.T`, from tensors that each have a row for each token."""
+        """Compute `[*parts, in_margin] @ matrix.T`, from tensors that each have a row for each token.
+
+        The matrix is some layers' frozen weights, stacked, with a margin that holds their LoRA matrices.
+        `in_margin` is the low-rank input that meets the margin's columns, and is padded to their width.
+        """
         if in_margin is not None:
             if self.margin_scale is not None:
                 in_margin = (in_margin * self.margin_scale).to(in_margin.dtype)
@@ -73,7 +77,11 @@ class Joined(NamedTuple):
 
 
 def can_join(layers: Sequence[Linear]) -> bool:
-    """Tell whether the layers' weights are frozen and dense, and their adapters plain LoRA at one scale."""
+    """Tell whether the layers' weights are frozen and dense, and their adapters plain LoRA at one scale.
+
+    Only such layers can be joined: stacked into one matrix, so that one matmul serves them and their
+    adapters.
+    """
     adapted = [layer for layer in layers if layer.lora_A is not None]
     scales = {layer.lora_scale for layer in adapted}
     return (
@@ -84,7 +92,11 @@ def can_join(layers: Sequence[Linear]) -> bool:
 
 
 def added_bytes(layers: Sequence[Linear]) -> int:
-    """Count how many more bytes the layers take once they are joined."""
+    """Count how many more bytes the layers take once their weights are stacked into one matrix.
+
+    That is the margin that is left for the adapters, or in float8 two rounded copies: for forward and for
+    backward.
+    """
     rows, columns = _joined_shape(layers)
     if layers[0].float8:
         return 2 * rows * columns * float8.DTYPE.itemsize
@@ -103,7 +115,7 @@ def _frozen_shape(layers: Sequence[Linear]) -> tuple[int, int]:
 
 
 def _joined_shape(layers: Sequence[Linear]) -> tuple[int, int]:
-    """Give the joined matrix's rows and columns, with its margin."""
+    """Give the shape of the layers' stacked weights, with the margin that holds their LoRA matrices."""
     outputs, inputs = _frozen_shape(layers)
     if _widens(inputs, outputs):
         return outputs, inputs + _margin_width(layers)
@@ -118,7 +130,10 @@ def _widens(inputs: int, outputs: int) -> bool:
 @torch.inference_mode(False)
 @torch.no_grad()
 def join_frozen(layers: Sequence[Linear]) -> "_Matrix | _Float8Matrix":
-    """Bring the layers' joined matrix up to date with their frozen weights. The first call makes it."""
+    """Return the matrix in which the layers' frozen weights are stacked, so that one matmul serves all.
+
+    The first call makes it, and later ones refresh it if the weights have been replaced.
+    """
     if layers[0] not in _MATRICES:
         _MATRICES[layers[0]] = _Float8Matrix(layers) if layers[0].float8 else _Matrix(layers)
     matrix = _MATRICES[layers[0]]
@@ -127,7 +142,11 @@ def join_frozen(layers: Sequence[Linear]) -> "_Matrix | _Float8Matrix":
 
 
 def join(layers: Sequence[Linear], adapter: AdapterCall, compiled: bool = False) -> Joined:
-    """Join the layers with their adapters. This is for a forward pass, in which FSDP has gathered those."""
+    """Stack layers that share an input into one matrix, with their current LoRA matrices in its margin.
+
+    One matmul then serves all the layers, and half of each adapter. This is for a forward pass, in which FSDP
+    has gathered the adapters.
+    """
     matrix = join_frozen(layers)
     widths = [layer.out_features for layer in layers]
     adapted = [index for index, layer in enumerate(layers) if layer.lora_A is not None]
@@ -146,6 +165,7 @@ class _Matrix:
     """The joined matrix in the compute dtype. The layers' weights become views of it."""
 
     def __init__(self, layers: Sequence[Linear]) -> None:
+        """Allocate one matrix for the layers' stacked weights and a margin for LoRA. `follow` fills it."""
         self._outputs, self._inputs = _frozen_shape(layers)
         self._values = layers[0].weight.new_zeros(_joined_shape(layers))
         # Through `.data` they have a version counter of their own. Otherwise autograd would take the margin's
@@ -155,7 +175,10 @@ class _Matrix:
         self._addresses: list[int] = []
 
     def follow(self, weights: Sequence[Tensor]) -> None:
-        """Move the frozen weights in: at first, and after a program has assigned their `.data`."""
+        """Copy the frozen weights into the stacked matrix, and make each one a view of its part.
+
+        That is needed at first, and after a program has assigned their `.data`.
+        """
         if self._addresses == [weight.data_ptr() for weight in weights]:
             return
         frozen = self._values[: self._outputs, : self._inputs]
@@ -166,7 +189,11 @@ class _Matrix:
     def write_margin(
         self, lora_A: list[Tensor], lora_B: list[Tensor], starts: list[int], compiled: bool
     ) -> None:
-        """Copy the adapters' B or A matrices into the margin. `starts` are their layers' first rows."""
+        """Copy the adapters' B or A matrices into the margin. `starts` are their layers' first rows.
+
+        The margin is the spare columns or rows beside the stacked frozen weights: `[W | B]` if there are more
+        outputs than inputs, and else `[W ; A]`. The base's matmul then does that half of LoRA too.
+        """
         if _widens(self._inputs, self._outputs):
             _place_on_diagonal(self._values[:, self._inputs :], lora_B, starts)
         else:
@@ -181,6 +208,11 @@ class _Float8Matrix:
     """
 
     def __init__(self, layers: Sequence[Linear]) -> None:
+        """Allocate the layers' stacked weights in float8, with a margin of spare room for LoRA's matrices.
+
+        There are two copies: one scaled by rows for forward, and its transpose for backward. `follow` fills
+        them.
+        """
         self._outputs, self._inputs = _frozen_shape(layers)
         self._margin = _margin_width(layers)
         rows, columns = _joined_shape(layers)
@@ -218,7 +250,8 @@ class _Float8Matrix:
         """Round the adapters' B or A matrices into both margins. `starts` are their layers' first rows.
 
         In one of the two operands the margin is more columns, `beside` the frozen weights. In the other,
-        which is its transpose, the margin is more rows, `below` them.
+        which is its transpose, the margin is more rows, `below` them. With the adapters in that spare room,
+        the base's float8 matmul does half of LoRA too.
         """
         if _widens(self._inputs, self._outputs):
             margin = lora_B[0].new_zeros(self._outputs, self._margin)
@@ -243,10 +276,11 @@ class _Float8Matrix:
 
 
 def _round_margin(margin: Tensor, row_scales: Tensor) -> tuple[float8.Rows, float8.Rows]:
-    """Round a margin, [frozen rows, margin], for the direction in which it adds rows and for the other.
+    """Round LoRA's part of a joined matrix (its margin, [frozen rows, margin]) to float8, in two ways.
 
-    As more rows it has scales of its own. As more columns it shares the frozen rows' scales, and is divided
-    by one number more to fit them. `Operand.multiply` multiplies its input by that number.
+    The first result is for appending as more rows, and has scales of its own. The second is for appending as
+    more columns: it shares the frozen rows' scales, and is divided by one number more to fit them.
+    `Operand.multiply` multiplies its input by that number.
     """
     relative = margin / row_scales
     scale = float8.row_scales(relative).amax()
@@ -258,7 +292,11 @@ _MATRICES = WeakKeyDictionary[Linear, _Matrix | _Float8Matrix]()
 
 
 def _place_on_diagonal(margin: Tensor, lora_B: Sequence[Tensor], starts: Sequence[int]) -> None:
-    """Give each B its layer's rows of the margin, which begin at its start, and columns of its own."""
+    """Write the adapters' B matrices into `margin`, the spare columns beside the stacked weights.
+
+    Each B gets its layer's rows, which begin at its start, and columns of its own. So it meets only its own
+    adapter's low-rank input.
+    """
     column = 0
     for start, B in zip(starts, lora_B, strict=True):
         margin[start : start + len(B), column : column + B.shape[1]] = B
@@ -268,7 +306,11 @@ def _place_on_diagonal(margin: Tensor, lora_B: Sequence[Tensor], starts: Sequenc
 def joined_linears(
     joined: Joined, make_input: Callable[..., Input], source: Tensor, factor: Any = None
 ) -> tuple[Tensor, ...]:
-    """Compute each layer's output for the input `make_input(source, factor)`, as `fused_linears` does."""
+    """Compute each layer's output for the input `make_input(source, factor)`, as `fused_linears` does.
+
+    `joined` has the layers' frozen weights stacked in one matrix, with room for their adapters. The input is,
+    say, the norm of `source` with the weight `factor`.
+    """
     # The tensors that need gradients must be the function's direct arguments.
     frozen = joined._replace(biases=[], lora_A=[], lora_B=[])
     outputs = _JoinedLinears.apply(frozen, make_input, source, factor, *joined.lora_A, *joined.lora_B)
@@ -292,7 +334,11 @@ class _JoinedLinears(torch.autograd.Function):
     def forward(
         ctx: Any, joined: Joined, make_input: Callable, source: Tensor, *rest: Any
     ) -> tuple[Tensor, ...]:
-        """Apply the joined layers to the shared input, [tokens, inputs], and return each layer's output."""
+        """Apply the joined layers to the shared input, [tokens, inputs], and return each layer's output.
+
+        Their frozen weights W are stacked in one matrix, which also holds LoRA's B or A. `h` is
+        `scale * x @ A.T`, and the input is `make_input(source, factor)`, such as a norm with its weight.
+        """
         # `factor` is not a parameter: without gradients, Dynamo leaves `ctx` out of a call that has as many
         # arguments as `forward` has parameters, and a layer with one adapter would make such a call.
         factor, *adapters = rest
@@ -320,7 +366,11 @@ class _JoinedLinears(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        """Return the gradients of the shared input's own inputs and of the adapters. The base is frozen."""
+        """Return the gradients of the shared input's own inputs and of the adapters. The base is frozen.
+
+        The layers' weights W are stacked in one matrix, which also holds LoRA's B or A. `hidden`, or `h`, is
+        forward's `scale * x @ A.T`.
+        """
         joined: Joined = ctx.joined
         source, factor, hidden, *adapters = ctx.saved_tensors
         _joined, _make_input, _source, factor_needs_grad, *_adapters = ctx.needs_input_grad

@@ -150,7 +150,10 @@ def _add_generation_kernels(kernels: Kernels, checks: Checks, chooser: _Chooser)
 
 
 def _host_reads_expert_counts(args: ModelArgs, kernel: BlockKernel | None) -> bool:
-    """Whether a forward pass waits for the experts' token counts. Only the grouped kernel does not."""
+    """Whether a forward pass waits for the experts' token counts. Only the grouped kernel does not.
+
+    Such a wait for the GPU rules out recording the pass as a CUDA graph.
+    """
     if not args.n_experts:
         return False
     if not isinstance(kernel, FusedBlock) or kernel.groups is not GroupedMM:

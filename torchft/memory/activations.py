@@ -45,6 +45,11 @@ class Activations:
     """The bytes of activations at each point of a step where one rank's memory can peak."""
 
     def __init__(self, job: Job, layout: Layout) -> None:
+        """Work out the sizes from which one rank's activation memory is estimated, under `layout`.
+
+        A node is a token of the micro-batch, and a tile is as many tokens as a recomputed block processes at
+        a time.
+        """
         self._job = job
         self._args = job.args
         self._layout = layout
@@ -76,7 +81,10 @@ class Activations:
 
     @property
     def on_host(self) -> int:
-        """The pinned host memory that offloaded activations take. See model/offload.py for its pieces."""
+        """The bytes of pinned host memory that offloaded activations take.
+
+        Each tensor goes in pieces of `PIECE_BYTES`, and torch rounds the last piece up to a power of two.
+        """
         if not self._offloads:
             return 0
         total = 0
@@ -91,7 +99,11 @@ class Activations:
         return index in self._recomputed and (self._tile < self._tokens or self._layout.keep_attention)
 
     def in_mlp_backward(self, index: int) -> int:
-        """Count a block's own activations at the start of its backward, which begins with the MLP."""
+        """Count the bytes of a block's activations at the start of its backward, which begins with the MLP.
+
+        A block in tiles is recomputed a slice of tokens at a time, so only one slice's MLP activations exist.
+        The mixer is attention, or what a layer has in its place.
+        """
         if not self.in_tiles(index):
             return self._saved(index) + self.hidden + self._mlp_temporaries(self._tokens)
         cost = self._costs[index]
@@ -103,7 +115,11 @@ class Activations:
         return self._around_mixer(index) + gradients + masks + tile
 
     def in_mixer_backward(self, index: int) -> int:
-        """Count a block's own activations while the gradient passes through its mixer."""
+        """Count the bytes of a block's activations during the backward of its mixer, such as attention.
+
+        `exchanged` is the mixer's output after context parallelism's all-to-all. A block in tiles is
+        recomputed a slice of tokens at a time.
+        """
         cost = self._costs[index]
         total = self._around_mixer(index) + self.hidden + self._nodes * cost.mixer.output  # with gradients
         exchanged = self._tokens * cost.exchanged
@@ -126,7 +142,10 @@ class Activations:
         return (largest + self.hidden) * self._job.prefill_tokens(self._layout) // self._tokens
 
     def logits(self) -> int:
-        """Count one chunk of logits. Unless the loss is compiled, 16-bit logits have an fp32 copy."""
+        """Count the bytes of one chunk of logits, or under distillation those of the teacher's work.
+
+        Unless the loss is compiled, 16-bit logits have an fp32 copy.
+        """
         job = self._job
         vocab_size = self._args.vocab_size
         if teacher := teacher_args(job):
@@ -140,7 +159,10 @@ class Activations:
         return self._around_mixer(index) + self._tokens * self._costs[index].tokenwise
 
     def _around_mixer(self, index: int) -> int:
-        """Count what has the micro-batch's length even in tiles: the block's input, and the mixer's part."""
+        """Count the bytes of a block's input, and of what its mixer (such as attention) holds for backward.
+
+        These have the micro-batch's length even if the rest of the block runs a slice of tokens at a time.
+        """
         cost = self._costs[index]
         in_mixer = self._nodes * (cost.mixer.operands + cost.mixer.output + cost.mixer.saved)
         return self.hidden + in_mixer + self._tokens * cost.exchanged
@@ -152,7 +174,7 @@ class Activations:
         return [self.hidden]
 
     def _attention_temporaries(self, heads: Heads) -> int:
-        """Count what the attention kernel's backward allocates, with the gradients that it returns."""
+        """Count the bytes that the attention kernel's backward allocates, with the gradients it returns."""
         one_head = self._nodes * heads.width * self._itemsize
         queries = heads.queries * one_head
         keys = heads.keys * one_head  # the values take as much
@@ -178,7 +200,10 @@ class Activations:
         return gradients + max(gathered + in_kernel, summing)
 
     def _gpu_attention_scratch(self, heads: Heads, path_keys: int) -> int:
-        """Count the workspace of a GPU's attention operator in backward. `path_keys` is its keys' size."""
+        """Count the bytes of a GPU attention operator's workspace in backward.
+
+        `path_keys` is the bytes of its keys, in which each sequence has its own copy of a shared prefix.
+        """
         job = self._job
         # The operators have the keys' and values' gradients for each query head.
         repeated = 2 * path_keys * heads.queries // heads.keys if heads.queries > heads.keys else 0
@@ -201,7 +226,11 @@ class Activations:
         return max(in_norm, in_experts, in_dense)
 
     def _dense_temporaries(self, tokens: int) -> int:
-        """Count a dense MLP's: four tensors of its inner width, or three and a copy of a weight."""
+        """Count the bytes that a dense MLP's backward allocates for `tokens`, at its peak.
+
+        That is four tensors of its inner width, or three and a copy of a weight. Weights that are kept joined
+        with their adapters in one matrix need no copy.
+        """
         job = self._job
         args = self._args
         wide = tokens * args.ffn_dim * self._itemsize
@@ -213,7 +242,10 @@ class Activations:
         return max(4 * wide, 3 * wide + weight_copy)
 
     def _experts_temporaries(self, tokens: int) -> int:
-        """Count the experts', at the largest of three moments. A token has a row for each of its experts."""
+        """Count the bytes that the experts' backward allocates for `tokens`, at the largest of three moments.
+
+        A token has a row for each of its experts.
+        """
         args = self._args
         rows = tokens * args.experts_per_token
         narrow = rows * args.expert_ffn_dim * self._itemsize
@@ -226,7 +258,11 @@ class Activations:
         return max(in_activation, in_gate_up + unpacked, in_weight_gradients)
 
     def _expert_batch(self, rows: int) -> int:
-        """Count a batch of experts' rows, results and matrices, on a GPU that has no grouped matmul."""
+        """Count the bytes of one `bmm` of the experts, on a GPU that has no grouped matmul, or else 0.
+
+        It takes tiles, each `height` of one expert's rows, with their results and a copy of that expert's
+        matrix.
+        """
         job = self._job
         args = self._args
         if job.device_type != "cuda" or args.n_experts <= FEW_EXPERTS:
@@ -250,7 +286,7 @@ class Activations:
 
 @lru_cache(maxsize=8)
 def _block_costs(model: Llama, itemsize: int, context_ranks: int, compiled: bool) -> list[_BlockCost]:
-    """Work out each block's cost for a token. It is cached, since the planner tries many layouts."""
+    """Work out the bytes that each block holds for a token. It is cached: the planner tries many layouts."""
     return [
         _BlockCost(
             mixer=block.mixer.cost(itemsize, context_ranks),

@@ -55,7 +55,10 @@ def peak_usage(job: Job, layout: Layout) -> Usage:
 
 
 def peak_candidates(job: Job, layout: Layout) -> list[Usage]:
-    """Estimate the usage at each moment of a training step that could be its peak."""
+    """Estimate the usage at each moment of a training step that could be its peak.
+
+    The root is FSDP's group of the weights outside the blocks: it is gathered first, and reduced last.
+    """
     step = _Step(job, layout)
     blocks = step.activations.blocks_that_can_peak()
     return [
@@ -158,12 +161,15 @@ class _Step:
         self._head_gradient = elements(trainable(model.lm_head.parameters())) * self._compute
 
     def gathering_root(self) -> Usage:
-        """At the start of forward, the root is copied out of its buffer while the first block is fetched."""
+        """At the start of forward, the root is copied out of its buffer while the first block is fetched.
+
+        The root is FSDP's group of the weights outside the blocks, and its buffer is the all-gather's output.
+        """
         buffers = self._buffer(self._root) + self._buffer(self._block)
         return self._usage(self._gradients(0), self._gathered(1) + buffers, self.activations.hidden)
 
     def in_head(self) -> Usage:
-        """At the end of forward, every block's activations are kept, and a chunk of logits exists."""
+        """Estimate the memory at the end of forward, with all blocks' activations and a chunk of logits."""
         activations = self.activations.kept(self._layers) + self.activations.in_head()
         # Forward keeps its last all-gather buffer. That is the root's if the blocks stay gathered.
         gathered = self._gathered(0) + self._buffer(self._root if self._blocks_stay else self._block)
@@ -171,7 +177,11 @@ class _Step:
         return self._usage(gradients, gathered, activations, self.activations.logits())
 
     def in_block(self, index: int) -> list[Usage]:
-        """In a block's backward there are two moments: in its MLP, and in its mixer."""
+        """Estimate the memory at two moments of a block's backward: in its MLP, and in its attention (mixer).
+
+        The root is FSDP's group of the weights outside the blocks. A block in tiles is recomputed a slice of
+        tokens at a time.
+        """
         activations = self.activations
         blocks_done = self._layers - 1 - index
         gradients = self._gradients(blocks_done) + self._root_gradients()
@@ -191,14 +201,17 @@ class _Step:
         ]
 
     def reducing_block(self, index: int) -> Usage:
-        """After a block's backward, its gradients are reduced while the block before is fetched."""
+        """Estimate the memory while a block's gradients are reduced, and the block before is gathered."""
         gradients = self._gradients(self._layers - 1 - index) + self._root_gradients()
         gathered = self._gathered(0) + self._prefetched(index)
         activations = self.activations.kept(index) + self.activations.hidden
         return self._usage(gradients + self._reduction(self._block_trained), gathered, activations)
 
     def in_embedding(self) -> Usage:
-        """The embedding's backward makes a full-size gradient, and a tied head's is then added to it."""
+        """Estimate the memory in the embedding's backward.
+
+        It makes a full-size gradient, and a tied head's is then added to it.
+        """
         tables = 2 if self._job.args.tie_embeddings else 1
         gradients = self._gradients(self._layers) + self._root_gradients()
         gradients += tables * self._trained_embedding * self._compute
@@ -206,7 +219,7 @@ class _Step:
         return self._usage(gradients, self._gathered(0), self.activations.hidden)
 
     def reducing_root(self) -> Usage:
-        """At the end of backward, the root's gradients are reduced."""
+        """Estimate the memory at the end of backward, as the gradients outside the blocks are reduced."""
         gradients = self._gradients(self._layers) + self._reduction(self._root_trained)
         if not self._reshard and self._accumulates and not self._job.reduce_once:
             gathered = self._gathered(0)  # all weights stay, for the step's next micro-batch
@@ -215,7 +228,7 @@ class _Step:
         return self._usage(gradients, gathered, activations=0)
 
     def generating(self) -> Usage:
-        """In generation there are one block's activations for the prompts, and each sequence's logits."""
+        """Estimate the memory in generation: one block's activations for the prompts, and the logits."""
         job = self._job
         scores = job.generated_rows * job.args.vocab_size
         copies = 2 if self._on_gpu else 1  # a GPU's sampling has temporaries of the same size
@@ -249,14 +262,22 @@ class _Step:
         return gaps
 
     def _gathering_pool(self) -> int:
-        """Count a GPU's all-gather buffers: the root's beside the first block's, or three blocks'."""
+        """Count a GPU's all-gather buffers: the root's beside the first block's, or three blocks'.
+
+        The result is in bytes. The root is FSDP's group of the weights outside the blocks. The buffers are on
+        a stream of their own, so the allocator reserves their peak throughout the step.
+        """
         if self._shards == 1:
             return 0
         cast_shard = max(self._root, self._block) // self._shards  # in the compute dtype, on its way in
         return max(self._root + self._block, 3 * self._block) + cast_shard
 
     def _reduction_pool(self) -> int:
-        """Count a GPU's reduced gradients, and one more group's if those are copied when they arrive."""
+        """Count the bytes that a GPU's allocator reserves on FSDP's stream for reducing gradients.
+
+        That is the reduced shards, and one more group's if those are copied when they arrive. A flat adapter,
+        which is kept in one buffer outside FSDP, needs none.
+        """
         if self._is_flat:
             return 0
         total = self._all_trained * self._stored if self._resident else 0
@@ -278,7 +299,10 @@ class _Step:
         return self._buffer(self._block) if self._reshard and index > 0 else 0
 
     def _gradients(self, blocks_done: int) -> int:
-        """Count the gradients of earlier micro-batches, or else of the blocks whose backward is done."""
+        """Count the gradients of earlier micro-batches, or else of the blocks whose backward is done.
+
+        The result is in bytes. On a GPU, reduced shards are counted elsewhere.
+        """
         trained = self._all_trained if self._accumulates else self._block_trained * blocks_done
         if self._keeps_whole_gradients:
             return trained * self._reduce
@@ -287,7 +311,10 @@ class _Step:
         return trained // self._shards * self._stored
 
     def _root_gradients(self) -> int:
-        """Count the root's gradients, which wait until backward ends. The embedding's do not exist yet."""
+        """Count the bytes of the gradients of FSDP's root group (the weights outside the blocks) in backward.
+
+        They wait unreduced until backward ends. The embedding's do not exist yet.
+        """
         tied = self._job.args.tie_embeddings
         if self._keeps_whole_gradients and self._compute == self._reduce:
             return self._head_gradient if tied else 0  # autograd has added the others to those kept
@@ -295,7 +322,10 @@ class _Step:
         return (self._root_trained - embedding) * self._compute
 
     def _reduction(self, trained_elements: int) -> int:
-        """Count a group's reduction: its whole gradients are moved to a buffer, which becomes a shard."""
+        """Count the peak bytes of reducing one FSDP group's gradients.
+
+        The whole gradients are moved to a buffer, which is reduced to this rank's shard.
+        """
         buffer = trained_elements * self._reduce
         gloo_copy = buffer if not self._on_gpu and self._shards > 1 else 0
         if self._keeps_whole_gradients:

@@ -109,9 +109,11 @@ class Job:
 
     @property
     def joins_weights(self) -> bool:
-        """Whether the blocks keep their frozen weights joined: see kernels/joined_linear.py.
+        """Whether frozen layers that share an input, such as q, k and v, are stacked for one faster matmul.
 
-        That needs a base that is outside FSDP. In float8 it is a second copy, so it also needs room.
+        That needs compiled blocks, a base that is outside FSDP, and layers that can be joined so (without
+        any, `_joining_bytes` is None). In float8 the joined weights are a second copy, so they also need
+        room.
         """
         base_is_whole = keeps_base_whole(self.policy, self.mesh, self.config.parallel.cpu_offload)
         if not (self.compiles and base_is_whole and _joining_bytes(self.model) is not None):
@@ -192,7 +194,8 @@ class Job:
         """Return the tokens of the largest micro-batch if every sequence repeated its shared prefix.
 
         A micro-batch is a prefix tree that holds a shared token once, but attention gathers the keys and
-        values of each whole path through the tree.
+        values of each whole path through the tree. `own` is a sequence's tokens after the prefix. The loader
+        lets a micro-batch stand for at most `UNSHARED_BUDGETS` times its token budget.
         """
         budget = layout.micro_batch_tokens * self.mesh.context
         nodes = self.tokens_held(layout) * self.mesh.context  # the tree's tokens
@@ -297,7 +300,7 @@ def _meta_model(recipe: ModelRecipe, policy: DtypePolicy) -> Llama:
 
 @lru_cache(maxsize=4)
 def _joining_bytes(model: Llama) -> int | None:
-    """Return the bytes that joining a model's layers adds, or None if it has none that can be joined."""
+    """Return the bytes added by stacking the frozen layers that share an input, or None if none can be."""
     groups = [layers for block in model.blocks for layers in joinable_layers(block)]
     return sum(map(added_bytes, groups)) if groups else None
 

@@ -236,7 +236,11 @@ class Plan(Layout):
         yield from ({key: length} for length, key in sorted(shorter, reverse=True))
 
     def _is_enough(self, remedies: list[Overrides]) -> bool:
-        """Whether the job is within `_limit` with these remedies, and the host has room for them."""
+        """Whether the job is within `_limit` with these remedies, and the host has room for them.
+
+        Each remedy is some config overrides that save memory, and `_limit` is the peak on a device that the
+        advice aims for.
+        """
         job = self.job
         overrides = reduce(or_, remedies)
         config = job.config.replace({"precision.policy": job.policy.name} | overrides)
@@ -307,7 +311,11 @@ def _fastest_layout(job: Job) -> Layout:
 
 
 def _keep_attention_if_roomy(job: Job, layout: Layout) -> Layout:
-    """Let recomputed blocks keep attention's output, on the device or else on the host, where that pays."""
+    """Let recomputed blocks keep attention's output, on the device or else on the host, where that pays.
+
+    That saves computing attention twice. The layout comes back unchanged unless the peak stays within
+    `ROOMY`, a share of the device's memory.
+    """
     parallel = job.config.parallel
     # From this length on, attention is about a seventh of a block's forward pass.
     pays = job.longest >= 2 * job.args.dim
@@ -334,7 +342,10 @@ def _stay_gathered_if_roomy(job: Job, layout: Layout) -> Layout:
 
 
 def _grow_micro_batches(job: Job, layout: Layout) -> Layout:
-    """Choose the largest micro-batch, by doubling, that is roomy or takes no more memory than this one."""
+    """Choose the largest micro-batch, by doubling, that is roomy or takes no more memory than this one.
+
+    Roomy means that the peak stays within `ROOMY`, a share of the device's memory.
+    """
     if job.config.train.micro_batch_tokens:
         return layout
     # Every size is tried, since one that ends the tiling of long sequences may take less than a smaller one.

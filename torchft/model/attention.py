@@ -50,7 +50,9 @@ def attend_to_history(
 ) -> Tensor:
     """Compute attention within one sequence, whose last len(q) tokens are the queries.
 
-    Each query sees the last `window` tokens up to and with itself, or without a window all of them.
+    Each query sees the last `window` tokens up to and with itself, or without a window all of them. `sinks`,
+    [queries, heads, 1], are extra softmax scores whose values are zero. With those or a window, a tile of
+    `WINDOW_TILE` queries attends at a time, to keep the masks small.
     """
     if sinks is None and (window is None or len(k) <= window):
         # SDPA's own causal mask is aligned to the first key, and this one to the last.
@@ -75,7 +77,10 @@ def attend_to_history(
 
 
 def _with_sinks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Tensor) -> Tensor:
-    """Compute attention under `mask`, [queries, keys], by matmuls and a softmax, since SDPA has no sinks."""
+    """Compute attention under `mask`, [queries, keys], by matmuls and a softmax, since SDPA has no sinks.
+
+    A sink, [queries, heads, 1], is one more score in the softmax, whose value is zero.
+    """
     by_kv_head = (k.shape[1], -1)
     scaled = (q * q.shape[2] ** -0.5).unflatten(1, by_kv_head)  # [queries, kv_heads, heads of each, head_dim]
     scores = torch.einsum("qhgd,khd->qhgk", scaled, k).masked_fill(~mask[:, None, None], -torch.inf)
@@ -124,10 +129,11 @@ def plain_attention(
     kept: Kept = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Compute attention over a prefix tree, by SDPA on each path in turn.
+    """Compute attention over a prefix tree, by SDPA on each path (one sequence's tokens) in turn.
 
-    It runs on any device, and leaves nothing in `kept`. Where paths share nodes, it runs again in backward,
-    so that the gathered keys and values need not be kept.
+    It runs on any device, and is the kernels' reference. `sinks` are extra softmax scores whose values are
+    zero. It ignores `kept`, where a kernel may store its results. Where paths share a prefix, it runs again
+    in backward, so that the gathered keys and values need not be saved.
     """
 
     def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:

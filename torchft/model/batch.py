@@ -105,7 +105,11 @@ class Paths(Movable):
 
 @lru_cache(maxsize=8)  # each layer asks for the same count
 def _count_pairs(lengths: tuple[int, ...], own_lengths: tuple[int, ...], window: int | None) -> int:
-    """Count the keys that each path's own nodes see, summed over all those nodes."""
+    """Count the (query, key) pairs of causal attention in a micro-batch, for its FLOPs.
+
+    Each sequence has `length` tokens. Only its last `own` are queries, since an earlier sequence has computed
+    the prefix that they share.
+    """
 
     def of_first(tokens: int) -> int:
         """Count for a sequence's first tokens. They see 1, 2, 3, ... keys, but no more than the window."""
@@ -119,7 +123,8 @@ def _count_pairs(lengths: tuple[int, ...], own_lengths: tuple[int, ...], window:
 def trace_paths(lengths: Sequence[int], shared: Sequence[int]) -> tuple[Paths, list[np.ndarray]]:
     """Build the prefix tree, and list each sequence's nodes.
 
-    Sequence i has its first `shared[i]` tokens in common with sequence i - 1.
+    Sequence i has its first `shared[i]` tokens in common with sequence i - 1. A node is an index into the
+    micro-batch's flat tokens, which hold such a prefix once.
     """
     routes: list[np.ndarray] = []
     distinct: list[np.ndarray] = []  # without the sequences that are a prefix of the one before
@@ -147,7 +152,12 @@ def trace_paths(lengths: Sequence[int], shared: Sequence[int]) -> tuple[Paths, l
 
 
 def _cut_at_forks(lengths: Sequence[int], own_lengths: Sequence[int]) -> tuple[Segment, ...]:
-    """Cut a prefix tree, given as its paths' lengths, into its segments in the order of their nodes."""
+    """Cut a prefix tree, given as its paths' lengths, into its segments in the order of their nodes.
+
+    A path is a sequence, whose last `own_lengths` tokens (nodes) are not shared with the path before. A
+    segment is a run of nodes without a fork:
+    `Segment(start, stop, the end of its descendants, its first position)`.
+    """
     segments: list[Segment] = []
     branch: list[tuple[int, int, int]] = []  # the current path's open stretches, as (start, stop, position)
     count = 0
@@ -234,7 +244,9 @@ class MicroBatch(Movable):
 def make_batch(tokens: Tensor, positions: Tensor, paths: Paths, targets: np.ndarray) -> MicroBatch:
     """Build a micro-batch from its nodes and its targets.
 
-    `targets` is [3, targets]: their nodes, labels and sequences. Its columns may be in any order.
+    `targets` is [3, targets]: their nodes, labels and sequences. Its columns may be in any order. A node is
+    an index into `tokens`. Sequences that share a prefix share its nodes, so a node may have several targets.
+    A row is a node that has any.
     """
     nodes, labels, sequences = targets.take(np.argsort(targets[0], kind="stable"), axis=1)
     row_nodes, row_starts, rows = np.unique(nodes, return_index=True, return_inverse=True)

@@ -57,7 +57,10 @@ def initial_value(name: str, shape: Sequence[int], args: ModelArgs, seed: int) -
 
 
 def _mixers_initial_value(name: str, shape: Sequence[int], args: ModelArgs, seed: int) -> Tensor | None:
-    """Ask a parameter's mixer for its value. None if it belongs to no mixer, or follows the usual rule."""
+    """Ask a parameter's mixer (attention, or what a layer has in its place) for its random first value.
+
+    The result is None if the parameter belongs to no mixer, or follows the usual rule.
+    """
     match = re.fullmatch(r"model\.layers\.(?P<layer>\d+)\.(?P<module>\w+)\.(?P<inner>.+)", name)
     if match is None:
         return None

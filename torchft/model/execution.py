@@ -191,7 +191,11 @@ class Execution:
         return normed
 
     def head(self, hidden: Tensor, lm_head: nn.Linear, batch: MicroBatch, adapter: bool) -> Head:
-        """Make the `Head` of the whole micro-batch, from the final hidden states of this rank's rows."""
+        """Make the `Head` of the whole micro-batch, from the final hidden states of this rank's rows.
+
+        The rows are the tokens that predict something, and a `Head` computes their logits or loss on demand.
+        The fused loss is used only for a plain output layer.
+        """
         is_linear = type(lm_head) in (nn.Linear, HeadWithRows) and lm_head.bias is None
         loss_kernel = self.kernels.loss if is_linear and not has_hooks(lm_head) else None
         output_layer: Any = lm_head if adapter else HeadWithAdapterOff(lm_head)
@@ -210,7 +214,11 @@ class Execution:
         x: Tensor,
         context: Context,
     ) -> Tensor:
-        """Run a block that keeps little but its input, and runs again in backward."""
+        """Run a block under activation checkpointing: it keeps little but its input, and runs again later.
+
+        A long input runs in tiles, which are slices of its tokens. So does one whose attention output is to
+        be kept. A block that a user has hooked or changed always runs whole, by its own `forward`.
+        """
         customized = block.is_customized()
         kernel = None if customized else self._kernel_for(block)
         with offload.saving() if offload else nullcontext():
@@ -265,9 +273,12 @@ def runs_user_code(model: nn.Module) -> bool:
 
 
 def _run_plain(forward: BlockForward, block: StagedBlock, x: Tensor, context: Context) -> Tensor:
-    """Run a block's own modules, with the dropout masks that a kernel or tiles would have."""
+    """Run a block's own modules, with the LoRA dropout masks that its faster forms would draw.
+
+    `context.rows` is set in the last block, to the tokens that predict something.
+    """
     if context.rows is not None:
-        # After mixing, those run only `rows` and draw masks for only those. The modules run all nodes.
+        # After attention, the faster forms run and draw masks for only `rows`. The modules run all tokens.
         masks = draw_masks(block.stages.layers_after_mixing, len(context.rows), context.adapter)
         for name, mask in masks.items():
             masks[name] = mask.new_ones(len(x), mask.shape[1]).index_copy_(0, context.rows, mask)

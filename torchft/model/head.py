@@ -55,7 +55,9 @@ class Head:
     def logits(self, matmul: Matmul | None = None) -> Tensor:
         """Compute the logits of all targets at once, [targets, vocabulary] in fp32.
 
-        `matmul` stands in for the output layer where the loss kernel may: not if that has hooks.
+        `matmul` is a faster way to multiply by the output layer's weight. It is used only if there is a loss
+        kernel, which shows that the layer is plain and has no hooks. `tokens` are any trained rows that
+        replace some of a frozen weight's.
         """
         if matmul and self._kernel:
             hidden = self._hidden.index_select(0, self._batch.target_rows)

@@ -64,6 +64,12 @@ class Linear(nn.Linear):
         self.format = weight_format
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the layer and its LoRA adapter, if it has one, to `x`, [tokens, in_features].
+
+        The model's forward pass sets `CURRENT_ADAPTER`, which says whether the adapter is on and seeds its
+        dropout. Where nothing has set it, as in a user's own checkpointing during backward, it is
+        `OUTSIDE_A_PASS`: the adapter is on, with a default seed.
+        """
         adapter = CURRENT_ADAPTER.get()
         if adapter is OUTSIDE_A_PASS and self.lora_dropout and self.training and ModuleTracker().is_bw:
             raise UserError(
@@ -73,7 +79,11 @@ class Linear(nn.Linear):
         return self.compute(x, adapter)
 
     def compute(self, x: Tensor, adapter: AdapterCall) -> Tensor:
-        """Apply the base and the adapter: [tokens, in_features] -> [tokens, out_features]."""
+        """Apply the base and the adapter: [tokens, in_features] -> [tokens, out_features].
+
+        `adapter` says whether LoRA is on in this call, and seeds its dropout. `gain` is DoRA's factor for
+        each output.
+        """
         y = self._with_weight(self._base, x)
         if self.lora_A is None or self.lora_B is None:
             return y

@@ -64,7 +64,11 @@ class Tiled:
         return [weight for weight in self.module.parameters() if weight.requires_grad]
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
-        """Run the function under autograd. With several tiles it keeps only `x`, and runs again later."""
+        """Run the function under autograd. With several tiles it keeps only `x`, and runs again later.
+
+        A tile is a slice of at most `tile_tokens` of the rows of `x`. Backward then holds one tile's
+        activations at a time.
+        """
         if len(x) > self.tile_tokens:
             return _InTiles.apply(self, x, *self.weights)
         with torch.set_grad_enabled(self.with_grad):
@@ -72,7 +76,10 @@ class Tiled:
             return self.function(tile, x)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """Compute the whole outputs, and keep nothing for backward."""
+        """Run the function on one tile (a slice of the tokens) at a time, and put the outputs together.
+
+        Nothing is saved for backward, which runs each tile again.
+        """
         outputs: list[Tensor] = []
         # Gradients stay on, for the same dropout and compiled graphs as in backward, but nothing is saved.
         discard_saved = saved_tensors_hooks(lambda _: None, lambda _: None)  # type: ignore[arg-type,return-value]
@@ -86,7 +93,11 @@ class Tiled:
         return tuple(outputs)
 
     def backward(self, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> tuple[list[Tensor], list[Any]]:
-        """Run each tile again, for the gradients of the inputs and of the weights: None for an unused one."""
+        """Run each tile again, for the gradients of the inputs and of the weights: None for an unused one.
+
+        A tile is a slice of the tokens, so only that slice's activations exist at a time. `grads` are the
+        outputs' gradients.
+        """
         weights = self.weights
         input_grads = [torch.zeros_like(x) for x in inputs]
         totals: list[Any] = [None] * len(weights)
@@ -162,6 +173,11 @@ class _RecomputedBlock(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, stages: tuple, keep_attention: bool, x: Tensor, *weights: Tensor) -> Tensor:
+        """Run a block's stages before, in and after attention (`mix`), and save only its input `x`.
+
+        With `keep_attention`, `mix` leaves its results in `kept`, which is saved too, so that backward need
+        not compute attention again.
+        """
         ctx.stages = stages
         before, mix, after = stages
         kept: list[Tensor] = []

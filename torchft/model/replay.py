@@ -28,6 +28,11 @@ class _HandOver:
     """
 
     def __init__(self, operands: Sequence[Tensor], mixed_shape: tuple[int, ...]) -> None:
+        """Allocate the fixed buffers between two CUDA graphs, through which a layer's KV cache is called.
+
+        `operands`, such as q, k and v, give the shapes of the call's inputs, and `mixed_shape` that of one
+        row of its result.
+        """
         rows = len(operands[0])
         self.mixed = operands[0].new_zeros(rows, *mixed_shape)
         self._joined: dict[torch.dtype, Tensor] = {}  # each is [rows, the widths of its operands together]
@@ -48,6 +53,11 @@ class _RecordedPass:
     """A `_RecordedPass` is the decoder's pass over one token of each of `rows` sequences."""
 
     def __init__(self, llama: Llama, rows: int, recorder: GraphRecorder, device: torch.device) -> None:
+        """Record one decoding step of `rows` sequences as CUDA graphs, cut at each layer's state.
+
+        A state, such as a KV cache, changes with every token and so cannot be recorded. A hand-over is the
+        fixed buffers that take its inputs from one graph, and its result to the next.
+        """
         self._batch = cached_batch([0] * rows, [0] * rows, np.arange(rows)).to(device)
         self._hand_overs: dict[int, _HandOver] = {}  # by layer
         by_shapes: dict[Hashable, _HandOver] = {}  # layers of the same shapes use the same one
@@ -114,7 +124,11 @@ class Recordings:
     def decode(
         self, llama: Llama, tokens: list[int], positions: list[int], states: Sequence[BoundState]
     ) -> Head:
-        """Return a head whose first rows are those of `tokens`, by a replay. The next pass overwrites it."""
+        """Decode one token of each sequence by replaying CUDA graphs, which are recorded at their first use.
+
+        The sequences are padded to a power of two. The first rows of the returned head give the logits for
+        `tokens`, until the next call overwrites them.
+        """
         rows = 1 << (len(tokens) - 1).bit_length()
         if rows not in self._passes:
             with torch.inference_mode(False), torch.no_grad():  # later generations write into its tensors
@@ -127,7 +141,7 @@ _RECORDINGS: WeakKeyDictionary[Llama, Recordings] = WeakKeyDictionary()
 
 
 def recordings_of(llama: Llama, device: torch.device) -> Recordings | None:
-    """Return a model's recordings, without any that are stale, or None if it cannot be recorded."""
+    """Return a model's CUDA graphs for decoding, without stale ones, or None if it cannot be recorded."""
     if llama.execution.kernels.graph is None or runs_user_code(llama):
         return None
     if llama not in _RECORDINGS or _RECORDINGS[llama].make_recorder is not llama.execution.kernels.graph:
