@@ -236,5 +236,7 @@ def _anchor(kind: str, value: Any, folder: Path) -> Any:
     if kind == "glob":
         # Brackets in the folder's own name are not part of the pattern.
         return os.path.normpath(Path(glob.escape(str(folder))) / os.path.expanduser(value))
+    if kind == "file_or_name" and not any(character in value for character in "./~"):
+        return value
     is_hub_name = kind == "file_or_hub" and not value.startswith((".", "~", "/"))
     return value if is_hub_name else path

@@ -19,8 +19,9 @@ class Traits:
     comes from the section's `default_traits`.
     """
 
-    path: Literal["file", "glob", "file_or_hub", "code", "output"] | None = None
+    path: Literal["file", "glob", "file_or_hub", "file_or_name", "code", "output"] | None = None
     """The value names files. It is made absolute, may differ between nodes, and follows a moved project.
+    "file_or_name" may also be a bare word, which names something built in.
     "code" is FILE.py:NAME, which is run only where the user's own command or config file names it."""
     resume: Literal["free", "ask", "content", "fixed"] | None = None
     """Whether a resume may change it: always; with run.allow_changes (the default); as long as the

@@ -78,8 +78,8 @@ class ModelConfig(Section):
         int, Field(ge=1, le=2), Traits(resume="fixed", kept="if_unset", overridable=False)
     ] = 2
     """2 reads the tokenizer's files as transformers does. A run that began with torchft 0.1 keeps 1."""
-    chat_template: Annotated[Text | None, Traits(path="file", decides=("tokenizer", "data"))] = None
-    """A .jinja file to use in place of the tokenizer's chat template."""
+    chat_template: Annotated[Text | None, Traits(path="file_or_name", decides=("tokenizer", "data"))] = None
+    """A .jinja file, or the built-in "chatml-tools", to use in place of the tokenizer's chat template."""
     template_args: Annotated[dict[Text, JsonValue], Traits(decides=("data",))] = {}
     """Variables for the chat template, as in { enable_thinking = false }. A record's own win."""
     quantize: Annotated[Literal["nf4"] | None, Traits(resume="fixed", overridable=False)] = None

@@ -8,13 +8,15 @@ import itertools
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchft.errors import BadRecordError, DataError
 from torchft.tokenizer.chat_rendering import ChatRenderer
 from torchft.tokenizer.chat_template import Message
 from torchft.tokenizer.learned_spans import learned_spans
 from torchft.tokenizer.messages import Conversation, Turn, read_turns
+from torchft.tokenizer.next_prompt import NextPrompt, PromptExtender
+from torchft.tokenizer.parsing import ReplyParser
 from torchft.tokenizer.rendered import Markers, unwrapped_results, without_listed_tools
 from torchft.tokenizer.reply_spans import OTHER_TEMPLATE
 from torchft.tokenizer.text_encoder import Span, TextEncoder
@@ -134,6 +136,37 @@ class Chat:
             notes.add("empty_reply")
         return Encoded(start + ids, bytearray(len(start)) + mask, notes)
 
+    def parse(self, ids: Sequence[int], tools: Any = None, *, prompt: Sequence[int] | None = None) -> Message:
+        """Return the assistant's message that a reply's ids spell, with or without their stop token.
+
+        The message has `role` and `content`, and each of these keys only if the reply has such a part:
+
+            reasoning_content   the reasoning, without its tags
+            tool_calls          [{"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}, ...]
+            malformed_calls     [{"text": "<tool_call>{...", "error": "invalid JSON: ..."}, ...]
+
+        No reply raises an error. A malformed call's text also stays in `content`. `tools` say which arguments
+        are strings, in forms that write no quotes. `prompt` has the ids that the reply follows, which may
+        have opened the reasoning. The default is the template's usual prompt.
+        """
+        return self._parser.parse(ids, tools, prompt)
+
+    def check_reads_calls(self) -> None:
+        """Raise a DataError if the template writes tool calls in a form that `parse` cannot read."""
+        self._parser.check_reads_calls()
+
+    def next_prompt(
+        self, history: Conversation, prompt: Sequence[int], reply: Sequence[int], added: Sequence[Message]
+    ) -> NextPrompt:
+        """Return the prompt for the turn after a sampled reply, as inference would give it.
+
+        `prompt` has the ids of `history`, and `reply` those that were sampled, with the stop token unless the
+        reply was cut. `added` are the turns that follow: a user's, or a {"role": "tool", "content": ...} for
+        each of the reply's `tool_calls` in order, and then for each of its `malformed_calls`. Special tokens
+        that they spell stay text, whatever data.special_tokens says.
+        """
+        return self._extender.next_prompt(self._without_repeats(history), prompt, reply, added)
+
     def _missing_start(self, ids: array) -> list[int]:
         """Return the ids to put before a plain text's: BOS, unless it was rendered with its own."""
         return [id_ for id_ in self._tokenizer.start_ids if id_ not in ids[:1]]
@@ -169,6 +202,17 @@ class Chat:
         if has_results and (finder := self._renderer.any_finder_for(chat)):
             turns = [each for turn in turns for each in unwrapped_results(turn, finder.result_tags)]
         return Conversation(turns, chat.tools, chat.template_args)
+
+    @cached_property
+    def _parser(self) -> ReplyParser:
+        return ReplyParser(self._tokenizer, self._renderer, self.stop_ids)
+
+    @cached_property
+    def _extender(self) -> PromptExtender:
+        encoder = self._renderer.encoder
+        if self._special_tokens == "parse":
+            encoder = TextEncoder(self._tokenizer, self._renderer.marks)
+        return PromptExtender(self._renderer, self._parser, encoder, self.stop_ids)
 
     @cached_property
     def _markers(self) -> Markers:

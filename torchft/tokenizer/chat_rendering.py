@@ -24,6 +24,7 @@ from torchft.tokenizer.reply_spans import (
     OTHER_TEMPLATE,
     PROBE_TOOLS,
     REASONING_KEYS,
+    TOOL_TEMPLATE,
     Render,
     Reply,
     ReplyFinder,
@@ -238,10 +239,10 @@ def _check_template_suits(
     has the escaped message of each of `turns`.
     """
     if tools and not finder.writes_tools:
-        raise BadRecordError(f"the chat template would drop its tools: {OTHER_TEMPLATE}")
+        raise BadRecordError(f"the chat template would drop its tools: {TOOL_TEMPLATE}")
     for turn, message in zip(turns, messages, strict=True):
         if not finder.writes_calls and ("tool_calls" in message or message["role"] == "tool"):
-            raise BadRecordError(f"the chat template would drop its tool calls or results: {OTHER_TEMPLATE}")
+            raise BadRecordError(f"the chat template would drop its tool calls or results: {TOOL_TEMPLATE}")
         if not finder.writes_system and message["role"] == "system":
             raise BadRecordError(f"the chat template would drop system turns: {OTHER_TEMPLATE}")
         if not finder.writes_reasoning and message.get("reasoning_content", "").strip():

@@ -1,9 +1,31 @@
 """The tags that enclose a model's reasoning, such as <think> and </think>."""
 
 import re
+from typing import NamedTuple
 
 _OPENING_TAG = re.compile(r"<think>|<thinking>|\[THINK\]")
 _CLOSING_TAG = re.compile(r"</think>|</thinking>|\[/THINK\]")
+# Each way to open reasoning, with what closes it. These closing tags close nothing else.
+_TAGS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "[THINK]": "[/THINK]",
+    "<|channel>thought": "<channel|>",  # Gemma 4
+}
+# Harmony, Inkling and Muse write reasoning as a message of its own, which ends as any other does.
+_MESSAGES = {
+    "<|channel|>analysis<|message|>": "<|end|>",
+    "<|content_thinking|>": "<|end_message|>",
+    "to=self<|message|>": "<|eom|>",
+}
+
+
+class Reasoning(NamedTuple):
+    """The reasoning with which a reply starts."""
+
+    text: str  # stripped, and without its tags
+    opening: str  # the tag that opened it, in the reply or in the prompt
+    is_closed: bool  # False if the reply ends inside it
 
 
 def has_reasoning_tag(text: str) -> bool:
@@ -25,3 +47,24 @@ def after_reasoning(text: str, starts_in_reasoning: bool = False) -> str:
     if _OPENING_TAG.search(answer) or (starts_in_reasoning and not reasoning):
         return ""
     return answer.strip()
+
+
+def split_off_reasoning(
+    reply: str, prompt: str = "", first_call: int | None = None
+) -> tuple[Reasoning | None, str]:
+    """Return the reasoning with which a reply starts, or None if it has none, and the rest of the reply.
+
+    The reasoning is opened by the reply's first tag, or by the last of `prompt`. A closing tag alone also
+    ends reasoning, unless it comes after `first_call`, the offset of a call whose arguments may spell it.
+    """
+    reply_start = reply.lstrip()
+    prompt_end = prompt.rstrip()
+    for opening, closing in (_TAGS | _MESSAGES).items():
+        if reply_start.startswith(opening) or prompt_end.endswith(opening):
+            text, closed, rest = reply_start.removeprefix(opening).partition(closing)
+            return Reasoning(text.strip(), opening, is_closed=bool(closed)), rest
+    for opening, closing in _TAGS.items():
+        text, closed, rest = reply.partition(closing)
+        if closed and opening not in text and (first_call is None or len(text) < first_call):
+            return Reasoning(text.strip(), opening, is_closed=True), rest
+    return None, reply

@@ -49,6 +49,7 @@ from torchft.tokenizer.text_encoder import any_of, common_start
 Render = Callable[..., str]  # of messages, and of `prompt=True` for the generation prompt
 
 OTHER_TEMPLATE = "set model.chat_template to a template that writes them, or take them out of the data"
+TOOL_TEMPLATE = 'set model.chat_template to a template that writes tools, such as the built-in "chatml-tools"'
 THINK_TAGS = re.compile(r"</?think>")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -181,6 +182,10 @@ class ReplyFinder:
         if self._writes_ending or last["role"] != "assistant":
             return text
         return text.rstrip() + (self._call_ending if "tool_calls" in last else self.ending)
+
+    def ending_at(self, text: str, reply: Reply) -> str:
+        """Return the ending that a reply has in `text`, which may be any of the template's endings."""
+        return max((mark for mark in self.marks if text.endswith(mark, 0, reply.end)), key=len, default="")
 
     def prefill_of(self, prompt: str, previous: str) -> str:
         """Return what a generation prompt has after its header. `previous` is the last turn's role."""

@@ -333,13 +333,24 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, settings: Settings) ->
     backend.add_special_tokens([AddedToken(text, normalized=False) for text in missing])
 
 
+def _template_file(name: str) -> Path:
+    """Return the file that model.chat_template names: a built-in template's, or the user's own."""
+    built_in = {file.stem: file for file in sorted(Path(__file__).with_name("templates").glob("*.jinja"))}
+    if name not in built_in and not Path(name).exists():
+        raise DataError(
+            f"cannot read {name}: model.chat_template must be a .jinja file, or the name of a built-in "
+            f"template ({', '.join(built_in)})"
+        )
+    return built_in.get(name, Path(name))
+
+
 def _find_templates(folder: Path, settings: Settings, model: ModelConfig) -> dict[str, str]:
     """Return the sources of a model's chat templates, by name.
 
     model.chat_template comes first. Then, as in transformers, .jinja files win over tokenizer_config.json.
     """
     if model.chat_template is not None:
-        return {"default": _read_text(Path(model.chat_template))}
+        return {"default": _read_text(_template_file(model.chat_template))}
     files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").is_file():
         files["default"] = folder / "chat_template.jinja"
