@@ -185,7 +185,10 @@ class Mirror:
             self._changed.notify_all()
 
     def _send_run(self, uploader: Uploader) -> None:
-        """Send and time what a resume needs. Older checkpoints follow, as long as nothing newer waits."""
+        """Send and time what a resume needs. Older checkpoints follow, as long as nothing newer waits.
+
+        This is one round of uploads to the mirror, the run's copy in a remote store.
+        """
         sent = uploader.send_latest(self._sending, self.keep)
         self._slowest_round = max(self._slowest_round, time.monotonic() - self._sending_since)
         if any(checkpoint.summary.resumable for checkpoint in sent):

@@ -46,7 +46,8 @@ class Uploader:
         """Send all that a resume would need, and return the checkpoints among it: the newest and the best.
 
         `changed` are the folders that the run has written since the last round. The logs go before the
-        checkpoints, so that the mirror never has a checkpoint without them.
+        checkpoints, so that the mirror never has a checkpoint without them. The mirror is the run's copy in a
+        remote store, and holds `keep` checkpoints.
         """
         remote = self._claim()
         with self._scratch() as scratch:

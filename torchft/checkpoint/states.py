@@ -304,7 +304,11 @@ def _late_entries(saved: dict[str, Any], live: dict[str, Any], parameter: torch.
 
 
 def _changed(before: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:
-    """The numbers that an optimizer has written into `group` since it was `before`, such as a step count."""
+    """The numbers that an optimizer has written into `group` since it was `before`, such as a step count.
+
+    Some optimizers keep such state in their groups, so a checkpoint saves it for an exact resume.
+    Hyperparameters that are as they were built are left out, and follow the config.
+    """
     return {
         key: value
         for key, value in group.items()

@@ -61,7 +61,11 @@ class Slice(Movable):
         return _WholeHead(head, self)
 
     def _to_own_heads(self, x: Tensor, heads: int) -> Tensor:
-        """Trade [own nodes, all of x's heads] for [all nodes, those that serve this rank's `heads`]."""
+        """Trade [own nodes, all of x's heads] for [all nodes, those that serve this rank's `heads`].
+
+        This is context parallelism's all-to-all before attention. A node is a token, and `heads` counts the
+        query heads, of which each rank computes a share. Keys and values may have fewer.
+        """
         own_heads, sent_to_each = heads_per_rank(heads, x.shape[1], self.ranks)
         if sent_to_each * self.ranks != x.shape[1]:  # some heads go to several ranks, or pad the last rank
             first_served = torch.arange(0, own_heads * self.ranks, own_heads // sent_to_each, device=x.device)
@@ -71,7 +75,11 @@ class Slice(Movable):
 
 
 def with_slice(batch: MicroBatch, group: dist.ProcessGroup) -> MicroBatch:
-    """Mark a micro-batch so that a model computes only this rank's slice of it. It is no collective."""
+    """Mark a micro-batch so that a model computes only this rank's slice of it. It is no collective.
+
+    This is for context parallelism, in which each rank of `group` takes an equal run of the tokens (nodes),
+    with the targets that those predict.
+    """
     length = math.ceil(batch.nodes / group.size())
     first = group.rank() * length
 
@@ -131,7 +139,10 @@ class _WholeHead(Head):
         return _AllReduce.apply(total, self._part.group)
 
     def logits_of(self, targets: slice) -> Tensor:
-        """Compute the logits of a slice that `sum_over_logits` gave, whose targets are this rank's own."""
+        """Compute the logits of a slice that `sum_over_logits` gave, whose targets are this rank's own.
+
+        Under context parallelism, a rank has the hidden states of only its own part of the micro-batch.
+        """
         own = self._part.own_targets or range(1)  # the target that stands in for none
         if targets.start not in own or targets.stop is None or targets.stop > own.stop:
             raise UserError("under parallel.context, logits_of takes only a slice that sum_over_logits gave")
@@ -161,6 +172,7 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
+        """Send `x[i]` to rank i, and return what each rank has sent here, in the same shape."""
         ctx.group = group
         sent = x.contiguous()
         received = torch.empty_like(sent)

@@ -25,6 +25,11 @@ class FlatAdapter:
     """
 
     def __init__(self, model: nn.Module, policy: DtypePolicy, world: World) -> None:
+        """Prepare to keep the trainable weights in one flat buffer, in place of FSDP, where none is sharded.
+
+        A forward pass swaps in copies in the compute dtype, which is called gathering, and `reshard` swaps
+        the optimizer's weights back.
+        """
         self._model = model
         self._policy = policy
         self._world = world
@@ -82,7 +87,11 @@ class FlatAdapter:
     @torch.inference_mode(False)  # or training could not use what a first pass in that mode has made
     @torch.no_grad()
     def _gather(self) -> None:
-        """Cast the optimizer's weights to the compute dtype, and put those copies in the modules."""
+        """Cast the optimizer's weights to the compute dtype, and put those copies in the modules.
+
+        It stands for FSDP's all-gather where nothing is sharded. All the weights are views of one flat
+        buffer, so that one kernel casts them.
+        """
         if self._is_gathered:
             return
         if not self._weights:

@@ -54,7 +54,8 @@ def fsdp_groups(
     """Assign the model's weights to FSDP groups, for `parallelize` and the memory planner.
 
     `offload` and `reshard` are parallel.cpu_offload and parallel.reshard_after_forward. With
-    `host_embedding`, the embedding stays in host memory, in no group.
+    `host_embedding`, the embedding stays in host memory, in no group. A group is gathered and reduced as one.
+    Packed weights are quantized ones, which are stored as raw bytes.
     """
     weights = set(model.parameters())
     packed = packed_weights(model)

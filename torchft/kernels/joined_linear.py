@@ -230,7 +230,10 @@ class _Float8Matrix:
         self._rounded_from: list[tuple[int, int]] = []
 
     def follow(self, weights: Sequence[Tensor]) -> None:
-        """Round the frozen weights: at first, and after they have been loaded or changed again."""
+        """Round the stacked frozen weights into both float8 copies, if they are new or have changed.
+
+        The margin is the spare room beside them, in which LoRA's matrices share the rows' scales.
+        """
         state = [(weight.data_ptr(), weight._version) for weight in weights]
         if state == self._rounded_from:
             return

@@ -70,7 +70,7 @@ class Activations:
         return {index for indices in by_kind.values() for index in indices[:2] + indices[-2:]}
 
     def kept(self, blocks: int) -> int:
-        """Count what the first `blocks` blocks keep on the device for backward, with RoPE's tables."""
+        """Count the bytes that the first `blocks` blocks keep on the device for backward, RoPE's included."""
         whole = sum(self._saved(index) for index in range(blocks) if index not in self._recomputed)
         recomputed = [index for index in self._recomputed if index < blocks]
         if self._offloads:  # all but the last have left for the host

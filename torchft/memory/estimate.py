@@ -239,7 +239,7 @@ class _Step:
         return self._usage(0, gathered, self.activations.in_prefill(), logits)
 
     def _usage(self, gradients: int, gathered: int, activations: int, logits: int = 0) -> Usage:
-        """Add what is there at every moment to what is there at one."""
+        """Add what is always there to one moment's bytes: weights, optimizer state and a GPU's overheads."""
         usage = Usage(self._weights, gradients, self._optimizer_state, gathered, activations, logits)
         usage = replace(usage, frozen_model=self._frozen)
         if not self._on_gpu:

@@ -183,7 +183,7 @@ class Plan(Layout):
         return f"{goal}, {', or '.join(ways) or 'use a smaller model or a device with more memory'}"
 
     def _enough_gpus(self) -> int | None:
-        """Double the number of GPUs until the job is within `_limit`. None if that never happens."""
+        """Double the number of GPUs until the peak is down to what the advice aims for. None if never."""
         ranks = 2 * self.job.ranks
         while self.job.device_type == "cuda" and ranks <= _MOST_RANKS:
             if Plan.of(replace(self.job, ranks=ranks)).peak_bytes <= self._limit:

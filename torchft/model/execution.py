@@ -231,7 +231,11 @@ class Execution:
     def _run_in_tiles(
         self, block: StagedBlock, x: Tensor, context: Context, kernel: BlockKernel | None
     ) -> Tensor:
-        """Run a block's token-by-token stages a tile at a time, and its mixer on all tokens between them."""
+        """Run a block under activation checkpointing, a tile (a slice of the tokens) at a time.
+
+        Only the mixer, such as attention, runs on all tokens at once, between the two token-by-token stages.
+        `kept` is where it may store its results for backward.
+        """
         halves: Any = kernel or type(block)  # both take the block as their first argument
 
         def before(tile: Tile, x: Tensor) -> Sequence[Tensor]:

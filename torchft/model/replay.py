@@ -82,7 +82,11 @@ class _RecordedPass:
     def replay(
         self, llama: Llama, tokens: list[int], positions: list[int], states: Sequence[BoundState]
     ) -> Head:
-        """Run the pass, and return the head of all its rows. Those after `tokens` mean nothing."""
+        """Decode one token of each sequence: replay the CUDA graphs, and call the states between them.
+
+        A state is a layer's KV cache or the like, and a hand-over is the fixed buffers of its inputs and
+        result. The returned head gives logits for all recorded rows. Those after `tokens` mean nothing.
+        """
         count = len(tokens)
         self._batch.tokens[:count].copy_(torch.tensor(tokens), non_blocking=True)
         self._batch.positions[:count].copy_(torch.tensor(positions), non_blocking=True)

@@ -89,7 +89,8 @@ def _dequantize(
 ) -> tuple[Tensor, Tensor]:
     """Decode the first and the second moment from codes [rows, width] and scales [rows, blocks].
 
-    Both moments are returned as [rows, width] in fp32.
+    Both moments are returned as [rows, width] in fp32. The root codes hold the square root of the second
+    moment, and the ratio codes the first moment divided by that root.
     """
     root = _blocks(root_codes.float()).square_().mul_(root_scales.float()[..., None] / 255**2)
     mean = _blocks(ratio_codes.float()).mul_(ratio_scales.float()[..., None] / 127).mul_(root)
@@ -108,7 +109,8 @@ def _quantize(
     """Encode the first moment `mean` and the second moment `square` into the codes and scales, in place.
 
     The moments, the codes and `noise` are [rows, width], and the scales [rows, blocks]. `noise` is uniform in
-    [0, 1), for stochastic rounding. The moments are used as scratch space.
+    [0, 1), for stochastic rounding. The moments are used as scratch space. The root codes hold the square
+    root of the second moment, and the ratio codes the first moment divided by that root.
     """
     root = _blocks(square).sqrt_()
     scales = _set_scales(root_scales, root)

@@ -157,7 +157,10 @@ class _Orthogonalizer:
 
 
 def _transpose_pieces(rows: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
-    """Reorder `rows`, which has pieces of `counts[i][j]` rows by i and then j, to be by j and then i."""
+    """Reorder `rows`, which has pieces of `counts[i][j]` rows by i and then j, to be by j and then i.
+
+    Muon's all-to-all orders the rows by the rank that holds them, and its iteration needs them by matrix.
+    """
     pieces = rows.split([count for line in counts for count in line])
     inner = len(counts[0])
     return torch.cat([piece for j in range(inner) for piece in pieces[j::inner]])

@@ -45,7 +45,10 @@ def learned_spans(
 
 
 def _spans_of_reply(text: str, turn: Turn, reply: Reply, escape: Escape) -> list[Span]:
-    """Return the learned ranges of one reply. Its parts may be exceptions to the turn's own flag."""
+    """Return the learned ranges of one reply. Its parts may be exceptions to the turn's own flag.
+
+    The ranges are of characters in `text`, the rendered chat, and learned means that the loss covers them.
+    """
     if not turn.parts:
         return [(reply.start, reply.end)] if turn.learned else []
     exceptions = _find_parts(text[: reply.end], turn.parts, reply.start, escape, learned=not turn.learned)

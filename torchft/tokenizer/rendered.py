@@ -44,7 +44,8 @@ class Markers:
     def is_rendered_text(self, parts: Sequence[tuple[str, bool]]) -> bool:
         """Return whether the markers in plain text are meant as tokens. It is an error if that is unclear.
 
-        Each part is a text, and whether it is learned.
+        Each part is a text, and whether it is learned. A marker is a special token, or what a chat template
+        writes around a turn, such as <|im_start|>.
         """
         whole = "".join(text for text, _ in parts)
         self._refuse_another_models(whole)

@@ -69,7 +69,10 @@ def _through(name: str, value: nodes.Node, environment: Environment | None) -> n
 
 @pass_context
 def _count_items(context: Context, items: Any) -> Any:
-    """Charge a step of the rendering's budget for each item that a loop will take, and return the items."""
+    """Charge a step of the rendering's budget for each item that a loop will take, and return the items.
+
+    This Jinja filter is put on every loop of a chat template, so that a model's template cannot run forever.
+    """
     items = items if isinstance(items, Sized) else list(items)
     steps_left = context[_BUDGET]
     steps_left[0] -= len(items)

@@ -53,6 +53,10 @@ class TextEncoder:
     """
 
     def __init__(self, tokenizer: Tokenizer, marks: Iterable[str] = (), *, parse: bool = False) -> None:
+        """Compile the patterns that keep users' text from spelling a special token or a template's mark.
+
+        `marks` are the headers and endings of turns. With `parse`, such spellings become tokens after all.
+        """
         self._tokenizer = tokenizer
         self._parse = parse
         specials = [token.content for token in tokenizer.specials]
@@ -70,7 +74,11 @@ class TextEncoder:
         return text.replace(_MARK, _MARK + _BREAK)  # or a user's own could start a break
 
     def escape(self, value: Any) -> Any:
-        """Return a text, list or dict with every reserved spelling in its strings and keys broken."""
+        """Return a text, list or dict with every reserved spelling in its strings and keys broken.
+
+        The reserved spellings are special tokens and the chat template's marks. A break is put after the
+        first character, so that they are tokenized as ordinary letters.
+        """
         if isinstance(value, str):
             text = self.keep(value)
             if self._reserved.search(text):
@@ -93,7 +101,8 @@ class TextEncoder:
 
         `text` is made of a template's marks and the results of `escape` or `keep`. A span's edge is placed
         among the tokens by tokenizing the text before it. A text that surely has more than `most_tokens` is
-        cut some way after those, to bound time and memory.
+        cut some way after those, to bound time and memory. The 64 and the 32 are margins of tokens, since
+        those near the cut may differ from the whole text's.
         """
         if most_tokens and len(text) > _LONG_TEXT:
             cut = (most_tokens + 64) * self._longest_token
@@ -173,7 +182,11 @@ class TextEncoder:
 
     @cached_property
     def _unescaping_backend(self) -> tokenizers.Tokenizer:
-        """A copy of the tokenizer whose normalizer first removes the breaks that `escape` has put in."""
+        """A copy of the tokenizer whose normalizer first removes the breaks that `escape` has put in.
+
+        A break keeps a user's text from matching a special token. Those are matched before the normalizer
+        runs, so the text then gets the ids of its ordinary letters.
+        """
         spec = json.loads(self._tokenizer.backend.to_str())
         steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}]
         if spec["normalizer"] is not None:
