@@ -133,7 +133,10 @@ class CheckpointManager:
             self._announce(write())
 
     def amend(self, step: int, *, metadata: Mapping[str, Any], score: float | None, parts: list[str]) -> None:
-        """Give a saved step a new score and metadata, and the present values of `parts` without tensors."""
+        """Give a saved step a new score and metadata, and the present values of `parts` without tensors.
+
+        This is for an evaluation that comes after its step was saved: only the manifest is rewritten.
+        """
         self.wait()
         self._verified = None
         checkpoint = None

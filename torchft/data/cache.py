@@ -283,7 +283,11 @@ class CacheWriter:
         return size
 
     def finish(self, sources: list[str]) -> None:
-        """Write the prefix index and the facts, and flush all to disk. `sources` names the data files."""
+        """Write the prefix index and the facts, and flush all to disk. `sources` names the data files.
+
+        The prefix index has each sequence's rank in sorted order, and its common prefix with the one before.
+        The facts are the cache's JSON file of sizes, checksums and counts.
+        """
         starts = np.zeros(sum(self._entry_sizes) + 1, np.int64)
         np.cumsum(np.fromfile(self._folder / "lengths", _INDEX), out=starts[1:])
         rank, shared = sort_sequences(self._folder / "tokens", starts)
@@ -321,7 +325,10 @@ class CacheWriter:
 
 
 def _write(writer: CacheWriter, entries: list[list[Source]], encoder: RecordEncoder) -> None:
-    """Tokenize every entry into `writer`, with a progress bar. One that gives no sequence is an error."""
+    """Tokenize every entry into `writer`, with a progress bar. One that gives no sequence is an error.
+
+    An entry is one item of data.train or data.eval, as the list of its files.
+    """
     total = sum(source.size for entry in entries for source in entry)
     done = 0
 
@@ -355,7 +362,9 @@ def _name(entry: list[Source]) -> str:
 def _refusals(entry: list[Source], counts: Counter[str]) -> list[str]:
     """Return the messages for faults that no single record shows, but an entry's `counts` of notes do.
 
-    They are stored and not raised, since a run that has begun on such data may go on.
+    They are stored and not raised, since a run that has begun on such data may go on. An entry is one item of
+    data.train or data.eval, and a note is a string that reading a record adds to the counts, such as that a
+    column was blank.
     """
     blank = [key.removeprefix(BLANK) for key in counts if key.startswith(BLANK)]
     refusals = [

@@ -350,7 +350,8 @@ def _sources(
 ) -> list[list[Source]]:
     """Return the sources of each entry of `paths`, or one entry of `records`, called `name`, if given.
 
-    `strict` and `held_out` are passed to `find_files`.
+    `strict` and `held_out` are passed to `find_files`. An entry is a file, a folder or a glob. A source reads
+    the rows of one file, or of a program's records.
     """
     if records is not None:
         return [[MemorySource(name, records)]]
@@ -362,7 +363,11 @@ def _sources(
 def _open(
     entries: list[list[Source]], encoder: RecordEncoder, config: DataConfig, resuming: bool
 ) -> tuple[TokenCache, list[np.ndarray]]:
-    """Open the entries' cache and log what it noted. Returns it, and the example ids of each entry."""
+    """Open the entries' cache and log what it noted. Returns it, and the example ids of each entry.
+
+    An entry is one item of data.train or data.eval, as the list of its files, and the cache holds their
+    tokens on disk.
+    """
     cache = TokenCache(entries, encoder, config.cache_dir)
     if not resuming:
         _refuse_unfit(cache, config)

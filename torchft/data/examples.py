@@ -181,7 +181,8 @@ class RecordEncoder:
     def _add_prompt(self, record: Any, tokenized: TokenizedChunk) -> None:
         """Append a record's prompt, with nothing supervised, or count why it is dropped.
 
-        A prompt that is too long is never truncated, which would take away its end.
+        A prompt that is too long is never truncated, which would take away its end. `LOST_THOUSANDTHS` counts
+        what the limit on length takes, in thousandths of a record.
         """
         content, ids, _ = self._prompts.split(record)
         check_task_columns(self._reader.unnamed_columns(record), content, has_scorers=True)
@@ -199,7 +200,8 @@ class RecordEncoder:
     def _add_example(self, record: Any, tokenized: TokenizedChunk) -> None:
         """Append the sequences of a record that is to be learned from, and count its notes.
 
-        A record gives one sequence, two for a pair, several for a long text, or none if it is dropped.
+        A record gives one sequence, two for a pair, several for a long text, or none if it is dropped. A note
+        is a string that says what the user should be told, such as why the record was dropped.
         """
         label = read_label(self._reader.columns_of(record)) if self.form == "labelled" else None
         contents, notes = self._reader.read(record)
@@ -281,7 +283,8 @@ class RecordEncoder:
     def _fit(self, contents: list[Content], counts: Counter[str]) -> list[Encoded]:
         """Return an example's sequences with data.overlong applied, or none if it is dropped.
 
-        What happened to it is added to `counts`.
+        What happened to it is added to `counts`. `LOST_THOUSANDTHS` counts what the limit on length takes, in
+        thousandths of a record.
         """
         sequences = [self._encode(content) for content in contents]
         overlong = self._config.overlong
@@ -310,7 +313,8 @@ class RecordEncoder:
     def _whole_turns(self, chat: Conversation, counts: Counter[str]) -> Encoded | None:
         """Encode the longest start of a chat that fits and ends with a reply to learn, if there is one.
 
-        Each start is rendered afresh, since a template may write the last reply unlike the others.
+        Each start is rendered afresh, since a template may write the last reply unlike the others. `counts`
+        gains the share of the replies that is lost, in thousandths of a record.
         """
 
         def up_to(end: int) -> Encoded:

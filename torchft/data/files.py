@@ -172,7 +172,11 @@ class MemorySource:
         self.digest = digest.hexdigest()
 
     def chunks(self) -> Iterator[tuple[Chunk, int]]:
-        """Yield each chunk, with how many of the records' `size` characters have been read by then."""
+        """Yield each chunk, with how many of the records' `size` characters have been read by then.
+
+        A chunk is the rows that one tokenizing process gets. Its place, followed by a row's number, names
+        that row in errors: "train_data, index 3".
+        """
         done = 0
         for rows in _grouped(iter(self._held) if self._held else self._rows()):
             done += sum(row.size for row in rows)

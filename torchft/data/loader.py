@@ -83,7 +83,8 @@ class Loader:
     def _split(self, index: SequenceIndex, example_at: Callable[[int], Example], step: int) -> Batch:
         """Plan a step from its `index`, and build this rank's micro-batches.
 
-        `example_at` gives the example at a position in the step.
+        `example_at` gives the example at a position in the step. Sequences on either side of `long_after`
+        share no prefix, since LongRoPE turns their tokens by other frequencies.
         """
         if self.long_after:
             is_long = index.length > self.long_after
@@ -147,7 +148,8 @@ def build_micro_batch(
     """Lay examples' tokens end to end as the nodes of one micro-batch.
 
     With `share`, sequences whose share keys begin alike have the nodes of that prefix in common. A sequence
-    that is longer than `long_after` shares nothing with one that is not.
+    that is longer than `long_after` shares nothing with one that is not. A node is a token that the model
+    computes, and share keys are usually the token ids themselves.
     """
     sequences = [sequence for example in examples for sequence in example.sequences]
     lengths = np.array([len(sequence.tokens) for sequence in sequences])
@@ -203,7 +205,8 @@ def _sort_by_keys(
     """Sort sequences by their `groups`, and in a group by their share keys, lexicographically.
 
     Returns their order; and in that order, the length of each one's common prefix with the one before it.
-    Sequences of different groups have nothing in common.
+    Sequences of different groups have nothing in common. Share keys are usually the token ids. Neighbours in
+    this order have the longest common prefixes, which a micro-batch computes once.
     """
     keys = [each.astype(_SHARE_KEY).tobytes() for each in share_keys]
     group = [0] * len(keys) if groups is None else groups.tolist()

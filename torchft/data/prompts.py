@@ -138,7 +138,11 @@ class PromptReader:
         return accepted_answers(ColumnPattern("data.completion", f"{{{column}}}"), fields, is_table_row)
 
     def _content(self, fields: Fields) -> Content:
-        """Return a record's content, or a pair's chosen side, and keep its notes and unread columns."""
+        """Return a record's content, or a pair's chosen side, and keep its notes and unread columns.
+
+        A record's content is its chat or text. Columns are free where the objective samples its replies:
+        those that make no prompt then go to the scorers.
+        """
         has_free_input = self._has_free_columns and not self._is_mapped and bool(fields.get("prompt"))
         if self._has_free_columns:
             fields = {key: x for key, x in fields.items() if not (key in self._lists and _is_prose(x))}
@@ -152,11 +156,12 @@ class PromptReader:
         return content
 
     def _best_reading(self, fields: Fields) -> tuple[Content, set[str], Fields]:
-        """Return the content, notes and unread columns of the first reading of a record that works.
+        """Return the chat or text, the notes and the unread columns of the first reading that works.
 
         The readers for training need a reply. So the record is tried as it is, and then with a blank reply
         added for each prompt column that it has; and each of those as a single record and as a pair. Where
-        columns are free, a reading that leaves `prompt` unread is only the last resort.
+        the other columns are free for scorers to use, a reading that leaves `prompt` unread is only the last
+        resort.
         """
         unanswered = [{reply: ""} | fields for prompt, reply in _REPLY_COLUMNS.items() if prompt in fields]
         has_prompt = fields.get("prompt") or fields.get("instruction")  # then `text` is just another column
@@ -269,7 +274,10 @@ def _reply_column(fields: Fields) -> str:
 
 
 def _has_joined_input(fields: Fields, content: Content) -> bool:
-    """Return whether the record's `input` was joined to its `prompt` in `content`."""
+    """Return whether the record's `input` was joined to its `prompt` in `content`.
+
+    Where scorers read a record's columns, `input` may have been meant for them alone, so the user is asked.
+    """
     return "input" in fields and f"{fields['prompt']}\n\n{fields['input']}" in texts_of(content)
 
 

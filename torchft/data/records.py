@@ -129,7 +129,11 @@ class RecordReader:
         self.unread: Fields = {}  # the last record's columns that have a value, and that nothing read
 
     def read(self, record: Any) -> tuple[list[Content], set[str]]:
-        """Return a record's contents, of which a pair has two, and its notes. This also sets `unread`."""
+        """Return a record's contents, of which a pair has two, and its notes. This also sets `unread`.
+
+        A content is the chat, text or token ids to learn from. A note is a string that is counted over all
+        the data, such as that a column was not read.
+        """
         self._record = self.columns_of(record)  # stays whole, for patterns and messages
         self._notes = set[str]()
         fields = dict(self._record)

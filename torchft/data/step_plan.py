@@ -53,7 +53,11 @@ def _prefixes(shared: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.n
 
 
 def _summarize(index: SequenceIndex, share: bool) -> _Examples:
-    """Sum an index of sequences into one entry for each example. Without `share`, no prefix is common."""
+    """Sum an index of sequences into one entry for each example. Without `share`, no prefix is common.
+
+    The entries are what splitting a step into micro-batches needs: the tokens that an example computes
+    (`nodes`), its estimated time (`cost`), and its common prefix with the entry before.
+    """
     example = index.example.astype(np.int64)
     length = index.length.astype(np.int64)
     shared = index.shared.astype(np.int64) if share else np.zeros_like(length)
@@ -87,8 +91,9 @@ def _summarize(index: SequenceIndex, share: bool) -> _Examples:
 def _reach(alone: np.ndarray, added: np.ndarray, limit: float) -> np.ndarray:
     """For each entry i, find the end of the longest stretch of entries from i whose size is within `limit`.
 
-    The size of the stretch i:stop is alone[i] + sum(added[i + 1 : stop]): its first entry counts in full,
-    and each other by what it adds to the one before. A stretch has one entry even if that is over the limit.
+    The size of the stretch i:stop is alone[i] + sum(added[i + 1 : stop]): its first entry counts in full, and
+    each other by what it adds to the one before. A stretch has one entry even if that is over the limit. An
+    entry is one of a step's sorted examples, and a stretch of them would make one micro-batch.
     """
     totals = np.cumsum(added)
     stops = np.searchsorted(totals, totals - alone + limit, side="right")
@@ -96,7 +101,10 @@ def _reach(alone: np.ndarray, added: np.ndarray, limit: float) -> np.ndarray:
 
 
 def _cuts(reach: np.ndarray) -> list[int]:
-    """Cut the entries into stretches that each go as far as `_reach` allows, and return their edges."""
+    """Cut a step's sorted examples into micro-batches, greedily, and return the edges between them.
+
+    `reach[i]` is where the longest micro-batch that starts at example i ends.
+    """
     cuts = [0]
     stops = reach.tolist()
     while cuts[-1] < len(stops):
@@ -108,7 +116,9 @@ def _split_in_order(examples: _Examples, ranks: int, budget: int) -> _Split:
     """Split the sorted examples into stretches, each a micro-batch that computes at most `budget` tokens.
 
     A round is one micro-batch on each rank. This takes the fewest rounds that fit, and then bisects for the
-    lowest limit on a micro-batch's cost that needs no more. Empty micro-batches fill the last round.
+    lowest limit on a micro-batch's cost that needs no more. Empty micro-batches fill the last round. Sorted
+    neighbours share prefixes, which count once among the computed tokens (`nodes`). Returns each
+    micro-batch's estimated time (its cost), and its examples' positions in the step.
     """
     fits = np.minimum(
         _reach(examples.nodes, examples.nodes - examples.shared, budget),
@@ -142,6 +152,8 @@ def _split_by_cost(examples: _Examples, places: int, budget: int) -> _Split | No
     """Deal the examples, costliest first, each to the cheapest so far of `places` micro-batches.
 
     Returns None if a micro-batch outgrows `budget`. Only the prefix that all examples have counts as shared.
+    A cost is an estimated time, `nodes` are the tokens computed, and `length` the tokens without sharing.
+    Each micro-batch is returned as its cost and its examples' positions in the step.
     """
     common = examples.shared[1:].min(keepdims=True) if len(examples.shared) > 1 else np.zeros(1)
     common_nodes = float(common[0])

@@ -30,7 +30,9 @@ class TrainedParameters:
     def refuse_new_ones(self) -> None:
         """Refuse a parameter that came after the optimizer, FSDP and the checkpoints were set up.
 
-        The model must be resharded, so that its modules hold the optimizer's tensors.
+        The model must be resharded, so that its modules hold the optimizer's tensors. A slot is a (module,
+        attribute) pair. A user's wrapper that only holds one of the model's own weights in a new slot is
+        allowed.
         """
         trained = {*self.of_model.values(), *self.of_objective.values()}
         owners = {getattr(*slot): slot for slot in self._slots}

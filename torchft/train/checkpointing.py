@@ -45,6 +45,11 @@ class Checkpointer:
         hooks: Hooks,
         clock: StepClock,
     ) -> None:
+        """Set up the decisions to save, and give `store` the parts of the run that checkpoints hold.
+
+        `seconds_to_save` is a cautious guess at one save's time: two seconds, and a rank's share of the bytes
+        on a slow disk.
+        """
         self._store = store
         self._state = state
         self._progress = state.progress
@@ -132,7 +137,10 @@ class Checkpointer:
             self._hooks.call("on_checkpoint", self._unannounced)
 
     def after_error(self, error: BaseException) -> None:
-        """Save the last step before `error` ends the run, if nothing of it is half changed or not finite."""
+        """Save the last step before `error` ends the run, if nothing of it is half changed or not finite.
+
+        A step is whole if no update has begun since its bookkeeping ended, which `_whole_at` records.
+        """
         # A save needs every rank, and the others may be gone unless they have all met this error together.
         if isinstance(error, StorageError) or (
             self._ranks.size > 1 and error is not self._ranks.shared_error

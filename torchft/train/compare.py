@@ -35,7 +35,11 @@ Changes = dict[str, tuple[Any, Any]]  # by name, the value in the saved run and 
 
 
 def kept_settings(config: Config, saved: RunMetadata) -> dict[str, Any]:
-    """Return the saved run's values of the keys that it has pinned, and that `config` leaves open."""
+    """Return the saved run's values of the keys that it has pinned, and that `config` leaves open.
+
+    A key is pinned if its value was chosen automatically, as a default or a revision is. A resume takes it
+    from the checkpoint, so that the run does not change with the defaults.
+    """
     before = saved.config
     kept = []
     unread = unread_keys(config.train.objective, config.train.dpo_loss)
@@ -66,7 +70,11 @@ def kept_settings(config: Config, saved: RunMetadata) -> dict[str, Any]:
 
 
 def _keys_from_first_stage(config: Config, before: Config) -> list[str]:
-    """Return the keys that a second stage took over from the first, which may be gone or have moved on."""
+    """Return the keys that a second stage took over from the first, which may be gone or have moved on.
+
+    The first stage is the run or adapter that `init_from` names. A resume takes these keys from its own saved
+    config, `before`.
+    """
     sections = {"model": before.model, "adapter": before.adapter if config.adapter else None}
     keys = [f"{section}.{key}" for section, table in sections.items() for key, _ in table or ()]
     taken = [key for key in keys if not config.is_set(key) and key != "model.revision"]

@@ -54,7 +54,11 @@ def open_teacher(needs: TeacherNeeds) -> Teacher:
 
 
 def saves_reference(config: Config, saved: RunMetadata | None) -> bool:
-    """Whether checkpoints hold the reference: an earlier stage's adapter, which a resume may not find."""
+    """Whether checkpoints must hold the reference model of a KL penalty, for a resume to use.
+
+    They do if it is the adapter that the run started from, by `init_from`, whose files may be gone later.
+    `saved` is the record of a run that resumes.
+    """
     key = config.needs.reference
     if not (key and config.adapter):
         return False

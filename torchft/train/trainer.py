@@ -264,7 +264,10 @@ class Trainer:
             logger.info("resuming from the checkpoint of step %d", self.step)
 
     def _begin(self) -> None:
-        """Do, once, what comes before this process's first step: open the logs, prepare, and evaluate."""
+        """Do, once, what comes before this process's first step: open the logs, prepare, and evaluate.
+
+        To prepare is to run the starting model once over the data, as DPO does for its reference scores.
+        """
         if self._begun:
             return
         self._begun = True
