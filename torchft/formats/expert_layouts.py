@@ -212,7 +212,11 @@ class _Pieces:
         self.dtypes = {name: weights.dtypes[piece.matrix] for name, piece in pieces.items()}
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor:
-        """Return `rows` of a piece. For a piece [experts, rows, columns], `rows` picks whole experts."""
+        """Return `rows` of a piece. For a piece [experts, rows, columns], `rows` picks whole experts.
+
+        A piece is a tensor of an export, which is cut from one of the model's matrices. Those hold all the
+        experts' rows end to end, `stride` rows for each.
+        """
         matrix, first, shape, stride = self._pieces[name]
         start, stop, _ = rows.indices(shape[0])
         if len(shape) == 2:

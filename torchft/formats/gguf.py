@@ -168,7 +168,10 @@ def _type_of(shape: Sequence[int], matrix_type: GGMLQuantizationType) -> GGMLQua
 
 
 def _missing_option(family: Gguf, args: ModelArgs) -> str | None:
-    """Name an option in `args` that llama.cpp would ignore for this family, or return None."""
+    """Name an option in `args` that llama.cpp would ignore for this family, or return None.
+
+    The export is then refused. The YaRN values below are that method's defaults.
+    """
     if (args.output_bias or args.mlp_bias) and not family.biases:
         return "attention_bias or mlp_bias"
     interval = family.nope_interval

@@ -110,7 +110,7 @@ def _find_layout(render: Render) -> _Layout | None:
     """Find the texts that the chat template `render` writes around turns, by rendering known words.
 
     Returns None if no fixed texts give the template's prompt for a first turn. If they go wrong only in later
-    turns, there is a warning.
+    turns, there is a warning. Those texts fill in the Go template of Ollama's Modelfile.
     """
     plain = _probe(render, turns=3, system=False)
     if _PROBE.findall(plain) != _TURNS[:3]:

@@ -38,7 +38,11 @@ def unpacked_weights(stored: Weights, quantization: Quantization) -> Weights:
 
 
 def packed_words(stored: Weights, quantization: Quantization) -> Weights:
-    """Return those of a folder's `stored` weights that can be held packed, as words of their format."""
+    """Return those of a folder's `stored` weights that can be held packed, as words of their format.
+
+    The words are a row's codes and scales as raw bytes, viewed as 32-bit numbers, which is how a quantized
+    layer holds its weight.
+    """
     found = _find(stored, quantization)
     return _Packed({name: weight for name, weight in found.items() if weight.has_whole_rows})
 
@@ -91,6 +95,7 @@ class _Float8Weight(_StoredWeight):
     """
 
     def __init__(self, stored: Weights, name: str, quantization: Quantization) -> None:
+        """Find the scales of the float8 weight `name`, and check that there is one for each of its blocks."""
         super().__init__(stored, name, quantization)
         self.shape = tuple(stored.shapes[name])
         self._scales = f"{name}_scale_inv"
@@ -106,6 +111,10 @@ class _Float8Weight(_StoredWeight):
         self._need(self._scales, fits, f"floats of shape {list(self._grid)}")
 
     def words(self, start: int, stop: int) -> Tensor:
+        """Return the rows (or experts) from `start` to `stop` as a packed layer holds them.
+
+        Each row has its float8 codes, and then a copy of the scales of the blocks that it lies in.
+        """
         codes = self._stored.read(self._name, slice(start, stop)).view(torch.uint8)
         grid = self._stored.read(self._scales).float().reshape(self._grid)
         if len(self.shape) == 2:
@@ -121,6 +130,7 @@ class _Mxfp4Weight(_StoredWeight):
     is_transposed = True
 
     def __init__(self, stored: Weights, name: str, quantization: Quantization) -> None:
+        """Find the codes and the scales of the experts' MXFP4 weight `name`, and check their shapes."""
         super().__init__(stored, name, quantization)
         self.parts = [f"{name}_blocks", f"{name}_scales"]
         codes, scales = self.parts
@@ -153,6 +163,10 @@ class _Nf4Weight(_StoredWeight):
     """
 
     def __init__(self, stored: Weights, name: str, quantization: Quantization) -> None:
+        """Find the tensors in which bitsandbytes stores the NF4 weight `name`, and check their shapes.
+
+        A byte holds two codes. Nested scales are themselves quantized, to one of 256 values.
+        """
         super().__init__(stored, name, quantization)
         try:
             self._state = _Nf4State.model_validate_json(bytes(raw_bytes(stored.read(name + _NF4_STATE))))

@@ -117,7 +117,8 @@ def open_hf_weights(source: ModelSource, *, packed: bool = False) -> Weights:
     """Open the text model's tensors in a Hugging Face folder, under our names and in our shapes.
 
     The files are downloaded if need be. The parts that torchft does not train are left out. A quantized
-    model's weights are unpacked as they are read. With `packed`, the result has just those, as words.
+    model's weights are unpacked as they are read. With `packed`, the result has just those, as words. Words
+    are a packed weight's codes and scales as raw bytes, viewed as 32-bit numbers.
     """
     if packed and source.args.quantization:
         weights = packed_words(_open_as_stored(source), source.args.quantization)

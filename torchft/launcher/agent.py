@@ -109,7 +109,11 @@ class Agent:
             raise TrainingError(f"lost contact with the job at {job.host}:{job.port}") from error
 
     def _run_round(self, round_: Round) -> int | None:
-        """Start the ranks and wait for their end. Return the job's exit code, or None for another round."""
+        """Start the ranks and wait for their end. Return the job's exit code, or None for another round.
+
+        A round is one start of the job's ranks. Another follows a crash, while restarts remain, or a stop to
+        regroup with a node that has joined.
+        """
         self._stop.ranks_running = True
         self._rounds += 1
         if self._job.max_nodes > 1:
@@ -133,7 +137,11 @@ class Agent:
         return None
 
     def _end_job(self, round_: Round, code: int) -> int:
-        """Wind up after the last round, which ended with `code`, and return this node's exit code."""
+        """Wind up after the last round, which ended with `code`, and return this node's exit code.
+
+        A round is one start of the job's ranks. A job that stopped with no new step saved may have an exit
+        code of its own, so that a script does not start it again forever.
+        """
         if round_.node == 0:
             self._correct_status_file(code)
             # This node hosts the store, which the others need until they have read how the round ended.

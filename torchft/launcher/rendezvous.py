@@ -92,10 +92,10 @@ class Rendezvous:
         )
 
     def next_round(self, ranks_here: int) -> "Round":
-        """Join the next round. The host is always node 0.
+        """Wait for the nodes to meet for the next start of the ranks, and return this node's place in it.
 
-        The job cannot outlive the host anyway. With rank 0 there, no other node can freeze or be cut off
-        while it holds the run directory's lock.
+        The node that hosts the rendezvous is always node 0, since the job cannot outlive it anyway. With rank
+        0 there, no other node can freeze or be cut off while it holds the run directory's lock.
         """
         info = self._handler.next_rendezvous()
         # torch has numbered the nodes in its own order. They exchange what is needed to number them again.

@@ -132,7 +132,8 @@ def copy_weights(
 ) -> None:
     """Copy this rank's rows of each weight into place, a few at a time, casting each value once.
 
-    A layer that stays packed as it is published gets its words straight from the files of `source`.
+    A layer that stays packed as it is published gets its words straight from the files of `source`. Those are
+    the quantized codes and scales themselves, so nothing is rounded twice.
     """
     parameters = dict(model.named_parameters())
     packed = {f"{name}.weight": layer.format for name, layer in named_linears(model).items() if layer.format}
@@ -165,7 +166,10 @@ def copy_weights(
 
 
 def _published_words(source: ModelSource, shapes: Mapping[str, torch.Size]) -> Weights:
-    """Open the words of those packed weights of `source` that are to have these `shapes`."""
+    """Open the quantized codes and scales of those weights of `source` that stay packed, as raw words.
+
+    `shapes` are those of the model's packed parameters. A weight that the files hold otherwise is an error.
+    """
     words = open_hf_weights(source, packed=True)
     for name, shape in shapes.items():
         if tuple(words.shapes.get(name, ())) != shape:

@@ -46,7 +46,10 @@ class Chat:
 
     @cached_property
     def stop_ids(self) -> list[int]:
-        """The ids at which a reply stops: those that end a turn, and EOS."""
+        """The ids at which a reply stops: those that end a turn, and EOS.
+
+        The finders hold what probing the chat template has shown, without tools and with them.
+        """
         ends = [
             self._tokenizer.backend.token_to_id(end)
             for each in self._renderer.usual_finders
@@ -57,7 +60,8 @@ class Chat:
     def encode_prompt(self, prompt: Conversation | Sequence[Message] | str) -> tuple[list[int], set[str]]:
         """Return the ids and notes of a text, or of a chat up to where the model is to go on.
 
-        If the chat's last turn is the assistant's, the model goes on from its words.
+        If the chat's last turn is the assistant's, the model goes on from its words. The notes name what the
+        user should be told of, such as a key that the template did not read.
         """
         if not isinstance(prompt, Conversation | str):
             prompt = Conversation(read_turns(list(prompt)))
@@ -172,12 +176,20 @@ class Chat:
         return [id_ for id_ in self._tokenizer.start_ids if id_ not in ids[:1]]
 
     def _plain_escape(self, parts: Sequence[tuple[str, bool]]) -> Callable[[str], str]:
-        """Return the function that readies a plain text for its encoder. Rendered text keeps its markers."""
+        """Return the function that readies a plain text for its encoder. Rendered text keeps its markers.
+
+        `escape` breaks the spellings of special tokens, so that they are read as letters. `keep` leaves them
+        to become tokens, which suits a text that a chat template has written.
+        """
         is_rendered = self._special_tokens == "auto" and self._markers.is_rendered_text(parts)
         return self._plain_encoder.keep if is_rendered else self._plain_encoder.escape
 
     def _rendered_prompt(self, chat: Conversation) -> tuple[str, list[Turn]] | None:
-        """If a chat's prompt is rendered already, return its text, ready to encode, and the replies."""
+        """If a chat's prompt is rendered already, return its text, ready to encode, and the replies.
+
+        Rendered means that the data holds it as a chat template has written it, so that no template is
+        applied again. For any other chat the result is None.
+        """
         if self._special_tokens == "text" or not self._renderer.usual_finders:
             return None
         if not (found := self._markers.rendered_prompt(chat)):
@@ -220,7 +232,10 @@ class Chat:
 
     @cached_property
     def _plain_encoder(self) -> TextEncoder:
-        """The encoder for plain text, where model.add_tokens are tokens even if they mark turns."""
+        """The encoder for plain text, where model.add_tokens are tokens even if they mark turns.
+
+        It reads the template's other marks, which are the headers and endings of turns, as ordinary letters.
+        """
         user_tokens = self._tokenizer.user_tokens
         marks = [mark for mark in self._renderer.marks if not any(token in mark for token in user_tokens)]
         return TextEncoder(self._tokenizer, marks, parse=self._special_tokens == "parse")

@@ -57,9 +57,10 @@ class ChatRenderer:
 
     @cached_property
     def usual_finders(self) -> list[ReplyFinder]:
-        """The finders for chats without and with tools, under the default template arguments.
+        """The `ReplyFinder`s for chats without and with tools, under the default template arguments.
 
-        A template in which replies cannot be found gives none. That is no error until a chat is trained on.
+        A finder locates the replies in a rendered chat, by what probing its template has shown. A template in
+        which replies cannot be found gives none. That is no error until a chat is trained on.
         """
         finders = []
         for has_tools in False, True:
@@ -78,7 +79,11 @@ class ChatRenderer:
         return TextEncoder(self._tokenizer, self.marks, parse=self._parse)
 
     def render_chat(self, chat: Conversation, notes: set[str]) -> Rendering:
-        """Render a whole chat, to train on."""
+        """Render a whole chat to train on, and return its text and the place of each reply in that.
+
+        If its prompt ends inside a reply, the rest of that reply is appended as it is. `notes` gains what the
+        user should be told of.
+        """
         finder = self.finder_for(chat)
         end = _end_of_open_prompt(chat.turns)
         if end is None:
@@ -91,6 +96,7 @@ class ChatRenderer:
         """Render a chat up to where the model is to go on.
 
         That is the generation prompt, and if the last turn is the assistant's, that turn's words after it.
+        Returns the text, and the place of each reply in it. `notes` gains what the user should be told of.
         """
         finder = self.any_finder_for(chat)
         last = chat.turns[-1]
@@ -134,17 +140,29 @@ class ChatRenderer:
         return escape(text).replace(escape("<think>"), "<think>").replace(escape("</think>"), "</think>")
 
     def finder_for(self, chat: Conversation) -> ReplyFinder:
-        """Return the finder for a chat's template and arguments. A DataError says why there is none."""
+        """Return the `ReplyFinder` that locates a chat's replies in its rendered text, for the loss mask.
+
+        It depends on whether the chat has tools, and on its template arguments. A DataError says why there is
+        none.
+        """
         return self._finder(bool(chat.tools), json.dumps(chat.template_args) if chat.template_args else "{}")
 
     def any_finder_for(self, chat: Conversation) -> ReplyFinder | None:
-        """Return `finder_for(chat)`, or None if there is none. Such a template can still write a prompt."""
+        """Return the `ReplyFinder` that locates a chat's replies in its rendered text, or None if none can.
+
+        A finder is made by probing the template, whose text depends on the chat's tools and arguments.
+        Training needs one for the loss mask. A prompt can do without: there it serves to notice what the
+        template would drop or repeat.
+        """
         with suppress(DataError):
             return self.finder_for(chat)
         return None
 
     def _make_finder(self, has_tools: bool, template_args: str) -> ReplyFinder:
-        """Probe a template. `template_args` is JSON, so that it can be a key of the finders' cache."""
+        """Probe the template with sample chats, to make the `ReplyFinder` that locates replies in its text.
+
+        `template_args` is JSON, so that it can be a key of the finders' cache.
+        """
         tools = PROBE_TOOLS if has_tools else None
         arguments = json.loads(template_args)
         added = [token.content for token in self._tokenizer.backend.get_added_tokens_decoder().values()]
@@ -176,7 +194,8 @@ class ChatRenderer:
         """Render a chat, and refuse it if the template loses a part of it.
 
         `write` is `_write_whole_chat` or `_write_generation_prompt`. Training, generation and scoring all
-        come through here, so that one rule holds for them.
+        come through here, so that one rule holds for them. Returns the text, and each reply's place in it as
+        `finder` locates it. `notes` gains what the user should be told of.
         """
         escape = self.encoder.escape
         template = self._template(has_tools=bool(chat.tools))
@@ -212,7 +231,10 @@ class ChatRenderer:
         return text, replies
 
     def _message(self, turn: Turn, template: ChatTemplate, notes: set[str]) -> Message:
-        """Return a turn as the template gets it: escaped, and with those other keys that it reads."""
+        """Return a turn as the template gets it: escaped, and with those other keys that it reads.
+
+        Escaping keeps a user's text from spelling a special token. `notes` gains the keys that nothing reads.
+        """
         escape = self.encoder.escape
         # Keys and roles are ours, and a plain-text header may spell them.
         message = {key: value if key == "role" else escape(value) for key, value in turn.message.items()}
@@ -236,7 +258,8 @@ def _check_template_suits(
     """Refuse tools, calls, system turns or reasoning that the probes show the template never to write.
 
     Reasoning that may go inline is not refused: it is moved into its message's content, in place. `messages`
-    has the escaped message of each of `turns`.
+    has the escaped message of each of `turns`. `finder` holds what rendering those probes, a few sample
+    chats, has shown of the template.
     """
     if tools and not finder.writes_tools:
         raise BadRecordError(f"the chat template would drop its tools: {TOOL_TEMPLATE}")

@@ -107,6 +107,11 @@ class ReplyFinder:
     """
 
     def __init__(self, render: Render, added_tokens: list[str]) -> None:
+        """Render sample chats (probes) with a template, and note how it opens and ends the replies.
+
+        That is what later locates the replies of a real chat, for the loss mask. The probes also show whether
+        the template writes system turns, tools, calls and reasoning at all.
+        """
         self._render = render
         added = re.compile(any_of(added_tokens))
         self._tag = re.compile(rf"{added.pattern}|<[^<>\s]+>|\[[A-Z_/]+\]")
@@ -202,7 +207,9 @@ class ReplyFinder:
     def _find_reply(self, text: str, position: int, message: Message, previous: str, number: int) -> Reply:
         """Find one reply in `text` from `position` on: its header, its reasoning, its words, its ending.
 
-        `previous` is the role of the turn before it, and `number` counts the turns from 1, for errors.
+        `previous` is the role of the turn before it, and `number` counts the turns from 1, for errors. The
+        header opens an assistant's turn. The prefill is what the template adds after that, which is not
+        learned.
         """
         header = self._result_header if previous == "tool" else self._header
         header_end = text.find(header, position) + len(header)
@@ -249,6 +256,8 @@ class ReplyFinder:
         """Work out the header and the prefill from what follows the user's words in three renderings.
 
         Those are a generation prompt, a chat up to an earlier reply's first word, and the user's turn alone.
+        The header opens a reply, as `<|im_start|>assistant` does. The prefill is what the template writes
+        between that and the reply's own words.
         """
         shared = common_start(in_prompt, in_history)
         before_think = THINK_TAGS.split(shared)[0]  # what follows depends on the reply's reasoning
@@ -265,7 +274,9 @@ class ReplyFinder:
     def _learn_endings(self, last: str, history: str) -> None:
         """Work out the ending and the history ending from what follows the words of two replies.
 
-        `last` follows the chat's last reply, and `history` an earlier one, up to the user's next words.
+        `last` follows the chat's last reply, and `history` an earlier one, up to the user's next words. An
+        ending closes a reply, as `<|im_end|>` does. Some templates close the last reply (the ending) and
+        earlier ones (the history ending) differently.
         """
         self._writes_ending = bool(last.strip())
         self._history_ending = self._first_tag(history)
@@ -288,9 +299,11 @@ class ReplyFinder:
         return re.compile(any_of(filter(None, endings)))
 
     def _learn_calls(self) -> bool:
-        """Probe with a tool call, to work out the result header, the call ending and a result's tags.
+        """Render a sample chat with a tool call, to learn how the template writes calls and their results.
 
-        Returns whether the template writes calls and results, and the replies among them can be found.
+        It notes what opens a reply to a result (the result header), what ends a reply that calls (the call
+        ending), and a result's tags. Returns whether the template writes calls and results, and the replies
+        among them can be found.
         """
         text = self._probe(_TOOL_CHAT)
         if _ARGUMENT not in text or _RESULT not in text:
@@ -309,7 +322,10 @@ class ReplyFinder:
         return self._finds(_TOOL_CHAT, [_ARGUMENT, _LAST_REPLY], [_ASK, _RESULT])
 
     def _finds(self, messages: list[Message], replies: list[str], others: list[str]) -> bool:
-        """Check `find` on a probe: each reply must hold its word of `replies`, and no word of `others`."""
+        """Return whether `find` locates the replies rightly in a sample chat whose words are known.
+
+        Each reply must hold its word of `replies`, and no word of `others`.
+        """
         text = self.closed(self._probe(messages), messages[-1])
         try:
             found = [text[reply.start : reply.end] for reply in self.find(text, messages)]
