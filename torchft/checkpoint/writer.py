@@ -274,6 +274,7 @@ class _HashingStream:
         self.size = 0
 
     def write(self, data: memoryview) -> int:
+        """Write, count and hash `data`. A failure is held for `flush`, or torch.save would hide it."""
         try:
             self.size += self._file.write(data)
             self.digest.update(data)

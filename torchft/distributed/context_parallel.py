@@ -133,6 +133,7 @@ class _WholeHead(Head):
         return self._gather(self._head.log_probs(temperature))
 
     def sum_over_logits(self, score: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        """Sum `score` over the targets of all ranks, each of which has a slice of the micro-batch."""
         total = self._head.sum_over_logits(
             lambda logits, targets: score(logits, _shift(targets, self._first))
         )
@@ -189,6 +190,7 @@ class _AllReduce(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
+        """Return the sum of `x` over the ranks of `group`."""
         ctx.group = group
         total = x.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)

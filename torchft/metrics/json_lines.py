@@ -64,6 +64,7 @@ class JsonLines:
         self._newest_start = 0  # the offset of their first line
 
     def append(self, record: Record) -> None:
+        """Write a record, and remember where its step's lines begin, so that they can be rewritten."""
         if not self._newest or self._newest[0]["step"] != record["step"]:
             self._newest = []
             self._newest_start = self._file.tell()

@@ -178,6 +178,7 @@ def published_layers(model: nn.Module) -> list[str]:
         return []
 
     def is_packed(name: str, layer: Linear) -> bool:
+        """Whether the quantized source has this layer packed, in a form that the model can hold as it is."""
         if any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in quantization.skipped):
             return False
         if quantization.format == "mxfp4":

@@ -101,6 +101,7 @@ class HostOffload:
             return saved[-1]
 
         def unpack(packed: Tensor | _Offloaded) -> Tensor:
+            """Bring a saved tensor back to the device, and start fetching those of the block before."""
             if isinstance(packed, Tensor):
                 return packed
             tensor = packed.take()

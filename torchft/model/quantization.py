@@ -113,6 +113,7 @@ class ScaledCodes(WeightFormat):
     def unpack_compiled(
         self, packed: Tensor, code_book: Tensor | None, columns: int, dtype: torch.dtype
     ) -> Tensor:
+        """Unpack quantized rows to [rows, columns] inside a compiled graph, rounded just as `unpack` does."""
         assert code_book is not None
         values = self._values_elementwise(packed, code_book, columns)
         for rounding in self._roundings_before(dtype):
@@ -158,6 +159,7 @@ class NF4(ScaledCodes):
         return _table_on(device, self.LEVELS)
 
     def _values(self, packed: Tensor, columns: int) -> Tensor:
+        """Decode packed NF4 rows to [rows, columns] in fp32: each code's level times its block's scale."""
         words, scales = self._codes_and_scales(packed, columns)
         levels = self.code_book(packed.device)
         level_pairs = torch.cartesian_prod(levels, levels)  # [256, 2]: the two values in each possible byte
@@ -165,6 +167,7 @@ class NF4(ScaledCodes):
         return values.mul_(scales[:, :, None]).flatten(1)[:, :columns]
 
     def _values_elementwise(self, packed: Tensor, code_book: Tensor, columns: int) -> Tensor:
+        """Decode packed NF4 rows to [rows, columns] by indexing alone, which compiles to one kernel."""
         words, scales = self._codes_and_scales(packed, columns)
         column = torch.arange(columns, device=words.device)
         # A 32-bit word holds eight codes: lowest byte first, and in each byte the upper four bits first.
@@ -206,6 +209,7 @@ class MXFP4(ScaledCodes):
         return _table_on(device, self.LEVELS)
 
     def _values(self, packed: Tensor, columns: int) -> Tensor:
+        """Decode packed MXFP4 rows to [rows, columns] in fp32: each code's level times its block's scale."""
         words = self._code_words(columns)
         levels = self.code_book(packed.device)
         level_pairs = torch.cartesian_prod(levels, levels).flip(1)  # [256, 2]: the values in each byte
@@ -215,6 +219,7 @@ class MXFP4(ScaledCodes):
         return values.mul_(self._scales(exponents.int())).flatten(1)[:, :columns]
 
     def _values_elementwise(self, packed: Tensor, code_book: Tensor, columns: int) -> Tensor:
+        """Decode packed MXFP4 rows to [rows, columns] by indexing alone, which compiles to one kernel."""
         column = torch.arange(columns, device=packed.device)
         codes = _bit_fields(packed, column, bits=4)
         exponents = _bit_fields(packed[:, self._code_words(columns) :], column // self.BLOCK, bits=8)
@@ -256,6 +261,7 @@ class Float8(ScaledCodes):
         return _table_on(device, _FLOAT8_VALUES)
 
     def _values(self, packed: Tensor, columns: int) -> Tensor:
+        """Decode packed float8 rows to [rows, columns] in fp32: each code's value times its block's scale."""
         words = math.ceil(columns / _WORD_BYTES)
         codes = packed[:, :words].view(torch.float8_e4m3fn)[:, :columns]
         values = _in_blocks(codes, self.block or columns)
