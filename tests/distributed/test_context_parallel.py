@@ -8,6 +8,7 @@ from tests.support.llamas import (
     EXPERTS,
     FUSED,
     GEMMA,
+    GPT_OSS,
     PLAIN,
     assert_near,
     example,
@@ -31,6 +32,7 @@ MODELS = {
     "groups across ranks": {"n_heads": 12, "n_kv_heads": 2, "adapter": {}, "quantize": True},
     "windows": GEMMA,
     "experts": EXPERTS,
+    "sinks": GPT_OSS,
 }
 
 

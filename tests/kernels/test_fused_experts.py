@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support.llamas import (
     EXPERTS,
     FUSED,
+    GPT_OSS,
     PLAIN,
     assert_near,
     checks_for,
@@ -35,6 +36,7 @@ METHODS = {
     "full": {},
     "attention": {"adapter": {"targets": ["v_proj"]}},
     "qlora": {"adapter": {"targets": [".*"], "rank": 3}, "quantize": True},
+    "gpt-oss": GPT_OSS,
 }
 
 

@@ -25,6 +25,8 @@ from torchft.model.transformer import Llama
 
 ARGS = ModelArgs(vocab_size=97, dim=64, ffn_dim=128, n_layers=2, n_heads=4, n_kv_heads=2, head_dim=16)
 EXPERTS = {"n_experts": 5, "experts_per_token": 2, "expert_ffn_dim": 24}
+GPT_OSS = EXPERTS | {"attention_sinks": True, "mlp_bias": True, "interleaved_experts": True}
+GPT_OSS |= {"swiglu_limit": 1.0, "swiglu_alpha": 1.702, "sliding_window": 7, "sliding_layers": (0,)}
 GEMMA = {"post_norm": True, "zero_centered_norm": True, "qk_norm": True, "activation": "gelu_tanh"}
 GEMMA |= {"attention_scale": 0.4, "sliding_window": 7, "sliding_layers": (0,), "sliding_rope_theta": 50.0}
 PHI = {"fused_projections": True, "rotary_dim": 12, "nope_layers": (1,)}

@@ -38,6 +38,7 @@ _KNOWN_ARGS = {
     *("qkv_bias", "output_bias", "mlp_bias", "fused_projections", "activation", "residual_scale"),
     *("norm_eps", "pre_norm", "post_norm", "zero_centered_norm"),
     *("n_experts", "experts_per_token", "expert_ffn_dim", "normalize_router", "dense_layers"),
+    *("attention_sinks", "interleaved_experts", "swiglu_limit", "swiglu_alpha"),
 }
 
 
@@ -113,9 +114,9 @@ class FusedBlock:
         return kernel.after_mixing(block, x, attended, context)
 
     def before_mixing(self, block: Block, x: Tensor, context: Context) -> tuple[Tensor, ...]:
-        """Compute the queries, keys and values from the block's input, [nodes, dim]."""
+        """Compute attention's operands from the block's input, [nodes, dim]."""
         attention = cast(Attention, block.mixer)
-        return self._run(
+        q, k, v = self._run(
             before_attention,
             [x, context.cos, context.sin, context.query_scale],
             [self._projections(attention.input_layers(), x, context)],
@@ -123,6 +124,7 @@ class FusedBlock:
             block.args.head_dim,
             block.args.qkv_widths,
         )
+        return attention.with_sinks(q, k, v)
 
     def after_mixing(self, block: Block, x: Tensor, mixed: Tensor, context: Context) -> Tensor:
         """Compute the block's output from its input and attention's result, [nodes, heads, head_dim]."""

@@ -15,6 +15,9 @@ written `@@` here, multiplies each expert's rows by that expert's matrix. With w
 `spread` copies each token to its rows, and `collect` sums them. Adapters are added as in fused_linear.py.
 Since w multiplies the down projection's input, its output need not be saved: only x, w, gate and up are.
 Backward spreads x again, and unpacks packed weights again.
+
+Biases, [experts, outputs], are added by a thin matmul with a matrix that says whose each row is. That needs
+no copy of a bias for each row, and its gradient is a matmul too, with no atomics.
 """
 
 from collections.abc import Callable
@@ -41,7 +44,8 @@ from torchft.kernels.fused_linear import (
 )
 from torchft.kernels.matmul import matmul
 from torchft.model.adapter_call import ADAPTER_ON, AdapterCall
-from torchft.model.moe import ExpertLinear, Experts
+from torchft.model.args import ModelArgs
+from torchft.model.moe import ExpertLinear, Experts, split_gate_up
 
 _ALIGNMENT = 8  # a grouped matmul needs rows that are multiples of 16 bytes
 # Each expert has its own number of rows, and oneDNN builds a kernel for each shape. That pays only from this
@@ -209,6 +213,30 @@ def _cut_into_tiles(spans: list[tuple[int, int]], rows: int, device: torch.devic
     return batches
 
 
+class ClampedSwiGLU(Input):
+    """The input is `clamped_swiglu(gate, up)`: silu(alpha * gate) / alpha * (up + 1), with both clamped."""
+
+    def __init__(self, gate: Tensor, up: Tensor, limit: float, alpha: float):
+        self.gate = gate
+        self.up = up
+        self.limit = limit
+        self.alpha = alpha
+        clamped = gate.clamp(max=limit)
+        self.activated = (alpha * clamped).sigmoid_().mul_(clamped)
+
+    def value(self) -> Tensor:
+        return self._factor().mul_(self.activated)
+
+    def backward(self, grad: Tensor, factor_needs_grad: bool) -> tuple[Tensor, Tensor]:
+        """Compute the gradients of `gate` and `up`, in place. Each is zero where its input was clamped."""
+        grad_up = self.activated.mul_(grad).masked_fill_(self.up.abs() > self.limit, 0)
+        grad_gate = torch.ops.aten.silu_backward(grad.mul_(self._factor()), self.alpha * self.gate)
+        return grad_gate.masked_fill_(self.gate > self.limit, 0), grad_up
+
+    def _factor(self) -> Tensor:
+        return self.up.clamp(-self.limit, self.limit).add_(1)
+
+
 @dataclass(frozen=True)
 class FusedExperts:
     """The kernel that stands in for `Experts.forward`."""
@@ -226,12 +254,15 @@ class FusedExperts:
         ends = torch.searchsorted(expert_of_row, all_experts, right=True, out_int32=True)
         groups = self.groups(ends)
         places = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device=x.device))
-        plan = _Plan(
-            groups, order, places.view_as(chosen), GATES[args.activation], args.n_experts, self.compiled
-        )
+        plan = _Plan(groups, order, places.view_as(chosen), chosen, args, self.compiled)
         layers = [_layer(linear, adapter) for linear in (experts.gate_up_proj, experts.down_proj)]
         settings, tensors = take_apart(layers)
-        return _Experts.apply(plan, settings, x, weights, *tensors)
+        y = _Experts.apply(plan, settings, x, weights, *tensors)
+        if experts.down_proj.bias is None:
+            return y
+        # A token gets each of its experts' biases, times the router's weight of that expert.
+        shares = x.new_zeros(len(x), args.n_experts).scatter(1, chosen, weights.to(x.dtype))
+        return torch.addmm(y, shares, experts.down_proj.bias.view(args.n_experts, -1))
 
 
 def _layer(linear: ExpertLinear, adapter: AdapterCall) -> Layer:
@@ -257,9 +288,28 @@ class _Plan(NamedTuple):
     groups: Groups
     order: Tensor  # [rows]: each row's index among the flattened (token, choice) pairs
     places: Tensor  # [tokens, choices]: the reverse, each pair's row
-    gate: Callable[[Tensor, Tensor], Input]
-    experts: int
+    chosen: Tensor  # [tokens, choices]: each pair's expert
+    args: ModelArgs
     compiled: bool
+
+    def gate(self, gate_up: Tensor) -> Input:
+        """Set up the gated activation of the first projection's output, [rows, 2 * ffn]."""
+        args = self.args
+        gate, up = split_gate_up(gate_up, args.interleaved_experts)
+        if args.swiglu_limit:
+            return ClampedSwiGLU(gate, up, args.swiglu_limit, args.swiglu_alpha)
+        return GATES[args.activation](gate, up)
+
+    def join_gate_up(self, gate: Tensor, up: Tensor) -> Tensor:
+        """Undo `split_gate_up`: each [rows, ffn] -> [rows, 2 * ffn]."""
+        if self.args.interleaved_experts:
+            return torch.stack([gate, up], 2).flatten(1)
+        return torch.cat([gate, up], 1)
+
+    def owners(self, dtype: torch.dtype) -> Tensor:
+        """Make a matrix, [rows, experts], that is 1 at each row's expert and 0 elsewhere."""
+        experts = torch.arange(self.args.n_experts, device=self.chosen.device)
+        return (self.chosen.flatten()[self.order, None] == experts).to(dtype)
 
     def spread(self, x: Tensor) -> Tensor:
         """Copy each token to its rows: [tokens, width] -> [rows, width]."""
@@ -281,7 +331,7 @@ class _Plan(NamedTuple):
             )
         else:
             weight = dense_weight(layer.weight, layer.format, layer.code_book, columns, dtype)
-        return weight.unflatten(0, (self.experts, -1))
+        return weight.unflatten(0, (self.args.n_experts, -1))
 
     def forward(self, layer: Layer, x: Tensor) -> Tensor:
         """Project each row with its expert's matrix and adapter: [rows, inputs] -> [rows, outputs]."""
@@ -324,10 +374,12 @@ class _Experts(torch.autograd.Function):
         gate_up_proj, down_proj = put_together(settings, tensors)
         row_weights = weights.flatten()[plan.order, None].to(x.dtype)  # [rows, 1]
         gate_up = plan.forward(gate_up_proj, plan.spread(x))
+        if gate_up_proj.bias is not None:
+            gate_up.addmm_(plan.owners(x.dtype), gate_up_proj.bias.view(plan.args.n_experts, -1))
         ctx.plan = plan
         ctx.settings = settings
         ctx.save_for_backward(x, row_weights, gate_up, *tensors)
-        weighted = plan.gate(*gate_up.chunk(2, 1)).value().mul_(row_weights)
+        weighted = plan.gate(gate_up).value().mul_(row_weights)
         outputs = plan.forward(down_proj, weighted)
         del weighted  # before the result is allocated
         return plan.collect(outputs)
@@ -342,7 +394,7 @@ class _Experts(torch.autograd.Function):
         gate_up_needs_grad, down_needs_grad = by_layer(tensor_needs_grad)
 
         # `grad` is rebound at each stage, so that the last stage's is freed.
-        gated = plan.gate(*gate_up.chunk(2, 1))
+        gated = plan.gate(gate_up)
         hidden = gated.value()
         grad, down_grads = plan.backward(
             down_proj,
@@ -354,9 +406,11 @@ class _Experts(torch.autograd.Function):
         grad_weights = hidden.mul_(grad).sum(1, dtype=torch.float32)[plan.places]  # [tokens, choices]
         grad_gate, grad_up = gated.backward(grad.mul_(row_weights), factor_needs_grad=True)
         assert grad_up is not None
-        grad = torch.cat([grad_gate, grad_up], 1)
+        grad = plan.join_gate_up(grad_gate, grad_up)
         del gated, hidden, grad_gate, grad_up
+        grad_bias = (plan.owners(grad.dtype).T @ grad).flatten() if gate_up_needs_grad.bias else None
         grad, gate_up_grads = plan.backward(
             gate_up_proj, grad, partial(plan.spread, x), x.shape[1], gate_up_needs_grad.weight
         )
+        gate_up_grads = gate_up_grads._replace(bias=grad_bias)
         return None, None, plan.collect(grad), grad_weights, *gate_up_grads, *down_grads

@@ -75,7 +75,7 @@ class ModelArgs:
     nope_layers: tuple[int, ...] = ()  # those without RoPE
     rotary_dim: int | None = None  # how much of a head RoPE turns; None: all
     output_bias: bool = False
-    mlp_bias: bool = False
+    mlp_bias: bool = False  # with experts: in those, and in their router
     fused_projections: bool = False  # q, k and v are one matrix, and so are gate and up
     activation: Literal["silu", "gelu_tanh"] = "silu"
     qk_norm_across_heads: bool = False
@@ -83,6 +83,7 @@ class ModelArgs:
     post_norm: bool = False  # on their outputs
     zero_centered_norm: bool = False  # a norm multiplies by 1 + weight
     embedding_scale: float = 1.0
+    attention_sinks: bool = False  # each head has a learned score in its softmax, whose value is zero
     attention_scale: float | None = None  # None: head_dim ** -0.5
     residual_scale: float = 1.0
     logit_scale: float = 1.0
@@ -93,6 +94,9 @@ class ModelArgs:
     expert_ffn_dim: int = 0
     normalize_router: bool = True  # whether the weights of a token's experts are scaled to sum to 1
     dense_layers: tuple[int, ...] = ()  # those that have an MLP in place of experts
+    interleaved_experts: bool = False  # an expert's gate and up projections take turns, row by row
+    swiglu_limit: float | None = None  # if set, the experts have moe.py's `clamped_swiglu`
+    swiglu_alpha: float = 1.0  # which multiplies the input of that function's sigmoid
 
     mixers: tuple[str, ...] = ()  # each layer's kind, from transformer.py's MIXERS; empty: all are attention
 

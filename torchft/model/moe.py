@@ -28,11 +28,11 @@ class ExpertLinear(Linear):
     """One projection of all the experts, as one matrix: [experts * out_features, in_features].
 
     Being a matrix, it is sharded, quantized and read by rows like any other, over any number of ranks.
-    Each expert has its own rows of `lora_A` and `lora_B` too.
+    Each expert has its own part of the bias, and its own rows of `lora_A` and `lora_B` too.
     """
 
-    def __init__(self, experts: int, in_features: int, out_features: int):
-        super().__init__(in_features, experts * out_features)
+    def __init__(self, experts: int, in_features: int, out_features: int, bias: bool = False):
+        super().__init__(in_features, experts * out_features, bias)
         self.experts = experts
 
     def forward(self, x: Tensor, counts: list[int]) -> Tensor:  # type: ignore[override]
@@ -44,10 +44,24 @@ class ExpertLinear(Linear):
             return torch.cat([F.linear(rows, matrix) for rows, matrix in pairs])
 
         y = self._with_weight(by_expert, x)
+        if self.bias is not None:
+            biases = self.bias.view(self.experts, -1)
+            y = torch.cat([rows + bias for rows, bias in zip(y.split(counts), biases, strict=True)])
         if self.lora_A is None or self.lora_B is None:
             return y
         scale = self.adapter_scale(CURRENT_ADAPTER.get())
         return y + scale * by_expert(by_expert(x, self.lora_A), self.lora_B)
+
+
+def split_gate_up(gate_up: Tensor, interleaved: bool) -> Sequence[Tensor]:
+    """View the experts' first projection, [rows, 2 * ffn], as its gate and up parts, each [rows, ffn]."""
+    return gate_up.unflatten(1, (-1, 2)).unbind(2) if interleaved else gate_up.chunk(2, 1)
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float) -> Tensor:
+    """Compute gpt-oss's gated activation, in which the gate is clamped from above and `up` on both sides."""
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
 
 
 class Experts(nn.Module):
@@ -56,8 +70,8 @@ class Experts(nn.Module):
     def __init__(self, args: ModelArgs):
         super().__init__()
         self.args = args
-        self.gate_up_proj = ExpertLinear(args.n_experts, args.dim, 2 * args.expert_ffn_dim)
-        self.down_proj = ExpertLinear(args.n_experts, args.expert_ffn_dim, args.dim)
+        self.gate_up_proj = ExpertLinear(args.n_experts, args.dim, 2 * args.expert_ffn_dim, args.mlp_bias)
+        self.down_proj = ExpertLinear(args.n_experts, args.expert_ffn_dim, args.dim, args.mlp_bias)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Sum the outputs of each token's `chosen` experts, times their `weights`.
@@ -68,10 +82,18 @@ class Experts(nn.Module):
         order = chosen.flatten().argsort(stable=True)  # [rows]
         counts = chosen.flatten().bincount(minlength=self.args.n_experts).tolist()
         rows = x.index_select(0, order // chosen.shape[1])  # [rows, dim]
-        gate, up = self.gate_up_proj(rows, counts).chunk(2, 1)  # each [rows, expert_ffn_dim]
-        outputs = self.down_proj(activate(gate, self.args.activation) * up, counts)  # [rows, dim]
+        hidden = self._gated(self.gate_up_proj(rows, counts))  # [rows, expert_ffn_dim]
+        outputs = self.down_proj(hidden, counts)  # [rows, dim]
         by_token = outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)
         return (by_token * weights[..., None]).sum(1).to(x.dtype)
+
+    def _gated(self, gate_up: Tensor) -> Tensor:
+        """Apply the gated activation: [rows, 2 * expert_ffn_dim] -> [rows, expert_ffn_dim]."""
+        args = self.args
+        gate, up = split_gate_up(gate_up, args.interleaved_experts)
+        if args.swiglu_limit:
+            return clamped_swiglu(gate, up, args.swiglu_limit, args.swiglu_alpha)
+        return activate(gate, args.activation) * up
 
 
 class MoE(nn.Module):
@@ -80,7 +102,7 @@ class MoE(nn.Module):
     def __init__(self, args: ModelArgs):
         super().__init__()
         self.args = args
-        self.gate = Router(args.dim, args.n_experts)
+        self.gate = Router(args.dim, args.n_experts, args.mlp_bias)
         self.experts = Experts(args)
 
     def forward(self, x: Tensor) -> Tensor:

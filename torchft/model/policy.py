@@ -9,9 +9,11 @@ from torchft.model.targets import bare_model
 from torchft.precision import DTYPES, POLICIES, DtypePolicy, DtypeSupport
 
 
-def overflows_fp16(args: ModelArgs) -> bool:
-    """Whether the model is a Gemma, whose activations grow past 65,504, the largest value of fp16."""
-    return args.post_norm and args.zero_centered_norm
+def overflowing_family(args: ModelArgs) -> str | None:
+    """Name the model's family, if its activations grow past 65,504, the largest value of fp16."""
+    if args.post_norm and args.zero_centered_norm:
+        return "Gemma"
+    return "gpt-oss" if args.attention_sinks else None
 
 
 def automatic_policy(args: ModelArgs | None, support: DtypeSupport) -> DtypePolicy:
@@ -46,8 +48,8 @@ def policy_fault(policy: DtypePolicy, args: ModelArgs | None, support: DtypeSupp
         return f"computes in bf16, which the {support.device_name} does not have"
     if args is None:
         return None
-    if policy.compute == DTYPES["fp16"] and overflows_fp16(args):
-        return "computes in fp16, which Gemma's activations overflow"
+    if policy.compute == DTYPES["fp16"] and (family := overflowing_family(args)):
+        return f"computes in fp16, which {family}'s activations overflow"
     if policy.float8 and args.n_experts:
         return "needs a model without experts"
     if policy.float8 and (unaligned := _widths_unfit_for_float8(args)):

@@ -47,8 +47,9 @@ class Attention(Mixer):
         self.o_proj = Linear(width, args.dim, args.output_bias)
         self.q_norm = make_norm(args, width if args.qk_norm_across_heads else args.head_dim, args.qk_norm)
         self.k_norm = make_norm(args, kv_width if args.qk_norm_across_heads else args.head_dim, args.qk_norm)
+        self.sinks = nn.Parameter(torch.zeros(args.n_heads)) if args.attention_sinks else None
 
-    def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+    def project(self, x: Tensor, context: Context) -> Sequence[Tensor]:
         """Compute the queries, [nodes, heads, head_dim], and keys and values, [nodes, kv_heads, head_dim]."""
         args = self.args
         if args.fused_projections:
@@ -68,14 +69,23 @@ class Attention(Mixer):
 
         q = rotate(q, context.cos, context.sin, context.query_scale)
         k = rotate(k, context.cos, context.sin)
-        return q, k, v.unflatten(1, by_head)
+        return self.with_sinks(q, k, v.unflatten(1, by_head))
+
+    def with_sinks(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        """List the operands of `mix`. Any sinks are a fourth one, [nodes, heads, 1] in fp32.
+
+        As an operand, the sinks go wherever the queries do: into tiles, to other ranks and to the KV cache.
+        """
+        if self.sinks is None:
+            return q, k, v
+        return q, k, v, self.sinks.float()[:, None].expand(len(q), -1, -1)
 
     def mix(self, projected: Sequence[Tensor], context: Context) -> Tensor:
         """Compute softmax(q k^T / sqrt(head_dim)) v along each node's path: [nodes, heads, head_dim]."""
-        q, k, v = projected
         if context.state is not None:
-            return context.state(q, k, v)
-        return context.attention(q, k, v, context.paths, self.window, context.kept)
+            return context.state(*projected)
+        q, k, v, *sinks = projected
+        return context.attention(q, k, v, context.paths, self.window, context.kept, *sinks)
 
     def output(self, mixed: Tensor) -> Tensor:
         return self.o_proj(mixed.flatten(1))  # [nodes, heads * head_dim] -> [nodes, dim]

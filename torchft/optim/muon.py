@@ -48,9 +48,10 @@ def _llama_matrices(model: Llama) -> dict[Tensor, list[int]]:
             if weight is not None:
                 found[weight] = [weight.shape[0] // layer.experts] * layer.experts
         # Fused projections are taken apart, so that the update does not depend on how a family stores them.
+        # Interleaved ones are not one below the other, so each expert's stay one matrix.
         if names[layer].endswith("qkv_proj"):
             found[layer.weight] = list(model.args.qkv_widths)
-        elif names[layer].endswith("gate_up_proj"):
+        elif names[layer].endswith("gate_up_proj") and not model.args.interleaved_experts:
             count = 2 * layer.experts  # each expert has a gate and an up projection
             found[layer.weight] = [layer.out_features // count] * count
     return found
