@@ -60,7 +60,10 @@ def _own_class(module: nn.Module) -> type:
 
 
 def joinable_layers(block: Block) -> list[list[Linear]]:
-    """List the groups of a block's layers that the kernel may keep as one matrix: see joined_linear.py."""
+    """List the groups of a block's linear layers whose frozen weights can be stacked into one matrix.
+
+    The layers of a group read the same input, as q, k and v do, so one matmul then serves them all.
+    """
     if not can_fuse(block):
         return []
     stages = block.stages
@@ -102,7 +105,11 @@ class FusedBlock:
         return can_fuse(block)
 
     def __call__(self, block: Block, x: Tensor, context: Context) -> Tensor:
-        """Compute `Block.forward`. In the last block, all after attention runs only on `context.rows`."""
+        """Compute `Block.forward`. In the last block, all after attention runs only on `context.rows`.
+
+        Those are the tokens that predict something. `fold_lora` puts the adapters into the base's matmuls, at
+        the price of a copy of the weights.
+        """
         # Generation runs one token at a time, which is not worth compiling or copying a weight for.
         kernel = replace(self, compiled=False, fold_lora=False) if context.generating else self
         if kernel.compiled and torch.is_grad_enabled() and not x.requires_grad:
@@ -150,7 +157,7 @@ class FusedBlock:
         return self._run(after_attention, [x, attended], layers, norms, args.activation, args.residual_scale)
 
     def prepare(self, blocks: Sequence[Block]) -> None:
-        """Join the frozen weights now, and not in the middle of the first pass."""
+        """Stack the frozen weights of layers that share an input, now and not in the first forward pass."""
         if not self.join_weights:
             return
         for block in blocks:
@@ -159,13 +166,20 @@ class FusedBlock:
             torch.cuda.empty_cache()  # or the allocator would come to hold the weights' old places too
 
     def _projections(self, layers: list[Linear], x: Tensor, context: Context) -> Projections:
-        """Turn linear layers that read one input into the plain values that a compiled function takes."""
+        """Turn linear layers that read one input into the plain values that a compiled function takes.
+
+        Where it can, it joins the layers: their frozen weights are stacked, so that one matmul serves all.
+        """
         if self.join_weights and can_join(layers):
             return join(layers, context.adapter, self.compiled)
         return [Layer.of(linear, len(x), context.adapter) for linear in layers]
 
     def _run(self, function: Callable, inputs: list, layers: list[Projections], *others: Any) -> Any:
-        """Call one of the functions below, compiled or not. Each of `inputs` has a row for each token."""
+        """Call a stage of the block, such as `before_attention`, through torch.compile if that is on.
+
+        Each of `inputs` has a row for each token, as the dropout masks do, so their lengths are marked as
+        dynamic.
+        """
         arguments = (*inputs, layers, *others, self.fold_lora)
         if not self.compiled:
             return function(*arguments)
@@ -184,7 +198,11 @@ def before_attention(
     widths: list[int],
     fold_lora: bool,
 ) -> tuple[Tensor, ...]:
-    """Compute the queries, keys and values, each [nodes, its heads, head_dim], from `x`, [nodes, dim]."""
+    """Compute the queries, keys and values, each [nodes, its heads, head_dim], from `x`, [nodes, dim].
+
+    A node is a token. `widths` split a single qkv matrix's output. `fold_lora` lets adapters run inside the
+    base's matmul, which changes only speed.
+    """
     (qkv,) = layers
     input_norm, q_norm, k_norm = norms
     outputs = _normed_linears(x, input_norm, qkv, fold_lora)
@@ -203,7 +221,11 @@ def after_attention(
     scale: float,
     fold_lora: bool,
 ) -> Tensor:
-    """Add attention's output projection to `x`, [nodes, dim], and then the MLP's output."""
+    """Add attention's output projection to `x`, [nodes, dim], and then the MLP's output.
+
+    Each update is multiplied by `scale`. A norm that the family lacks is None. `fold_lora` lets adapters run
+    inside the base's matmul, which changes only speed.
+    """
     o_proj, gate_up, down_proj = layers
     attention_output_norm, mlp_input_norm, mlp_output_norm = norms
     (update,) = _linears(o_proj, fold_lora, Identity, attended)
@@ -226,7 +248,11 @@ def before_experts(
 def _linears(
     layers: Projections, fold_lora: bool, make_input: Callable[..., Input], first: Tensor, second: Any = None
 ) -> tuple[Tensor, ...]:
-    """Apply each of `layers` to the input that `make_input(first, second)` computes, which is not kept."""
+    """Apply linear layers to one input, `make_input(first, second)`, and return each layer's output.
+
+    The input is, say, the norm of `first` with the weight `second`. Backward computes it again, so it is not
+    saved. `Joined` layers have their weights stacked in one matrix.
+    """
     if isinstance(layers, Joined):
         return joined_linears(layers, make_input, first, second)
     return fused_linears(layers, fold_lora, make_input, first, second)

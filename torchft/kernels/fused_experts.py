@@ -85,6 +85,7 @@ class LoopedMM:
         self._counts = ends.diff(prepend=ends.new_zeros(1)).tolist()
 
     def matmul(self, x: Tensor, matrices: Tensor) -> Tensor:
+        """Multiply each expert's rows by its matrix: [rows, n], [experts, n, m] -> [rows, m]."""
         result = x.new_empty(len(x), matrices.shape[2])
         for out, rows, matrix in zip(
             result.split(self._counts), x.split(self._counts), matrices, strict=True
@@ -94,6 +95,7 @@ class LoopedMM:
         return result
 
     def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        """Compute `left.T @ right` over each expert's rows, as a weight's gradient needs: [experts, n, m]."""
         result = left.new_empty(len(self._counts), left.shape[1], right.shape[1])
         by_expert = zip(result, left.split(self._counts), right.split(self._counts), strict=True)
         for out, left_rows, right_rows in by_expert:
@@ -152,6 +154,10 @@ class BatchedMM:
         self._batches: list[_Tiles] = []
 
     def matmul(self, x: Tensor, matrices: Tensor) -> Tensor:
+        """Multiply each expert's rows by its matrix: [rows, n], [experts, n, m] -> [rows, m].
+
+        A tile is some of one expert's rows, padded to a common height so that `bmm` can take many at once.
+        """
         result = x.new_empty(len(x) + 1, matrices.shape[2])  # the last row takes the padding
         for tiles in self._batches_for(x):
             products = torch.bmm(tiles.gather(x), tiles.matrices(matrices))
@@ -160,6 +166,10 @@ class BatchedMM:
         return result[:-1]
 
     def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        """Compute `left.T @ right` over each expert's rows, as a weight's gradient needs: [experts, n, m].
+
+        A tile is some of one expert's rows, padded to a common height so that `bmm` can take many at once.
+        """
         result = left.new_zeros(len(self._spans), left.shape[1], right.shape[1])
         for tiles in self._batches_for(left):
             is_padding = (tiles.targets == len(left))[..., None]
@@ -182,9 +192,10 @@ class BatchedMM:
 
 
 def _cut_into_tiles(spans: list[tuple[int, int]], rows: int, device: torch.device) -> list[_Tiles]:
-    """Cut each expert's span of the rows into tiles, and group those into batches.
+    """Cut each expert's span of the rows into tiles of one height, in batches for `torch.bmm`.
 
-    The batches of the experts' first tiles come first, and then those of the busy experts' further tiles.
+    A row is a token that was routed to an expert, and a tile is some of one expert's rows, padded. The
+    batches of the experts' first tiles come first, and then those of the busy experts' further tiles.
     """
     tiles_per_batch, height = batch_shape(rows, len(spans))
     # A few rows, as in decoding, leave most experts idle. It is then cheaper to copy the busy ones' matrices,

@@ -140,7 +140,10 @@ class ExpertLoad:
 
     @contextmanager
     def counting(self, args: ModelArgs, blocks: Sequence[nn.Module], batch: MicroBatch) -> Iterator[None]:
-        """Surround a model's pass over `batch`, which is this rank's part of a micro-batch."""
+        """Record the routers' choices inside the `with` block, and then add them to the counts of tokens.
+
+        The block is a model's forward pass over `batch`, which is this rank's part of a micro-batch.
+        """
         self._chosen = defaultdict(list)
         try:
             yield
@@ -161,7 +164,7 @@ class ExpertLoad:
         blocks: Sequence[nn.Module],
         batch: MicroBatch,
     ) -> None:
-        """Add one pass's choices to `tokens`."""
+        """Add one forward pass's routing choices to the counts of tokens, [layers, experts]."""
         if self.tokens is None:
             self.tokens = batch.tokens.new_zeros(len(blocks), args.n_experts, dtype=torch.int64)
         if not batch.example_ids or batch.multiplicities is None:  # the micro-batch is padding

@@ -98,7 +98,11 @@ class Attention(Mixer):
         return 2 * 2 * paths.pairs(self.window) * self.args.n_heads * self.args.head_dim
 
     def cost(self, itemsize: int, ranks: int = 1) -> Cost:
-        """State attention's memory for one token, on one of `ranks` that split its heads."""
+        """State attention's memory for one token, on one of `ranks` that split its heads.
+
+        The planner reads these bytes: of q, k and v (`operands`), of the `output`, of what else backward
+        needs (`saved`), and of what a recomputed block may keep to skip attention (`kept`).
+        """
         args = self.args
         heads, kv_heads = heads_per_rank(args.n_heads, args.n_kv_heads, ranks)
         output = heads * args.head_dim * itemsize
@@ -224,7 +228,11 @@ class Decoder(nn.Module):
         adapter: bool = True,
         expert_load: ExpertLoad | None = None,
     ) -> Tensor:
-        """Compute the final hidden states, [rows, dim], of the nodes that predict something."""
+        """Compute the final hidden states, [rows, dim], of the nodes that predict something.
+
+        A node is a token of the flat micro-batch. `execution` chooses kernels and activation checkpointing.
+        In generation, `states` has each layer's KV cache or the like.
+        """
         adapter_call = AdapterCall(on=adapter, seed=batch.local.seed)
         x = execution.embed(self.embed_tokens, batch.local, adapter_call)  # [nodes, dim]
         x = _scaled(x, self.args.embedding_scale)
