@@ -137,7 +137,7 @@ def test_mistakes_are_explained(tmp_path, monkeypatch, metrics, message):
 
 
 @pytest.mark.parametrize(
-    "result", [None, "1", np.ones(2), torch.ones(2), 10**400, -np.inf], ids=lambda x: type(x).__name__
+    "result", ["1", np.ones(2), torch.ones(2), 10**400, -np.inf], ids=lambda x: type(x).__name__
 )
 def test_a_score_is_one_finite_number(result):
     with pytest.raises(UserError, match="line 3: the scorer mine gave"):

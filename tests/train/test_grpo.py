@@ -228,3 +228,23 @@ def test_a_resume_notices_other_rewards_and_other_columns(tmp_path, source):
 def test_what_cannot_work_is_refused(tmp_path, overrides, options, error, message):
     with pytest.raises(error, match=message):
         Trainer(config_of(tmp_path, None, overrides), train_data=data.PROMPTS, **options)
+
+
+@pytest.mark.slow
+def test_async_scorers_of_groups_that_may_not_apply(tmp_path, source):
+    async def places(replies, record):
+        return [None, 1, 2, None] if len(replies) == 4 else [None]  # an evaluation's group is one reply
+
+    def first_only(replies, record):
+        return [0.5, *[None] * (len(replies) - 1)]
+
+    config = config_of(tmp_path, source, {"train.steps": 1, "grpo.scale_rewards": False})
+    rewards = [places, first_only]
+    (step,) = train(config, train_data=data.PROMPTS[2:], eval_data=data.PROMPTS[:2], rewards=rewards)
+    expected = {"reward": 3.5 / 3, "reward_places": 1.5, "reward_first_only": 0.5, "unscored_share": 0.25}
+    assert {name: step.extra[name] for name in expected} == pytest.approx(expected)
+    lines = list(read_json_lines(tmp_path / "rollouts.jsonl"))
+    assert [line["reward"] for line in lines] == [0.5, 1, 2, None]
+    assert [line["advantage"] for line in lines] == pytest.approx([-2 / 3, -1 / 6, 5 / 6, 0])
+    evaluation = next(line for line in read_json_lines(tmp_path / "metrics.jsonl") if "eval_reward" in line)
+    assert evaluation["eval_reward"] == 0.5 and "eval_reward_places" not in evaluation

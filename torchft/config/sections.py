@@ -384,6 +384,19 @@ class EvalConfig(Section):
         return self
 
 
+class FunctionsConfig(Section):
+    """[functions] says how your own functions, such as scorers, are called."""
+
+    default_traits = Traits(resume="free", card="omitted")
+
+    concurrency: PositiveInt = 64
+    """The most calls that a rank runs at once, of functions that are async or on threads."""
+    timeout_seconds: PositiveFloat = 600.0
+    """The longest that such a call may take. A scorer's time-out is an error."""
+    threads: bool = False
+    """Run plain functions at once too, on threads. Otherwise they run one at a time, on the main thread."""
+
+
 class ExportConfig(Section):
     """[export] says whether a finished run is exported."""
 
@@ -432,6 +445,7 @@ class Sections(Section):
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
+    functions: FunctionsConfig = FunctionsConfig()
     export: ExportConfig = ExportConfig()
     log: LogConfig = LogConfig()
     profile: ProfileConfig = ProfileConfig()

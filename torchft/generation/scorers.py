@@ -1,14 +1,17 @@
 """Scorers: functions that give a reply a number, where higher is better."""
 
 import importlib.util
+import inspect
 import json
 import logging
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +19,7 @@ from typing import Any
 from torchft.config.objectives import RewardNeeds
 from torchft.config.section import SCORERS, scorer_name
 from torchft.errors import ConfigError, DataError, UserError
+from torchft.generation.concurrency import Caller, CallTimedOut
 from torchft.generation.math_answers import same_math
 from torchft.generation.written_numbers import last_number, plain_number
 from torchft.seeds import derive_seed
@@ -23,7 +27,9 @@ from torchft.tokenizer.reasoning import after_reasoning
 
 logger = logging.getLogger("torchft")
 
-ScorerFunction = Callable[[str, dict[str, Any]], Any]
+# It takes (reply, record), or a group as (replies, record). It may be `async`.
+ScorerFunction = Callable[..., Any]
+Scores = dict[str, float | None]  # a reply's scores by name. None where a scorer does not apply
 RewardFunctions = Sequence[ScorerFunction | str] | Mapping[str, ScorerFunction]
 
 
@@ -77,6 +83,21 @@ class Scorer:
         """Whether a right reply may be a worked solution, however short the record's own is."""
         return self.function is None and self.name in ("last_number", "math")
 
+    @cached_property
+    def takes_group(self) -> bool:
+        """Whether the scorer takes all the replies to a prompt at once: its first parameter is `replies`."""
+        if self.function is None:
+            return False
+        try:
+            parameters = inspect.signature(self.function).parameters
+        except ValueError:  # a function that is written in C may have no signature
+            return False
+        return next(iter(parameters), None) == "replies"
+
+    def replies_per_call(self, group_size: int) -> int:
+        """Return how many replies one call scores, where each prompt has `group_size` of them."""
+        return group_size if self.takes_group else 1
+
     def check(self, place: str, reference: Reference) -> None:
         """Refuse the record at `place` if the scorer compares with its own reply, and it has none."""
         if self.compares and not _answers(reference):
@@ -92,22 +113,81 @@ class Scorer:
 
     def __call__(
         self, place: str, reply: str, record: dict[str, Any], reference: Reference, in_reasoning: bool = False
-    ) -> float:
-        """Score a reply to the record at `place`. With `in_reasoning`, the prompt ended in <think>."""
+    ) -> float | None:
+        """Score one reply to the record at `place`, and wait for the result."""
+        return self.start(Caller(), place, [reply], record, reference, in_reasoning).result()[0]
+
+    def start(
+        self,
+        caller: Caller,
+        place: str,
+        replies: Sequence[str],
+        record: dict[str, Any],
+        reference: Reference,
+        in_reasoning: bool = False,
+    ) -> "ScorerCall":
+        """Start to score `replies` to the record at `place`: a group if the scorer takes one, or else one.
+
+        With `in_reasoning`, the prompt ended in <think>.
+        """
         if self.function is None:
-            answer = after_reasoning(reply, in_reasoning)
-            accepted = _answers(reference) or [""]  # valid_json needs no reference
-            return float(bool(answer) and any(_BUILT_IN[self.name](answer, each) for each in accepted))
-        try:
-            result = self.function(reply, deepcopy(record))
-        except (Exception, SystemExit) as error:  # as from a reply's code, which a scorer may run
-            cause = f"{type(error).__name__}: {error}"
-            raise UserError(f"{place}: the scorer {self.name} failed with {cause}{_quote(reply)}") from error
+            future: Future[Any] = Future()
+            future.set_result(self._built_in_score(replies[0], reference, in_reasoning))
+        else:
+            given = list(replies) if self.takes_group else replies[0]
+            future = caller.submit(self.function, given, deepcopy(record))
+        return ScorerCall(self, place, replies, future)
+
+    def _built_in_score(self, reply: str, reference: Reference, in_reasoning: bool) -> float:
+        """Return 1 if the reply's answer, after its reasoning, is right by this built-in scorer, else 0."""
+        answer = after_reasoning(reply, in_reasoning)
+        accepted = _answers(reference) or [""]  # valid_json needs no reference
+        return float(bool(answer) and any(_BUILT_IN[self.name](answer, each) for each in accepted))
+
+
+@dataclass(frozen=True)
+class ScorerCall:
+    """A `ScorerCall` is one call of a scorer, on `replies` to the record at `place`. It may not be done."""
+
+    scorer: Scorer
+    place: str
+    replies: Sequence[str]
+    future: Future[Any]
+
+    def result(self) -> list[float | None]:
+        """Wait for the call, and return each reply's score. A failure is an error that names the record."""
+        error = self.future.exception()
+        if isinstance(error, CallTimedOut):
+            raise self._fault(f"gave {error}. If it needs longer, raise functions.timeout_seconds") from None
+        if error is not None:
+            raise self._fault(f"failed with {type(error).__name__}: {error}") from error
+        given = self.future.result()
+        if not self.scorer.takes_group:
+            return [self._as_score(given, self.replies[0])]
+        if given is None:
+            return [None] * len(self.replies)
+        scores = given.tolist() if hasattr(given, "tolist") else given  # an array or a tensor
+        if not isinstance(scores, list | tuple) or len(scores) != len(self.replies):
+            raise self._fault(
+                f"takes `replies`, and gave {given!r:.60}, and not a list of {len(self.replies)} scores"
+            )
+        return [self._as_score(score, reply) for score, reply in zip(scores, self.replies, strict=True)]
+
+    def _as_score(self, given: Any, reply: str) -> float | None:
+        """Return what the scorer has given to `reply` as a score. Refuse all but a finite number or None."""
+        if given is None:
+            return None
         with suppress(TypeError, ValueError, OverflowError, RuntimeError):
-            if math.isfinite(result):
-                return float(result)
-        raise UserError(
-            f"{place}: the scorer {self.name} gave {result!r:.60}, and not a finite number{_quote(reply)}"
+            if math.isfinite(given):
+                return float(given)
+        raise self._fault(f"gave {given!r:.60}, and not a finite number or None", reply)
+
+    def _fault(self, what: str, reply: str | None = None) -> UserError:
+        """Return the error that says `what` the scorer did. It quotes `reply`, or else the first."""
+        which = "first reply" if reply is None and len(self.replies) > 1 else "reply"
+        shown = self.replies[0] if reply is None else reply
+        return UserError(
+            f"{self.place}: the scorer {self.scorer.name} {what}\nThe {which} was {shown!r:.300}"
         )
 
 
@@ -131,10 +211,11 @@ class Rewards:
                 f"{needs.section}.reward_weights needs one number for each of the {len(scorers)} rewards"
             )
 
-    def with_total(self, scores: dict[str, float]) -> dict[str, float]:
-        """Return a reply's scores with their weighted sum, "reward", in front."""
-        pairs = zip(self.scorers, self._weights, strict=True)
-        return {"reward": sum(weight * scores[name] for name, weight in pairs)} | scores
+    def with_total(self, scores: Scores) -> Scores:
+        """Return a reply's scores with "reward" in front: the weighted sum of those that apply, or None."""
+        pairs = zip((scores[name] for name in self.scorers), self._weights, strict=True)
+        terms = [weight * score for score, weight in pairs if score is not None]
+        return {"reward": sum(terms) if terms else None, **scores}
 
 
 def _as_scorers(functions: RewardFunctions) -> list[Scorer]:
@@ -184,11 +265,6 @@ def _run_file(file: Path) -> ModuleType:
     except (Exception, SystemExit) as error:
         raise ConfigError(f"the scorer's file {file} failed with {type(error).__name__}: {error}") from error
     return module
-
-
-def _quote(reply: str) -> str:
-    """Return a line that shows the start of a reply, for the end of an error message."""
-    return f"\nThe reply was {reply!r:.300}"
 
 
 def _answers(reference: Reference) -> list[str]:

@@ -1,23 +1,25 @@
 """Task metrics: the model answers the held-out records, and scorers judge the replies."""
 
 import logging
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import chain
+from itertools import product
 from statistics import fmean
 from typing import Any
 
-from torchft.config.sections import EvalConfig
+from torchft.config import Config
 from torchft.data.dataset import Dataset
 from torchft.data.prompts import Prompt
 from torchft.distributed.ranks import Ranks
 from torchft.errors import ConfigError, DataError
+from torchft.generation.concurrency import Caller
 from torchft.generation.generator import Generator, OnProgress
 from torchft.generation.limits import USUAL_TOKENS, WORKING_TOKENS, longest_reply, with_limit
 from torchft.generation.prompts import prompt_reader
 from torchft.generation.sampling import Sampling
-from torchft.generation.scorers import Rewards, Scorer, open_scorers
+from torchft.generation.scorers import Rewards, Scorer, ScorerCall, Scores, open_scorers
 from torchft.generation.text_spec import TextSpec
 from torchft.generation.user_code import call_stoppably
 from torchft.metrics.replies import Reply, with_reply
@@ -38,14 +40,17 @@ class Scoring:
     def __init__(
         self,
         text_spec: TextSpec,
-        config: EvalConfig,
+        config: Config,
         sets: Mapping[str, Dataset],
         rewards: Rewards | None = None,
         begun: bool = False,
     ) -> None:
+        settings = config.eval
+        self._best = settings.best
+        self._caller = Caller(config.functions)
         self._rewards = rewards
         self._set_names = [name for name in sets if name]
-        self._scorers = {scorer.name: scorer for scorer in open_scorers(config.metrics)}
+        self._scorers = {scorer.name: scorer for scorer in open_scorers(settings.metrics)}
         if rewards:
             if taken := self._scorers.keys() & {"reward", *rewards.scorers}:
                 raise ConfigError(f"eval.metrics: the name {min(taken)} is taken by {rewards.key}. Rename it")
@@ -63,11 +68,13 @@ class Scoring:
 
         longest = longest_reply(text_spec, (prompt.reference for prompt in self._prompts))
         least = WORKING_TOKENS if any(x.expects_working for x in self._scorers.values()) else USUAL_TOKENS
-        self._sampling = with_limit(Sampling(config.max_tokens, stop=config.stop), text_spec, longest, least)
-        if config.max_tokens is not None and longest > config.max_tokens:
+        self._sampling = with_limit(
+            Sampling(settings.max_tokens, stop=settings.stop), text_spec, longest, least
+        )
+        if settings.max_tokens is not None and longest > settings.max_tokens:
             logger.warning(
                 f"the longest held-out reply has {longest:,} tokens, and the model's are cut at "
-                f"eval.max_tokens, {config.max_tokens}. Raise it, or the scores will be too low"
+                f"eval.max_tokens, {settings.max_tokens}. Raise it, or the scores will be too low"
             )
 
     def __len__(self) -> int:
@@ -91,26 +98,32 @@ class Scoring:
         Returns the mean scores, over all records and over each named set; and each record with its reply
         and its scores, as a line of a file of replies.
         """
-        scores = score_replies(self._scorers, self._prompts, replies, ranks, check_stop)
+        scores = score_replies(self._scorers, self._prompts, replies, ranks, check_stop, self._caller)
         if self._rewards:
             scores = [self._rewards.with_total(each) for each in scores]
-
-        means = {}
-        for metric in scores[0]:
-            means[metric] = fmean(each[metric] for each in scores)
-            for set_name in self._set_names:
-                means[metric_name(metric, set_name)] = fmean(
-                    each[metric]
-                    for each, its_set in zip(scores, self._set_of_prompt, strict=True)
-                    if its_set == set_name
-                )
 
         lines = []
         for index, set_name in enumerate(self._set_of_prompt):
             named_set = {"set": set_name} if set_name else {}
             record = self._prompts[index].record
             lines.append(with_reply(record, replies[index], scores=scores[index], **named_set))
-        return means, lines
+        return self._means(scores), lines
+
+    def _means(self, scores: list[Scores]) -> dict[str, float]:
+        """Return each scorer's mean over the held-out replies that it applies to: of all, and of each set."""
+        means = {}
+        for metric in scores[0]:
+            for set_name in ["", *self._set_names]:
+                name = metric_name(metric, set_name)
+                in_set = zip(scores, self._set_of_prompt, strict=True)
+                mean = mean_score(each[metric] for each, its_set in in_set if set_name in ("", its_set))
+                if mean is not None:
+                    means[name] = mean
+                elif name == self._best:
+                    means[name] = math.nan  # which counts as an evaluation without a gain
+                if mean is None and not set_name:
+                    logger.warning(f"eval_{name} has no value: every held-out reply's score was None")
+        return means
 
     def _refuse_repeated_metrics(self) -> None:
         """Refuse scorers and sets whose names give two metrics one name, as "a_b" and "a" of set "b" do."""
@@ -149,29 +162,64 @@ def score_replies(
     replies: Sequence[str],
     ranks: Ranks,
     check_stop: Callable[[], None] = lambda: None,
-) -> list[dict[str, float]]:
+    caller: Caller | None = None,
+    group_size: int = 1,
+) -> list[Scores]:
     """Return each reply's scores by the scorers' names, on every rank.
 
-    Each reply is scored on one rank only, so the ranks agree even where a scorer would not repeat itself.
+    `prompts` has each reply's prompt. Every `group_size` replies in a row are a group, with the same one.
+    Each call of a scorer is made on one rank only, so the ranks agree even where it would not repeat itself.
     """
-    my_scores: list[tuple[int, dict[str, float]]] = []
-    round_size = _SCORED_AT_ONCE * ranks.size
+    caller = caller or Caller()
+    my_calls: dict[int, dict[str, ScorerCall]] = defaultdict(dict)  # by the index of a call's first reply
+    my_scores: dict[tuple[int, str], float | None] = {}  # by a reply's index and a scorer's name
 
-    def score_my_share(start: int) -> None:
-        for index in range(start + ranks.rank, min(start + round_size, len(replies)), ranks.size):
-            prompt = prompts[index]
-            reply = str(replies[index])
-            scores = {
-                name: scorer(prompt.place, reply, prompt.record, prompt.answers, prompt.in_reasoning)
-                for name, scorer in scorers.items()
-            }
-            my_scores.append((index, scores))
+    def start_calls(indices: range) -> None:
+        """Start this rank's calls whose first reply is among `indices`. Plain scorers finish here too."""
+        for index, (name, scorer) in product(indices, scorers.items()):
+            size = scorer.replies_per_call(group_size)
+            if index % size == 0 and index // size % ranks.size == ranks.rank:
+                prompt = prompts[index]
+                texts = [str(reply) for reply in replies[index : index + size]]
+                call = scorer.start(
+                    caller, prompt.place, texts, prompt.record, prompt.answers, prompt.in_reasoning
+                )
+                my_calls[index][name] = call
+                if call.future.done():
+                    call.result()  # if it has failed, start no more
 
-    for start in range(0, len(replies), round_size):
-        # A user's scorer may take long: it may ask a judge, or run a program.
-        call_stoppably(partial(score_my_share, start), ranks, check_stop)
-    all_scores = dict(chain(*ranks.all_gather(my_scores)))
-    return [all_scores[index] for index in range(len(replies))]
+    def collect_scores(indices: range) -> None:
+        """Wait for the calls that `start_calls(indices)` has started, and keep their scores."""
+        for index in indices:
+            for name, call in my_calls[index].items():
+                for offset, score in enumerate(call.result()):
+                    my_scores[index + offset, name] = score
+
+    # A round is long enough to give every rank a group, where a scorer takes groups.
+    largest_call = max((scorer.replies_per_call(group_size) for scorer in scorers.values()), default=1)
+    round_size = max(_SCORED_AT_ONCE, largest_call) * ranks.size
+    rounds = [
+        range(start, min(start + round_size, len(replies))) for start in range(0, len(replies), round_size)
+    ]
+    try:
+        # All calls are started before any is waited for, so that a slow one holds up no other.
+        for stage, indices in product([start_calls, collect_scores], rounds):
+            # A user's scorer may take long: it may ask a judge, or run a program.
+            call_stoppably(partial(stage, indices), ranks, check_stop)
+    finally:
+        # After a failure or a stop, some still run or wait. The last go first, or they would get a turn.
+        for calls in reversed(my_calls.values()):
+            for call in reversed(calls.values()):
+                call.future.cancel()
+
+    all_scores = {key: score for of_rank in ranks.all_gather(my_scores) for key, score in of_rank.items()}
+    return [{name: all_scores[index, name] for name in scorers} for index in range(len(replies))]
+
+
+def mean_score(scores: Iterable[float | None]) -> float | None:
+    """Return the mean of the scores that apply, which are those that are not None. With none, it is None."""
+    applying = [score for score in scores if score is not None]
+    return fmean(applying) if applying else None
 
 
 def metric_name(metric: str, set_name: str) -> str:

@@ -24,10 +24,12 @@ from torchft.data.loader import Batch
 from torchft.engine.engine import Engine, StepResult
 from torchft.engine.inference import CheckStop
 from torchft.engine.other_models import OtherModel
+from torchft.generation.concurrency import Caller
 from torchft.generation.prompts import prompt_reader
 from torchft.generation.sampling import Sampling
 from torchft.generation.scheduler import Request
-from torchft.generation.scoring import check_references, score_replies
+from torchft.generation.scorers import Scores
+from torchft.generation.scoring import check_references, mean_score, score_replies
 from torchft.model.batch import MicroBatch
 from torchft.model.head import Head
 from torchft.objectives.base import Algorithm, Inputs, OtherModels, Step
@@ -42,11 +44,17 @@ def group_advantages(rewards: np.ndarray, scale: bool) -> np.ndarray:
     """Return each completion's advantage, from `rewards` of shape [groups, completions in a group].
 
     With `scale`, it is in units of the group's standard deviation. A group whose rewards are all equal gets
-    exactly 0, whatever its mean rounds to.
+    exactly 0, whatever its mean rounds to. So does a completion whose reward is NaN, since no scorer applies
+    to it, and it is left out of its group's mean and deviation.
     """
-    differs = np.ptp(rewards, 1, keepdims=True) > 0
-    advantages = (rewards - rewards.mean(1, keepdims=True)) * differs
-    return advantages / (rewards.std(1, ddof=1, keepdims=True) + 1e-4) if scale else advantages
+    advantages = np.zeros(rewards.shape)
+    for group, its_advantages in zip(rewards, advantages, strict=True):
+        is_scored = ~np.isnan(group)
+        scored = group[is_scored]
+        if len(set(scored)) > 1:
+            unit = scored.std(ddof=1) + 1e-4 if scale else 1.0
+            its_advantages[is_scored] = (scored - scored.mean()) / unit
+    return advantages
 
 
 class GRPOObjective:
@@ -117,6 +125,7 @@ class GRPO(Algorithm):
         assert inputs.spec and inputs.rewards
         self._settings = inputs.config.grpo
         self._rewards = inputs.rewards
+        self._caller = Caller(inputs.config.functions)
         self._prompts = PromptSet(inputs.datasets.train, inputs.spec.text)
         self._long_rope_after = inputs.spec.args.long_rope_after
         self._quiet_steps = 0
@@ -142,7 +151,8 @@ class GRPO(Algorithm):
         scores = self._score(rollouts, check_stop)
         seconds = {"sampling_seconds": sampled - began, "scoring_seconds": time.perf_counter() - sampled}
 
-        rewards = np.array([each["reward"] for each in scores]).reshape(-1, settings.generations)
+        # A reward of None, where no scorer applies, becomes NaN.
+        rewards = np.array([each["reward"] for each in scores], float).reshape(-1, settings.generations)
         advantages = group_advantages(rewards, settings.scale_rewards)  # [prompts, generations]
         completions = [rollout.completion for rollout in rollouts]
         lengths = np.array([len(each.reply) for each in completions])
@@ -166,12 +176,15 @@ class GRPO(Algorithm):
         has_signal = bool(advantages.ravel()[trained].any())
         self._warn_if_quiet(not has_signal)
 
-        metrics = {name: fmean(each[name] for each in scores) for name in scores[0]} | {
+        means = {name: mean_score(each[name] for each in scores) for name in scores[0]}
+        metrics = {name: mean for name, mean in means.items() if mean is not None} | {
             "reply_tokens": float(lengths.mean()),
             "truncated_share": fmean(not each.stopped for each in completions),
             "no_signal_share": 1 - float(advantages.any(1).mean()),
             "entropy": sum(each.entropy for each in completions) / int(lengths.sum()),
         }
+        if np.isnan(rewards).any():
+            metrics["unscored_share"] = float(np.isnan(rewards).mean())
         logged = zip(rollouts, scores, advantages[: settings.log_groups].flat, strict=False)
         return replace(
             result,
@@ -194,11 +207,15 @@ class GRPO(Algorithm):
         sampling = Sampling(settings.max_tokens, settings.temperature, stop=settings.stop, measured=True)
         return sample_rollouts(self.engine, prompts, sampling, self.config.run.seed, step.number, check_stop)
 
-    def _score(self, rollouts: list[Rollout], check_stop: CheckStop) -> list[dict[str, float]]:
+    def _score(self, rollouts: list[Rollout], check_stop: CheckStop) -> list[Scores]:
         """Return each completion's scores by name, with their weighted sum as "reward"."""
         prompts = [rollout.prompt for rollout in rollouts]
         texts = [rollout.text for rollout in rollouts]
-        scores = score_replies(self._rewards.scorers, prompts, texts, self.engine.ranks, check_stop)
+        scorers = self._rewards.scorers
+        group_size = self._settings.generations
+        scores = score_replies(
+            scorers, prompts, texts, self.engine.ranks, check_stop, self._caller, group_size
+        )
         return [self._rewards.with_total(each) for each in scores]
 
     def _train(

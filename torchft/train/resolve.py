@@ -345,7 +345,7 @@ def _open_evaluation(inputs: Inputs) -> tuple[Scoring | None, SamplePrompts | No
     held_out = inputs.datasets.eval_sets
     scoring = None
     if held_out and (settings.metrics or inputs.rewards):
-        scoring = Scoring(inputs.spec.text, settings, held_out, inputs.rewards, inputs.is_resumed)
+        scoring = Scoring(inputs.spec.text, inputs.config, held_out, inputs.rewards, inputs.is_resumed)
     if not settings.prompts:
         return scoring, None
     ids = [prompt.ids for prompt in read_prompts(inputs.spec.text, settings.prompts)]

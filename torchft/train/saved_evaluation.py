@@ -43,7 +43,7 @@ def evaluate_saved(saved: SavedModel, paths: list[str], ranks: Ranks) -> tuple[E
     rewards = Rewards(needs.rewards) if needs.rewards and needs.rewards.scorers else None
     scoring = None
     if config.eval.metrics or rewards:
-        scoring = Scoring(spec.text, config.eval, {"": dataset}, rewards)
+        scoring = Scoring(spec.text, config, {"": dataset}, rewards)
     with_replies: Dataset | None = dataset
     if needs.form == "prompts":
         with_replies = None
