@@ -131,7 +131,11 @@ def all_keys() -> dict[str, Key]:
 
 
 def _traits_of(field: FieldInfo, section: type[Section]) -> Traits:
-    """Return the traits in a key's annotation, with its section's in place of those that it leaves open."""
+    """Return the traits in a key's annotation, with its section's in place of those that it leaves open.
+
+    Traits say how torchft treats a config key: whether it is a path, whether a resume may change it, and so
+    on.
+    """
     traits = asdict(section.default_traits)
     for marker in field.metadata:
         if isinstance(marker, Traits):

@@ -60,6 +60,7 @@ def _abandoning_when(is_stopping: threading.Event) -> Iterator[None]:
     """Handle the signal WAKE by raising `_Abandoned` in the user's code, once `is_stopping` is set.
 
     Only a signal ends a wait in the main thread. Other threads cannot handle one, so there this does nothing.
+    This lets a run stop without waiting for a user's slow scorer.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
