@@ -43,7 +43,8 @@ def test_the_prompt_is_what_training_puts_before_the_reply(spec, record, referen
     assert prompt.ids == sequence.tokens[: sequence.supervised.argmax()].tolist()
     assert prompt.reference == reference
     tokenized = {"input_ids": sequence.tokens, "completion_mask": sequence.supervised}
-    assert read_prompts(spec.text, [tokenized])[0][2:] == prompt[2:]
+    [from_ids] = read_prompts(spec.text, [tokenized])
+    assert (from_ids.ids, from_ids.answers) == (prompt.ids, prompt.answers)
 
 
 @pytest.mark.parametrize(

@@ -231,12 +231,22 @@ def test_the_schema_types_an_unquoted_argument(schema, text, value):
     assert parse("qwen3_5_think", reply, tools)["tool_calls"] == [call("f", a=value)]
 
 
-def test_an_unknown_form_is_refused(tmp_path):
+def test_an_unknown_form_needs_a_response_template(tmp_path, caplog):
     file = tmp_path / "odd.jinja"
-    file.write_text(BUILT_IN.replace('{"name": \' ~', "' ~"))
-    chat = Chat(open_tokenizer(template=file), None)
-    with pytest.raises(DataError, match=r"cannot read tool calls.*chatml-tools"):
-        chat.parse([], TOOLS)
+    call_as_json = """{"name": ' ~ function['name'] | tojson ~ ', "arguments": ' ~ arguments ~ '}"""
+    file.write_text(BUILT_IN.replace(call_as_json, "' ~ function['name'] ~ ' with ' ~ arguments ~ '"))
+    tokenizer = open_tokenizer(template=file)
+    text = '<tool_call>f with {"a": "x"}</tool_call>'
+    with pytest.raises(DataError, match=r"cannot parse.*chatml-tools"):
+        Chat(tokenizer, None).check_reads_calls()
+    assert Chat(tokenizer, None).parse(tokenizer.encode(text), TOOLS)["content"] == text
+    assert "cannot parse" in caplog.text
+
+    field = {"open_pattern": r"<tool_call>(?P<name>\w+) with", "close": "</tool_call>", "content": "json"}
+    tokenizer.response_template = {"fields": {"tool_calls": field}}
+    message = Chat(tokenizer, None).parse(tokenizer.encode(f"{text}{text[:-20]}"), TOOLS)
+    assert message["tool_calls"] == [CALL]
+    assert [each["text"] for each in message["malformed_calls"]] == [text[:-20]]
 
 
 CALL = call("f", a="x")

@@ -1,6 +1,7 @@
 """Reads records as prompts to generate from. A record's own last reply is set aside, to compare with."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -14,8 +15,10 @@ from torchft.data.file_formats import Row, record_of
 from torchft.data.records import BLANK, Content, Document, PlainText, RecordReader, Tokenized, texts_of
 from torchft.data.task_columns import check_task_columns
 from torchft.errors import BadRecordError, UnreadColumnError
+from torchft.tokenizer.call_forms import Call
 from torchft.tokenizer.chat_masks import Chat
 from torchft.tokenizer.chat_rendering import UNREAD
+from torchft.tokenizer.chat_template import Message
 from torchft.tokenizer.messages import (
     Conversation,
     Fields,
@@ -51,6 +54,17 @@ class Prompt(NamedTuple):
     reference: str | None  # the record's own last reply
     accepted: list[str] | None = None  # where that is a list of answers, each of them
     in_reasoning: bool = False  # the prompt ends in <think>, so that a reply starts with reasoning
+    history: Conversation | None = None  # the chat that `ids` stand for, unless the record is plain text
+    calls: Sequence[Call] = ()  # the tool calls of the record's own reply
+
+    @property
+    def tools(self) -> list[Any] | None:
+        return self.history.tools if self.history else None
+
+    @property
+    def messages(self) -> list[Message]:
+        """The turns of the prompt. Plain text has none."""
+        return [turn.message for turn in self.history.turns] if self.history else []
 
     @property
     def answers(self) -> list[str]:
@@ -100,20 +114,42 @@ class PromptReader:
             content, ids, reference = self.split(record, user_turn)
             if check_columns:
                 check_task_columns(self._unread, content, has_scorers=self._has_free_columns)
-            if len(ids) >= self._context:
-                raise BadRecordError(
-                    f"the prompt has {len(ids)} tokens, and the model attends to {self._context}: shorten it"
-                )
             fields = fields_of(record, "a record")
             is_table_row = not isinstance(row.value, str)
             accepted = self._accepted(fields, reference, is_table_row) if reference else None
-            in_reasoning = opens_reasoning(self._tokenizer.decode(ids[-_TAG_TOKENS:]))
-            return Prompt(place, record, ids, reference, accepted, in_reasoning)
+            return self._as_prompt(place, record, content, ids, reference)._replace(accepted=accepted)
         except (BadRecordError, RecursionError) as error:
             cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
             raise BadRecordError(f"{place}: {cause}") from None
         except UnreadColumnError as error:
             raise UnreadColumnError(f"{place}: {error}", error.column) from None
+
+    def read_each_reply(self, place: str, row: Row) -> list[Prompt]:
+        """Return a prompt for each reply of a row's chat, with the true history before that reply.
+
+        Replies that the record masks, or that open the chat, are left out. Other records have one reply.
+        """
+        last = self.read(place, row)
+        chat = self.chat_of(row)
+        if chat is None:
+            return [last] if last.reference else []
+        prompts = []
+        has_user_spoken = False
+        for index, turn in enumerate(chat.turns):
+            if turn.is_reply and turn.learned and has_user_spoken and not turn.is_open:
+                so_far = replace(chat, turns=chat.turns[: index + 1])
+                try:
+                    prompts.append(self._as_prompt(place, last.record, so_far, *self._split(so_far)))
+                except BadRecordError as error:
+                    raise BadRecordError(f"{place}, up to turn {index + 1}: {error}") from None
+            has_user_spoken |= turn.message["role"] == "user"
+        return prompts
+
+    def chat_of(self, row: Row) -> Conversation | None:
+        """Return the whole chat in a row, without tokenizing it, or None if the row holds something else."""
+        fields = fields_of(record_of(row), "a record")
+        content = self._content(with_list_as_text(fields, _reply_column(fields)))
+        return content if isinstance(content, Conversation) else None
 
     def split(
         self, record: Any, user_turn: ColumnPattern | None = None
@@ -127,6 +163,37 @@ class PromptReader:
         if not ids:
             raise BadRecordError("the prompt is empty")
         return content, ids, reference
+
+    def _as_prompt(
+        self, place: str, record: dict[str, Any], content: Content, ids: list[int], reference: str | None
+    ) -> Prompt:
+        """Return the `Prompt` of a content that `_split` has made into `ids` and `reference`."""
+        if len(ids) >= self._context:
+            raise BadRecordError(
+                f"the prompt has {len(ids)} tokens, and the model attends to {self._context}: shorten it"
+            )
+        in_reasoning = opens_reasoning(self._tokenizer.decode(ids[-_TAG_TOKENS:]))
+        history = content if isinstance(content, Conversation) else None
+        given_calls = []
+        if history and _ends_with_reply(history):
+            given_calls = history.turns[-1].message.get("tool_calls", [])
+            history = replace(history, turns=history.turns[:-1])
+        prompt = Prompt(place, record, ids, reference, in_reasoning=in_reasoning, history=history)
+        return prompt._replace(calls=self._own_calls(prompt, given_calls))
+
+    def _own_calls(self, prompt: Prompt, given: list[Call]) -> list[Call]:
+        """Return the calls of a record's own reply: those `given` as data, or else any that its text spells.
+
+        Calls are read back from the template's text where they can be. A form without quotes does not tell
+        5 from "5", and a model that writes just what it was taught must be right.
+        """
+        if not prompt.reference:
+            return []
+        ids = self._tokenizer.encode(prompt.reference.encode(errors="replace").decode())
+        # Only a reply that the template has written is sure to close any reasoning that the prompt opens.
+        message = self._chat.parse(ids, prompt.tools, prompt=prompt.ids if given else [])
+        written: list[Call] = message.get("tool_calls", [])
+        return given if given and len(written) != len(given) else written
 
     def _accepted(self, fields: Fields, reference: str, is_table_row: bool) -> list[str] | None:
         """Return each answer if the record's reply, `reference`, is a list of answers, and else None."""
@@ -188,7 +255,7 @@ class PromptReader:
     def _split(self, content: Content) -> tuple[list[int], str | None]:
         """Return the ids of a content up to its last reply, and that reply's text, or None without one."""
         match content:
-            case Conversation(turns) if turns[-1].is_reply and not turns[-1].is_open:
+            case Conversation(turns) if _ends_with_reply(content):
                 if len(turns) == 1:
                     raise BadRecordError("it has a reply and no prompt")
                 reference = turns[-1].message["content"]
@@ -265,6 +332,11 @@ def _with_user_turn(content: Content, pattern: ColumnPattern, fields: Fields) ->
         case PlainText() | Document():
             return Document(text_of(fill("".join(texts_of(content))), "the prompt"))
     raise BadRecordError("it has no user's turn or text to replace")
+
+
+def _ends_with_reply(chat: Conversation) -> bool:
+    """Return whether a chat's last turn is a whole reply, and not the start of one to go on from."""
+    return chat.turns[-1].is_reply and not chat.turns[-1].is_open
 
 
 def _reply_column(fields: Fields) -> str:

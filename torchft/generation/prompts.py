@@ -50,11 +50,11 @@ def read_prompts(text_spec: TextSpec, prompts: Prompts, system: str | None = Non
 
 def prepare_prompts(
     text_spec: TextSpec, prompts: Prompts, system: str | None, sampling: Sampling
-) -> tuple[list[list[int]], Sampling]:
-    """Return the tokens of a program's prompts, and `sampling` with a limit on tokens that suits them."""
+) -> tuple[list[Prompt], Sampling]:
+    """Return a program's prompts, tokenized, and `sampling` with a limit on tokens that suits them."""
     read = read_prompts(text_spec, prompts, system)
     longest = longest_reply(text_spec, (prompt.reference for prompt in read))
-    return [prompt.ids for prompt in read], with_limit(sampling, text_spec, longest)
+    return read, with_limit(sampling, text_spec, longest)
 
 
 def system_turns(data: DataConfig, system: str | None) -> list[dict[str, str]]:

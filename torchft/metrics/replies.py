@@ -12,14 +12,26 @@ FinishReason = Literal["stop", "length"]  # as in OpenAI's API
 
 
 class Reply(str):
-    """A `Reply` is generated text. Its `finish_reason` is "length" if a limit cut it, and else "stop"."""
+    """A `Reply` is generated text. Its `finish_reason` is "length" if a limit cut it, and else "stop".
+
+    `turns` are the messages that followed the prompt: the parsed reply, or all the turns of an episode.
+    """
 
     finish_reason: FinishReason
+    turns: list[dict[str, Any]]
 
-    def __new__(cls, text: str, finish_reason: FinishReason = "stop") -> Self:
+    def __new__(
+        cls, text: str, finish_reason: FinishReason = "stop", turns: list[dict[str, Any]] | None = None
+    ) -> Self:
         reply = super().__new__(cls, text)
         reply.finish_reason = finish_reason
+        reply.turns = turns or [{"role": "assistant", "content": str(text)}]
         return reply
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's last turn, with its reasoning and its tool calls apart: see `Chat.parse`."""
+        return next(turn for turn in reversed(self.turns) if turn["role"] == "assistant")
 
     @property
     def is_cut(self) -> bool:

@@ -9,6 +9,7 @@ from torchft.distributed.device import total_memory
 from torchft.distributed.ranks import Ranks
 from torchft.generation.cache import CacheBudget
 from torchft.generation.generator import Generator
+from torchft.generation.parsed_replies import parsed_replies
 from torchft.generation.prompts import Prompts, prepare_prompts
 from torchft.generation.sampling import Sampling
 from torchft.metrics.replies import Reply
@@ -31,16 +32,17 @@ def generate(
     """Return a reply to each prompt: a user's text, a list of turns, or a record as in the training data.
 
     `model` is what `load_model` takes, or what it returns. A prompt that is repeated is sampled afresh each
-    time. Each reply is a `str` that also has a `finish_reason`: "stop", or "length" if it was cut.
+    time. Each reply is a `str` that also has a `finish_reason`: "stop", or "length" if it was cut. Its
+    `message` is the parsed reply: a dict with `content`, and any `reasoning_content` and `tool_calls`.
     """
     sampling = Sampling(max_tokens, temperature, top_p, top_k, stop)
     if isinstance(model, torch.nn.Module):
-        ids, sampling = prepare_prompts(spec_of(model).text, prompts, system, sampling)
+        read, sampling = prepare_prompts(spec_of(model).text, prompts, system, sampling)
     else:
         saved = open_saved(model)
-        ids, sampling = prepare_prompts(saved.spec.text, prompts, system, sampling)
+        read, sampling = prepare_prompts(saved.spec.text, prompts, system, sampling)
         model = saved.open()  # last, so that a bad prompt is refused before any weights are read
-    return generator_for(model).replies(ids, sampling, seed)
+    return parsed_replies(generator_for(model), spec_of(model).text, read, sampling, seed)
 
 
 def generator_for(model: Llama, ranks: Ranks | None = None) -> Generator:

@@ -5,11 +5,14 @@ To add a form, add a `CallForm` to `KNOWN_FORMS`. Its patterns are regular expre
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from torchft.tokenizer.call_values import Cursor, read_gemma, read_json, read_python, typed_value
+from torchft.tokenizer.messages import as_list
+from torchft.tokenizer.text_encoder import any_of
 
 Call = dict[str, Any]  # as OpenAI has it, but with the arguments as values
 Schemas = Mapping[str, Any]  # the JSON schema of each parameter of one tool, by the parameter's name
@@ -71,6 +74,39 @@ def call_from_object(fields: Any) -> Call:
 def json_between(opening: str, closing: str) -> CallForm:
     """Return the form of a JSON object between two literal tags, such as <tool_call> and </tool_call>."""
     return CallForm(re.escape(opening), closing=re.escape(closing), separator=r",?\s*(?=\{)")
+
+
+def declared_form(response_template: Any) -> CallForm | None:
+    """Return the form of call that a tokenizer's `response_template` declares, or None if it has none.
+
+    Only its field `tool_calls` is read, and only if that holds JSON or tagged arguments, and has patterns
+    that Python's `re` can compile.
+    """
+    match response_template:
+        case {"fields": {"tool_calls": dict(field)}}:
+            opening = _declared_pattern(field, "open")
+            closing = _declared_pattern(field, "close")
+        case _:
+            return None
+    with suppress(re.error):
+        re.compile(f"(?:{opening})|(?:{closing})")
+        form = CallForm(opening or _NEVER, closing=closing)
+        if "name" in re.compile(opening).groupindex:  # then the opening is read again, for the name
+            form = CallForm(f"(?={opening})", name=opening, closing=closing)
+        match field:
+            case {"content": "json"}:
+                return form
+            case {"content": "xml-inline", "content_args": {"tag_pattern": str(pattern)}}:
+                if {"key", "value"} <= re.compile(f"(?:{pattern})").groupindex.keys():
+                    return replace(form, read_arguments=partial(_read_tagged_arguments, pattern))
+    return None
+
+
+def _declared_pattern(field: dict[str, Any], key: str) -> str:
+    """Return the pattern for a declared "open" or "close", which is a text, a list of texts, or a pattern."""
+    if key in field:
+        return any_of(map(str, as_list(field[key])))
+    return str(field.get(f"{key}_pattern", ""))
 
 
 def _read_tagged_arguments(pattern: str, cursor: Cursor, schemas: Schemas) -> dict[str, Any]:

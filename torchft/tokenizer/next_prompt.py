@@ -57,6 +57,8 @@ class PromptExtender:
     ) -> NextPrompt:
         """Return the prompt that follows `reply` and the turns `added`. See `Chat.next_prompt`."""
         finder = self._renderer.finder_for(history)
+        if history.tools:
+            self._parser.check_reads_calls()
         message = self._parser.parse(reply, history.tools, prompt)
         last_prompt, _ = self._renderer.render_prompt(history, set())
         sampled, _ = self._parser.split_off_reasoning(self._parser.text_of(reply), last_prompt)

@@ -2,10 +2,13 @@
 
 A template writes calls, and does not say how to read them. So it is probed: it renders a call whose name and
 arguments are known, and the first form of call_forms.py that reads that call back is taken for the model's.
+The known forms are tried first, since they also take the other spellings that their models use. Then comes
+the form that the tokenizer's `response_template` declares, and last JSON between the tags that the probe has.
 """
 
 import itertools
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +16,16 @@ from functools import cached_property
 from typing import Any
 
 from torchft.errors import DataError
-from torchft.tokenizer.call_forms import HERMES, KNOWN_FORMS, Call, CallForm, Schemas, as_call, json_between
+from torchft.tokenizer.call_forms import (
+    HERMES,
+    KNOWN_FORMS,
+    Call,
+    CallForm,
+    Schemas,
+    as_call,
+    declared_form,
+    json_between,
+)
 from torchft.tokenizer.call_values import Cursor
 from torchft.tokenizer.chat_rendering import ChatRenderer
 from torchft.tokenizer.chat_template import Message
@@ -22,6 +34,8 @@ from torchft.tokenizer.reasoning import Reasoning, split_off_reasoning
 from torchft.tokenizer.reply_spans import PROBE_TOOLS, TOOL_TEMPLATE
 from torchft.tokenizer.text_encoder import any_of
 from torchft.tokenizer.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 # While a reply is parsed, this character breaks a special token's spelling that ordinary tokens have made.
 # Unicode sets it aside for such use inside a program.
@@ -50,11 +64,13 @@ class ReplyParser:
         self._start_of_special = re.compile(f"(?={specials}).", re.DOTALL)
         endings = any_of(token for finder in renderer.usual_finders for token in finder.stop_tokens)
         self._ending = re.compile(rf"(?:{endings})\s*\Z")
+        self._has_warned = False
 
     def parse(self, ids: Sequence[int], tools: Any, prompt: Sequence[int] | None) -> Message:
         """Return the message that a reply's `ids` spell. See `Chat.parse`."""
-        if tools:
-            self.check_reads_calls()
+        if tools and self._form is None and not self._has_warned:
+            logger.warning(f"tool calls stay in the replies' text: {self._unreadable()}")
+            self._has_warned = True
         reasoning, rest = self.split_off_reasoning(self.text_of(ids), self._end_of(prompt))
         text, calls, malformed = _read_calls(self._form or HERMES, rest, _schemas_of(tools))
         parts = {
@@ -68,10 +84,7 @@ class ReplyParser:
     def check_reads_calls(self) -> None:
         """Raise a DataError if the template writes tool calls in a form that cannot be read."""
         if self._form is None:
-            raise DataError(
-                "cannot read tool calls in the form that the chat template writes them, which is "
-                f"{self._probe_reply!r}: {TOOL_TEMPLATE}"
-            )
+            raise DataError(self._unreadable())
 
     def text_of(self, ids: Sequence[int]) -> str:
         """Decode a reply without its ending, and break the special tokens that it only spells as text."""
@@ -92,6 +105,13 @@ class ReplyParser:
         """Return the reasoning of a reply to `prompt`, or None if it has none, and the rest of the reply."""
         call = re.search((self._form or HERMES).opening, reply)
         return split_off_reasoning(reply, prompt, call.start() if call else None)
+
+    def _unreadable(self) -> str:
+        """Return the message for a template whose calls are in no known form."""
+        return (
+            f"the chat template writes a call as {self._probe_reply!r}, which torchft cannot parse: "
+            f"{TOOL_TEMPLATE}"
+        )
 
     def _end_of(self, prompt: Sequence[int] | None) -> str:
         """Return the text with which a prompt ends. For None, that is the template's usual prompt."""
@@ -128,6 +148,8 @@ class ReplyParser:
         if written is None:
             return HERMES
         forms = list(KNOWN_FORMS)
+        if declared := declared_form(self._tokenizer.response_template):
+            forms.append(declared)
         if tags := re.fullmatch(r"([^{]+?)\s*\{.*\}\s*([^}]*)", written, re.DOTALL):
             forms.append(json_between(*tags.groups()))
         for form in forms:
@@ -149,7 +171,7 @@ def _read_calls(
     calls: list[Call] = []
     malformed = []
     position = 0
-    while opening := openings.search(reply, position):
+    while position < len(reply) and (opening := openings.search(reply, position)):
         texts.append(reply[position : opening.start()])
         cursor = Cursor(reply, opening.end())
         try:

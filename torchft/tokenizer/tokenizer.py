@@ -53,6 +53,7 @@ class Tokenizer:
         self.file = file
         self.templates = templates  # by name
         self.template_args = model.template_args
+        self.response_template = settings.get("response_template")  # how transformers parses a reply
         # These are read as tokens in the data. An export keeps those of the run that wrote it.
         self.user_tokens = list(dict.fromkeys([*settings.get(_USER_TOKENS, []), *model.add_tokens]))
         self.added_ids = added_ids  # of those in model.add_tokens that the vocabulary lacked

@@ -20,6 +20,7 @@ from torchft.engine.evaluation import Evaluation, check_best, evaluate
 from torchft.engine.inference import CheckStop
 from torchft.engine.objective import Objective
 from torchft.errors import UserError
+from torchft.generation.parsed_replies import parsed_replies
 from torchft.generation.prompts import Prompts, prepare_prompts
 from torchft.generation.sampling import Sampling
 from torchft.generation.scorers import RewardFunctions
@@ -209,13 +210,13 @@ class Trainer:
         if spec is None:
             raise UserError("torchft cannot generate with a model of your own: save it, and use its library")
         sampling = Sampling(max_tokens, temperature, top_p, top_k, stop)
-        ids, sampling = prepare_prompts(spec.text, prompts, system, sampling)
+        read, sampling = prepare_prompts(spec.text, prompts, system, sampling)
         if self._closed:
             raise UserError("this Trainer is closed. Use torchft.generate with its run directory")
-        if not self._world.ranks.all_equal(repr((ids, sampling, seed))):
+        if not self._world.ranks.all_equal(repr(([prompt.ids for prompt in read], sampling, seed))):
             raise UserError("trainer.generate needs the same arguments on every rank: it shares out the work")
         with self._clock.paused(), self._engine.generating() as generator:
-            return generator.replies(ids, sampling, seed)
+            return parsed_replies(generator, spec.text, read, sampling, seed)
 
     def log(self, **values: Any) -> None:
         """Add numbers to the current line of metrics.jsonl, and to the dashboards. Rank 0's count."""
