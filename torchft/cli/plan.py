@@ -168,7 +168,7 @@ def _show(plan: "Plan", facts: dict[str, Any]) -> None:
         f"micro_batch_tokens {plan.micro_batch_tokens}",
         f"recompute {plan.recompute}",
         f"reshard_after_forward {str(plan.reshard_after_forward).lower()}",
-        *(name for name in SWITCHES if facts[name]),
+        *(name for name in (*SWITCHES, "keep_packed") if facts.get(name)),
     ]
     if job.mesh.context > 1:
         layout.append(f"context {job.mesh.context}")

@@ -206,7 +206,7 @@ class _Job:
             policy,
             self._sampling,
         )
-        return derive_seed(fingerprint(self._saved.weights), repr(facts))
+        return derive_seed(fingerprint(self._saved.stored_weights), repr(facts))
 
     def _check_records(self) -> Iterator[str | None]:
         """Count the records, and yield each one's own reply, whose length the default limit follows."""

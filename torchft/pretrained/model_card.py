@@ -117,6 +117,8 @@ def _caveats(saved: SavedModel, as_adapter: bool) -> list[str]:
             "It was trained with a system prompt or a pattern for prompts, which this folder does not hold. "
             "Give it prompts of the same form."
         )
+    if saved.spec.args.quantization and not as_adapter:
+        caveats.append("The base is published quantized. These weights are not: they began as its values.")
     if model.quantize and as_adapter:
         caveats.append(
             "It was trained on the base in NF4, and torchft loads it so. On the unquantized base its outputs "

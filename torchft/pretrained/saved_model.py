@@ -98,6 +98,11 @@ class SavedModel:
         return ResizedWeights(overlay(*layers), self.spec.args.vocab_size)
 
     @property
+    def stored_weights(self) -> Weights:
+        """`weights` with a quantized base's words in place of their values, which is quicker to hash."""
+        return as_published(self.weights, self.spec) if self.args.quantization else self.weights
+
+    @property
     def source_dtypes(self) -> Mapping[str, torch.dtype]:
         """The dtype in which the base stores each weight. A checkpoint records them, so no base is opened."""
         if self.metadata is None:
