@@ -14,6 +14,7 @@ def test_the_wheel_trains_outside_the_checkout_without_transformers(tmp_path):
     subprocess.run(build, cwd=root, check=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
     assert (site / "torchft/py.typed").exists()
+    assert (site / "torchft/examples/train_any_model.py").exists()  # for a family that torchft lacks
     for package in ("transformers", "peft", "trl", "accelerate"):
         (site / f"{package}.py").write_text("raise ImportError")
 

@@ -1,8 +1,11 @@
 """Trainer(model=factory), and the example that trains any transformers model with it."""
 
+import json
+import re
 import runpy
-import sys
+from contextlib import chdir
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,20 +14,17 @@ from torch import nn
 from tests.support.data import open_tokenizer
 from tests.support.families import RECORDS, SEQUENCES, numbers_of, plain_loop, run_config, write_family
 from tests.support.ranks import run_ranks
-from tests.support.reference import difference, reference_model
+from tests.support.reference import difference, no_warnings, reference_model, tensors_in
 from tests.support.runs import assert_same_run, logged, saved_tensors, tiny_config, train
 from torchft import ConfigError, ModelError, Trainer, UserError, export, load_model
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_any_model.py"
 TEMPLATE = "{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}<|endoftext|>{% endfor %}"
 TEMPLATE += "{{ '<assistant>' if add_generation_prompt }}"
-QWEN35 = {"model_type": "qwen3_5_text", "head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
-QWEN35 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
-QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-GEMMA4 = {"model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 32, "sliding_window": 7}
-GEMMA4 |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
-GEMMA4 |= {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 259, "hidden_size_per_layer_input": 8}
-GEMMA4 |= {"final_logit_softcapping": 3.0, "tie_word_embeddings": True}
+# Families that torchft does not write. The first caps its logits, and the second has a vision tower.
+GEMMA2 = {"model_type": "gemma2", "head_dim": 16, "sliding_window": 7, "final_logit_softcapping": 3.0}
+GEMMA2 |= {"tie_word_embeddings": True, "attn_logit_softcapping": None}
+LLAVA = {"model_type": "llava", "text_config": {"model_type": "llama"}}
 
 
 class Mixer(nn.Module):
@@ -132,7 +132,10 @@ def test_a_run_is_tied_to_its_factory(tmp_path):
 @pytest.mark.parametrize(
     "overrides",
     [
-        {"adapter.rank": 4},
+        {"adapter.also_train": ["norm"]},
+        {"adapter.init_from": "someone/adapter"},
+        {"adapter.rank": 4, "model.add_tokens": ["<new>"]},
+        {"adapter.rank": 4, "model.quantize": "nf4"},
         {"eval.prompts": ["Hi"]},
         {"eval.metrics": ["exact_match"]},
         {"parallel.compile": True},
@@ -169,30 +172,102 @@ def test_a_module_that_cannot_train_is_refused_by_name(tmp_path, factory, messag
         train(tiny_config(tmp_path), model=factory)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("settings", [QWEN35, GEMMA4], ids=["qwen3.5", "gemma4"])
-def test_the_example_follows_transformers_on_two_ranks_and_saves_the_model(tmp_path, monkeypatch, settings):
-    monkeypatch.chdir(tmp_path)
-    source, data = write_family(tmp_path / "source", settings), tmp_path / "data.jsonl"
+def test_an_adapter_resumes_exactly_with_dropout_and_starts_a_second_stage(tmp_path):
+    def config(name, **overrides):
+        return run_config(tmp_path / name, None, {"adapter.rank": 2, "adapter.dropout": 0.5} | overrides)
+
+    options = {"model": Mixer, "train_data": RECORDS}
+    first = train(config("whole"), **options)
+    train(config("cut", **{"parallel.recompute": "full"}), stop_at=1, **options)
+    train(config("cut", **{"parallel.recompute": "full"}), **options)
+    assert_same_run(tmp_path / "whole", tmp_path / "cut")
+    assert train(config("plain", **{"adapter.dropout": 0.0}), **options)[1].loss != first[1].loss
+
+    saved = {name: x for (part, name), x in saved_tensors(tmp_path / "whole").items() if part == "adapter"}
+    assert set(saved) == {f"module.blocks.{block}.0.lora_{matrix}" for block in "01" for matrix in "AB"}
+    with Trainer(config("second", **{"checkpoint.init_from": str(tmp_path / "whole")}), **options) as trainer:
+        assert all(trainer.model.get_parameter(name).full_tensor().equal(x) for name, x in saved.items())
+
+
+def test_targets_that_name_no_layer_of_the_module_are_refused(tmp_path):
+    with pytest.raises(ConfigError, match=r"'q_proj', which names no layer.*One is blocks\.1\.0"):
+        Trainer(tiny_config(tmp_path, None, {"adapter.targets": ["q_proj"]}), model=Mixer)
+
+
+def start_example(config, out, ranks):
+    file = out.with_name(f"{Path(config.run.dir).name}.toml")  # whose run is runs/NAME
+    file.write_text(config.to_toml())
+
+    def example():
+        with chdir(out.parent), patch("sys.argv", [str(EXAMPLE), str(file), str(out)]):
+            runpy.run_path(str(EXAMPLE))
+
+    if ranks == 1:
+        example()
+    else:
+        run_ranks(ranks, example, join=False)
+
+
+def run_example(tmp_path, source, overrides, ranks):
+    """Run the example in a template of the user's. It saves into tmp_path / "out"."""
+    data = tmp_path / "data.jsonl"
     data.write_text("".join(f'{{"input_ids": {record["input_ids"]}}}\n' for record in RECORDS))
     (tmp_path / "my.jinja").write_text(TEMPLATE)
     keys = {"data.train": str(data), "optimizer.lr": 1e-3, "model.chat_template": str(tmp_path / "my.jinja")}
-    config = run_config(run := tmp_path / "runs" / "my", source, keys)
-    with pytest.raises(ModelError, match=r"train_any_model\.py"):
+    config = run_config(tmp_path / "runs" / "my", source, keys | overrides)
+    with pytest.raises(ModelError, match=re.escape(str(EXAMPLE))):
         Trainer(config)
-    (tmp_path / "my.toml").write_text(config.to_toml())
-
-    def example():
-        sys.argv = [str(EXAMPLE), str(tmp_path / "my.toml"), str(tmp_path / "out")]
-        runpy.run_path(str(EXAMPLE))
-
-    run_ranks(2, example, join=False)
-    reference = reference_model(source)
-    expected = plain_loop(reference, config)
-    assert logged(run) == pytest.approx(expected[::2], rel=1e-4)
-    assert logged(run, "grad_norm") == pytest.approx(expected[1::2], rel=1e-4)
-    saved = reference_model(tmp_path / "out")
-    assert difference(saved, reference) < 1e-3 < 0.1 * difference(saved, reference_model(source))
+    start_example(config, tmp_path / "out", ranks)
     tokenizer = open_tokenizer(tmp_path / "out")
     assert tokenizer.templates == {"default": TEMPLATE}
-    assert saved.generation_config.eos_token_id[:1] == tokenizer.encode("<|endoftext|>")
+    stops = json.loads((tmp_path / "out" / "generation_config.json").read_text())["eos_token_id"]
+    assert stops[:1] == tokenizer.encode("<|endoftext|>")
+    return config
+
+
+def assert_follows(reference, config):
+    expected = plain_loop(reference, config)
+    assert logged(Path(config.run.dir)) == pytest.approx(expected[::2], rel=1e-4)
+    assert logged(Path(config.run.dir), "grad_norm") == pytest.approx(expected[1::2], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("settings", "ranks"), [(GEMMA2, 1), (LLAVA, 2)], ids=["gemma2", "llava"])
+def test_the_example_follows_transformers_and_saves_the_model(tmp_path, settings, ranks):
+    source, out = write_family(tmp_path / "source", settings), tmp_path / "out"
+    (source / "preprocessor_config.json").write_text("{}")
+    reference = reference_model(source)
+    assert_follows(reference, run_example(tmp_path, source, {}, ranks))
+    saved = reference_model(out)
+    assert difference(saved, reference) < 1e-3 < 0.1 * difference(saved, reference_model(source))
+    if settings is LLAVA:
+        before, after = tensors_in(source), tensors_in(out)
+        towers = [name for name in before if "vision_tower" in name or "projector" in name]
+        assert towers and all(after[name].equal(before[name]) for name in towers)
+        assert (out / "preprocessor_config.json").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "adapter", "ranks"),
+    [(GEMMA2, {"dora": True}, 2), (LLAVA, {"rslora": True, "rank_pattern": {"v_proj": 2}}, 1)],
+    ids=["gemma2", "llava"],
+)
+def test_the_examples_adapter_trains_and_loads_as_pefts(tmp_path, settings, adapter, ranks):
+    from peft import PeftModel
+
+    source, out = write_family(tmp_path / "source", settings), tmp_path / "out"
+    config = run_example(tmp_path, source, {"adapter": {"rank": 4} | adapter}, ranks)
+
+    def in_peft():
+        with no_warnings():
+            return PeftModel.from_pretrained(reference_model(source), out, is_trainable=True)
+
+    trained = in_peft()
+    # The same run before its first step has the adapter's starting values, from which PEFT trains too.
+    start = config.replace({"run.dir": str(tmp_path / "runs" / "start"), "train.steps": 0})
+    start_example(start, out, ranks=1)
+    reference = in_peft()
+    assert difference(reference, reference_model(source)) < 1e-5
+    assert_follows(reference, config)
+    assert difference(trained, reference) < 1e-3 < 0.1 * difference(trained, reference_model(source))

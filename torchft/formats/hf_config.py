@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torchft.config.config import shipped_configs
 from torchft.errors import ModelError
 from torchft.formats.families import FAMILIES, MULTIMODAL
 from torchft.formats.families.family import Family, FamilyConfig
@@ -179,7 +180,8 @@ def _check_architecture(values: dict[str, Any], file: Path) -> None:
             problem += f" ({', '.join(named)})"
         raise ModelError(
             f"{file} has {problem}. torchft trains the language models of {', '.join(architectures)}. "
-            "For any other, see examples/train_any_model.py"
+            "Any other that transformers has trains with a program that comes with torchft: "
+            f"python {shipped_configs().parent / 'examples' / 'train_any_model.py'} CONFIG OUT_DIR"
         )
 
 

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from torchft.config import AdapterConfig
 from torchft.errors import ModelError
 from torchft.model.batch import MicroBatch
+from torchft.model.custom_adapter import add_custom_adapter
 from torchft.model.head import Head
 from torchft.model.recompute import Recompute, recomputed_indices
 
@@ -21,13 +23,18 @@ class CustomModel(nn.Module):
     """Wraps a user's module so that the training loop can call it as it calls a `Llama`.
 
     `module(batch)` gives hidden states, and `module.head` their logits. FSDP shards `module.blocks`.
+    With an `adapter`, the module is frozen and the linear layers in its blocks are adapted.
     """
 
-    def __init__(self, module: Any):
+    def __init__(self, module: Any, adapter: AdapterConfig | None = None):
         super().__init__()
         _check(module)
         self.module = module
         self.blocks: list[nn.Module] = list(module.blocks)
+        if adapter:
+            add_custom_adapter(module, self.blocks, adapter)
+        if not any(weight.requires_grad for weight in module.parameters()):
+            raise ModelError(f"{type(module).__name__} has no parameter that requires a gradient")
         self.compute_device: torch.device | None = None
 
     def forward(self, batch: MicroBatch, objective: Callable[[MicroBatch, Head], Any] | None = None) -> Any:
@@ -76,8 +83,6 @@ def _check(module: Any) -> None:
         blocks
     ):
         raise ModelError(f"{name} needs `blocks`: a list of its submodules, which FSDP gathers one at a time")
-    if not any(weight.requires_grad for weight in module.parameters()):
-        raise ModelError(f"{name} has no parameter that requires a gradient")
     for key, weight in module.named_parameters():
         if weight.is_meta or nn.parameter.is_lazy(weight):
             raise ModelError(f"{name}'s {key} has no values. The factory must load or initialize the weights")

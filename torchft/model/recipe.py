@@ -29,10 +29,13 @@ class ModelRecipe:
     @classmethod
     def trained(cls, config: Config, args: ModelArgs) -> Self:
         """Return the recipe of the model that a run of `config` trains."""
-        adapter = config.adapter
-        if adapter and not config.needs.dropout:
-            adapter = adapter.model_copy(update={"dropout": 0.0})
-        return cls(args, adapter, config.model.quantize, "training", bool(config.parallel.keep_packed))
+        return cls(
+            args,
+            trained_adapter(config),
+            config.model.quantize,
+            "training",
+            bool(config.parallel.keep_packed),
+        )
 
     @classmethod
     def reference(cls, config: Config, args: ModelArgs) -> Self | None:
@@ -71,6 +74,13 @@ class ModelRecipe:
             held_as = policy.compute if self.use == "inference" else policy.frozen
             published = dict.fromkeys(published_layers(model), published_format(quantization, held_as))
         return published | layer_formats(model, self.quantize)
+
+
+def trained_adapter(config: Config) -> AdapterConfig | None:
+    """Return the settings of the adapter that a run trains, without dropout if its objective allows none."""
+    if config.adapter and not config.needs.dropout:
+        return config.adapter.model_copy(update={"dropout": 0.0})
+    return config.adapter
 
 
 def keeps_starting_adapter(config: Config) -> bool:

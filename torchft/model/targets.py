@@ -93,8 +93,18 @@ def first_match(patterns: Mapping[str, T], name: str, default: T) -> T:
 
 
 def adapted_layers(config: AdapterConfig, args: ModelArgs) -> dict[str, Lora]:
-    """Find the layers that an adapter covers, by module name, and refuse settings that fit none of them."""
-    names = linear_names(args)
+    """Find the layers that an adapter covers in one of torchft's models, by module name."""
+    layers = layers_among(config, linear_names(args))
+    if any(map(in_moe, layers)) and (config.dropout or config.dora):
+        raise ConfigError(
+            f"adapter.{'dora' if config.dora else 'dropout'} cannot be used on experts or their router. "
+            'Turn it off, or set adapter.targets = ["q_proj", "k_proj", "v_proj", "o_proj"]'
+        )
+    return layers
+
+
+def layers_among(config: AdapterConfig, names: list[str]) -> dict[str, Lora]:
+    """Find which of the layers `names` an adapter covers, and refuse settings that fit none of them."""
     layers: dict[str, Lora] = {}
     used_targets: set[str] = set()
     for name in names:
@@ -112,11 +122,6 @@ def adapted_layers(config: AdapterConfig, args: ModelArgs) -> dict[str, Lora]:
         for pattern in patterns:
             if not any(matches(pattern, name) for name in layers):
                 raise _unused(key, pattern, "adapted layer", example=next(iter(layers)))
-    if any(map(in_moe, layers)) and (config.dropout or config.dora):
-        raise ConfigError(
-            f"adapter.{'dora' if config.dora else 'dropout'} cannot be used on experts or their router. "
-            'Turn it off, or set adapter.targets = ["q_proj", "k_proj", "v_proj", "o_proj"]'
-        )
     return layers
 
 

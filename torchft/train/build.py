@@ -25,7 +25,7 @@ from torchft.model.args import ModelArgs
 from torchft.model.custom import CustomModel, ModelFactory, seeded
 from torchft.model.execution import Execution
 from torchft.model.linear import packed_weights
-from torchft.model.recipe import ModelRecipe
+from torchft.model.recipe import ModelRecipe, trained_adapter
 from torchft.model.recompute import Recompute, tile_size
 from torchft.model.transformer import Llama
 from torchft.objectives.base import Algorithm, OtherModels
@@ -198,7 +198,7 @@ def _own_model(factory: ModelFactory, resolved: Resolved, world: World) -> _Stud
     config = resolved.config
     policy = resolved.policy
     with world.ranks.slow_phase(), seeded(config.run.seed, world.device):
-        model = CustomModel(factory()).train()
+        model = CustomModel(factory(), trained_adapter(config)).train()
         for name, weight in model.named_parameters():
             refuse_overflow(
                 name, weight.detach(), policy.compute, 'Set precision.policy to "bf16-mixed" or "fp32"'
@@ -305,7 +305,7 @@ def _describe(resolved: Resolved, engine: Engine, base: BaseWeights, world: Worl
     """Log the run's model, precision and layout."""
     config = resolved.config
     if resolved.args is None:
-        method = "the program's own module"
+        method = "the program's own module, LoRA" if config.adapter else "the program's own module"
     elif config.adapter is None:
         method = "full"
     else:

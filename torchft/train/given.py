@@ -47,15 +47,25 @@ class _Refusal:
 
 
 def _not_with_own_model(key: str, way_on: str) -> _Refusal:
-    """Return the refusal of a key, or a section, that needs a model whose insides torchft knows."""
+    """Return the refusal of a key that needs a model whose insides torchft knows."""
     return _Refusal(
-        lambda config, given: given.model and (config.get(key) if "." in key else getattr(config, key)),
+        lambda config, given: given.model and config.get(key),
         f"{key} is for torchft's own models. With Trainer(model=...), {way_on}",
     )
 
 
+_OWN_ADAPTER = "add an adapter in the factory in place of [adapter], and freeze what should not train"
+
 _REFUSALS = [
-    _not_with_own_model("adapter", "add the adapter in the factory, and freeze the rest"),
+    _not_with_own_model("model.quantize", "leave it out: the frozen weights keep the policy's dtype"),
+    _not_with_own_model("adapter.also_train", _OWN_ADAPTER),
+    _not_with_own_model("adapter.train_tokens", _OWN_ADAPTER),
+    _not_with_own_model("adapter.init_from", "name the run that trained the adapter in checkpoint.init_from"),
+    _Refusal(
+        lambda config, given: given.model and config.adapter and config.model.add_tokens,
+        "with Trainer(model=...), [adapter] freezes the embeddings, so model.add_tokens would not be "
+        f"learned. Leave it out, or {_OWN_ADAPTER}",
+    ),
     _not_with_own_model("eval.metrics", "score the saved model with the library that defines it"),
     _not_with_own_model("eval.prompts", "generate from the saved model with the library that defines it"),
     _not_with_own_model("parallel.compile", "compile the blocks in the factory"),
@@ -63,6 +73,7 @@ _REFUSALS = [
     _not_with_own_model(
         "parallel.offload_activations", "offload in the factory, with torch.autograd.graph.save_on_cpu"
     ),
+    _not_with_own_model("parallel.keep_packed", "have the factory unpack the weights"),
     _not_with_own_model("parallel.offload_embedding", "use parallel.cpu_offload"),
     _Refusal(
         lambda config, given: given.model and config.parallel.context > 1,

@@ -50,13 +50,16 @@ def resume(
 def start_from(
     first_stage: Checkpoint, ours: RunMetadata, state: RunState, manager: CheckpointManager
 ) -> None:
-    """Take the weights of another run's checkpoint, and nothing else. An adapter was built with them."""
+    """Take the weights of another run's checkpoint, and nothing else.
+
+    The adapter of one of torchft's own models was built with them already.
+    """
     has_frozen_base = ours.config.adapter or ours.model is None
     if has_frozen_base and RunMetadata.of(first_stage).base.fingerprint != ours.base.fingerprint:
         raise CheckpointError(
             f"checkpoint.init_from: {first_stage.path} was trained with another base model."
         )
-    if ours.config.adapter is None:
+    if ours.config.adapter is None or ours.model is None:
         manager.load(first_stage, parts=[state.weights_part, *state.parts.keys() & {"buffers"}])
     logger.info("starting from the weights of %s", first_stage.path)
 
