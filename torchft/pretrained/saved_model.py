@@ -312,7 +312,7 @@ def _open_peft(name: str, values: dict[str, Any], overrides: Mapping[str, Any]) 
             raise ModelError(f"the adapter {name} does not name its base: give it with --model.source")
         model |= {"source": adapter.base, "revision": adapter.base_revision}
     spec = open_spec(Config.from_dict(values | {"model": model, "adapter": {"init_from": name}}, overrides))
-    return SavedModel(spec, None, open_adapter_weights(adapter, spec))
+    return SavedModel(spec, None, open_adapter_weights(adapter, spec))  # it has no checkpoint
 
 
 def _refuse_changes(overrides: Mapping[str, Any], allowed: set[str]) -> None:

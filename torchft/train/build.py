@@ -160,7 +160,11 @@ def _load_model(resolved: Resolved, given: Given, world: World) -> _Student:
 
 
 def _materialize(resolved: Resolved, weights: Weights | None, given: Given, world: World) -> LiveModel:
-    """Materialize the model for training, in the planned layout, with the fast paths that it can use."""
+    """Allocate, shard and fill the model for training, in the planned layout and with checked kernels.
+
+    `weights` is None where a checkpoint will supply them all. `fold_lora` puts adapters into the base's
+    matmuls, and `join_weights` stacks frozen layers that share an input. Both change only speed and memory.
+    """
     config = resolved.config
     policy = resolved.policy
     plan = resolved.plan

@@ -92,7 +92,10 @@ def _parts_to_start_afresh(
 
 
 def _prepare_again(resolved: Resolved, parts: Parts, state: RunState, manager: CheckpointManager) -> None:
-    """Repeat the `prepare` pass with the starting weights, since its saved results are of other examples."""
+    """Repeat the objective's `prepare` pass, such as DPO's reference scores, with the starting weights.
+
+    A resume needs this where the data now reads differently, so that the saved results are of other examples.
+    """
     engine = parts.engine
     start = find_start(resolved.config.checkpoint.init_from, engine.ranks)
     if resolved.inputs.spec:  # a program's own model has its starting weights still
