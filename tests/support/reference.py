@@ -103,7 +103,7 @@ def assert_same_bits(one, other):
     assert one.keys() == other.keys() and one
     for name, tensor in one.items():
         assert (tensor.dtype, tensor.shape) == (other[name].dtype, other[name].shape), name
-        assert tensor.contiguous().view(torch.uint8).equal(other[name].contiguous().view(torch.uint8)), name
+        assert tensor.flatten().view(torch.uint8).equal(other[name].flatten().view(torch.uint8)), name
 
 
 def reference_of(llama, family="llama"):

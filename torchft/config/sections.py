@@ -24,7 +24,8 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 SetName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 DtypeName = Literal["fp32", "bf16", "fp16"]
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-LayerKind = Literal[Projection, "qkv_proj", "gate_up_proj", "gate"]  # the last is a router
+_Gemma4Layer = Literal["per_layer_input_gate", "per_layer_projection", "per_layer_model_projection", "proj"]
+LayerKind = Literal[Projection, _Gemma4Layer, "qkv_proj", "gate_up_proj", "gate"]  # the last is a router
 Rank = Annotated[int, Field(gt=0, le=2**14)]
 Epochs = Annotated[int, Field(gt=0, le=10**12)] | Annotated[float, Field(gt=0, le=10**12)]
 

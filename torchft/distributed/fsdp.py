@@ -25,7 +25,6 @@ from torchft.config import ParallelConfig
 from torchft.distributed.flat_adapter import FlatAdapter
 from torchft.distributed.mesh import Mesh
 from torchft.distributed.process_groups import World
-from torchft.model.args import EMBEDDING
 from torchft.model.custom import CustomModel
 from torchft.model.linear import linears, packed_weights
 from torchft.model.transformer import Llama
@@ -60,7 +59,7 @@ def fsdp_groups(
     weights = set(model.parameters())
     packed = packed_weights(model)
     if host_embedding:
-        weights.remove(model.get_parameter(EMBEDDING))
+        weights.remove(model.get_parameter(cast(Llama, model).args.movable_embedding))
     frozen = {weight for weight in weights if not weight.requires_grad}
     if frozen and keeps_base_whole(policy, mesh, offload):
         return Groups(weights - frozen, [])

@@ -13,6 +13,8 @@ biases. Its gate and up projections are interleaved, in files and in the model.
     the model   mlp.experts.gate_up_proj.bias     [experts * 2 * ffn_dim]
     stacked     mlp.experts.gate_up_proj_bias     [experts, 2 * ffn_dim]
 
+Gemma 4's experts are always stacked, and are in the block and not in its `mlp`.
+
 Every conversion is a view, which moves rows only as they are read.
 """
 
@@ -26,9 +28,9 @@ import torch
 from torchft.formats.families import FAMILIES
 from torchft.formats.source import ModelSource
 from torchft.formats.weights import ALL_ROWS, Weights, overlaps, overlay, rename
-from torchft.model.targets import PARTS
+from torchft.model.targets import PARTS, linear_names
 
-_OURS = re.compile(r"(.*)\.mlp\.experts\.(gate_up_proj|down_proj)\.weight")
+_OURS = re.compile(r"(.*?)(?:\.mlp)?\.experts\.(gate_up_proj|down_proj)\.weight")
 
 
 def is_stacked(names: Iterable[str]) -> bool:
@@ -44,12 +46,7 @@ def experts_from_disk(weights: Weights, source: ModelSource) -> Weights:
     """
     args = source.args
     family = FAMILIES[source.family]
-    projections = [
-        f"model.layers.{layer}.mlp.experts.{kind}"
-        for layer in range(args.n_layers)
-        if args.has_experts(layer)
-        for kind in ("gate_up_proj", "down_proj")
-    ]
+    projections = [name for name in linear_names(args) if _OURS.fullmatch(f"{name}.weight")]
     if family.experts_input_first:
         weights = _Transposed(weights)
     biases: dict[str, tuple[str, tuple[int, ...]]] = {}
@@ -73,7 +70,7 @@ def experts_from_disk(weights: Weights, source: ModelSource) -> Weights:
 def experts_to_disk(weights: Weights, source: ModelSource, *, stacked: bool) -> Weights:
     """Return the model's `weights` with their experts in the stacked or the separate layout on disk."""
     family = FAMILIES[source.family]
-    stacked = stacked or family.experts_input_first
+    stacked = stacked or family.experts_input_first or source.args.architecture == "gemma4"
     module = "mlp" if stacked else family.expert_names.module
     experts = source.args.n_experts
     others: dict[str, str] = {}

@@ -53,6 +53,15 @@ class _Linear(_Plain):
         return {"kind": "linear", "factor": self.factor}
 
 
+class _Proportional(_Plain):
+    """The settings of Gemma 4's RoPE, which turns a head by only the highest of its frequencies."""
+
+    factor: PositiveFloat = 1.0
+
+    def scaling(self) -> dict[str, Any]:
+        return {"kind": "proportional", "factor": self.factor, "rotated_share": self.partial_rotary_factor}
+
+
 class _Llama3(_Plain):
     """The settings of Llama 3's scaling, which divides only the low frequencies by `factor`."""
 
@@ -127,6 +136,7 @@ _KINDS: dict[str, type[_Plain]] = {
     "llama3": _Llama3,
     "yarn": _Yarn,
     "longrope": _LongRope,
+    "proportional": _Proportional,
 }
 
 
@@ -139,12 +149,15 @@ def read_rope(
     kind of RoPE that torchft does not implement is an error that names `file`.
     """
     config = defaults | config
+    config["rope_parameters"] = config.get("rope_parameters") or defaults.get("rope_parameters")
     validate(_Keys, config, file)
     full, sliding = _settings(config)
     kind = _kind(full)
     if kind not in _KINDS:
         raise ModelError(f"{file} uses RoPE of type {kind!r}; torchft implements {', '.join(_KINDS)}")
     read = _KINDS[kind].model_fields.keys() - (_OPTIONAL - defaults.keys())
+    if kind == "proportional":
+        read.add("partial_rotary_factor")
     values = {"max_position_embeddings": max_positions, "original_max_position_embeddings": max_positions}
     values |= {key: value for key, value in full.items() if key in read and value is not None}
     if original := config.get("original_max_position_embeddings"):  # Phi's place for it, which wins
@@ -153,6 +166,8 @@ def read_rope(
 
     scaling = _scaling(rope)
     width = int(head_dim * rope.partial_rotary_factor)  # how much of a head is turned
+    if kind == "proportional":  # its pairs span the whole head, and its scaling holds the factor
+        width = head_dim
     if width != head_dim and (width % 2 or not width):
         raise ModelError(f"{file} cannot be used: partial_rotary_factor leaves {width} dimensions, not pairs")
     if isinstance(rope, _LongRope) and not len(rope.short_factor) == len(rope.long_factor) == width // 2:

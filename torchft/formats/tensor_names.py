@@ -1,6 +1,9 @@
 """These functions translate between a text model's tensor names and those inside a multimodal model."""
 
+import re
 from collections.abc import Collection
+
+from torchft.model.args import ModelArgs
 
 # Where a multimodal model keeps its text model: in files from transformers 4, and in transformers 5 itself.
 _OLD_TEXT = "language_model."
@@ -17,6 +20,15 @@ _UNTRAINED = tuple(f"{root}{part}." for root in ("", "model.") for part in _UNTR
 def is_untrained(name: str) -> bool:
     """Return whether a stored tensor belongs to a part beside the text model, such as a vision tower."""
     return name.startswith(_UNTRAINED)
+
+
+def is_unused(name: str, args: ModelArgs) -> bool:
+    """Return whether a stored tensor would make keys or values in a layer that borrows them.
+
+    The published Gemma 4 E2B and E4B have such tensors. They are treated like the untrained parts.
+    """
+    match = re.match(r"model\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.", from_multimodal(name))
+    return match is not None and args.n_layers - args.borrowing_layers <= int(match[1]) < args.n_layers
 
 
 def from_multimodal(name: str) -> str:

@@ -15,7 +15,7 @@ from torchft.formats.expert_layouts import experts_from_disk, experts_to_disk, i
 from torchft.formats.hub import Location, read_json, validate, write_json
 from torchft.formats.quantized_weights import packed_words, unpacked_weights
 from torchft.formats.source import ModelSource
-from torchft.formats.tensor_names import from_multimodal, is_untrained, to_multimodal
+from torchft.formats.tensor_names import from_multimodal, is_untrained, is_unused, to_multimodal
 from torchft.formats.weights import (
     ALL_ROWS,
     Weights,
@@ -126,6 +126,7 @@ def open_hf_weights(source: ModelSource, *, packed: bool = False) -> Weights:
         weights = _open_unpacked(source)
     # Old files hold RoPE's frequencies, which follow from the config.
     names = [name for name in weights.shapes if not name.endswith("rotary_emb.inv_freq")]
+    names = [name for name in names if not is_unused(name, source.args)]
     if source.has_untrained_parts:
         names = [name for name in names if not is_untrained(name)]
     # A text model that transformers has cut out of a multimodal one is saved under its names there.
@@ -155,7 +156,8 @@ def with_untrained_parts(weights: Weights, source: ModelSource) -> Weights:
     stored = _open_unpacked(source)
     if source.is_multimodal:
         weights = rename(weights, {to_multimodal(name, stored.shapes): name for name in weights.shapes})
-    return overlay(weights, rename(stored, {name: name for name in stored.shapes if is_untrained(name)}))
+    copied = [name for name in stored.shapes if is_untrained(name) or is_unused(name, source.args)]
+    return overlay(weights, rename(stored, {name: name for name in copied}))
 
 
 def _open_unpacked(source: ModelSource) -> Weights:

@@ -77,6 +77,9 @@ def rename(weights: Weights, old_names: Mapping[str, str]) -> Weights:
 
 def row_slices(shape: Sequence[int], rows: slice = ALL_ROWS) -> Iterator[slice]:
     """Cut `rows` of a tensor of this `shape` into consecutive slices of a few million elements each."""
+    if not shape:  # a scalar, as towers have
+        yield ALL_ROWS
+        return
     start, stop, _ = rows.indices(shape[0])
     step = max(1, _PIECE_ELEMENTS // math.prod(shape[1:]))
     for first in range(start, stop, step):
@@ -95,7 +98,7 @@ def overlaps(start: int, stop: int, size: int) -> Iterator[tuple[int, slice]]:
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """Return the bytes of a CPU tensor in row-major order, without a copy if it is contiguous."""
-    return tensor.contiguous().view(torch.uint8).numpy().data
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def tie(weights: Weights, conflict: str) -> Weights:

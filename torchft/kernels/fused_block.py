@@ -45,7 +45,7 @@ _KNOWN_ARGS = {
 def can_fuse(block: Block) -> bool:
     """Whether `FusedBlock` computes all that a block does. It declines whatever it does not know."""
     args = block.args
-    if _own_class(block) is not Block or type(block.mixer) is not Attention:
+    if own_class(block) is not Block or type(block.mixer) is not Attention:
         return False
     if any(getattr(args, each.name) != each.default for each in fields(args) if each.name not in _KNOWN_ARGS):
         return False
@@ -54,7 +54,7 @@ def can_fuse(block: Block) -> bool:
     return type(block.mlp) is MLP
 
 
-def _own_class(module: nn.Module) -> type:
+def own_class(module: nn.Module) -> type:
     """Find the class that a module was built as. FSDP replaces that with a subclass of its own making."""
     return next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
 
@@ -205,9 +205,9 @@ def before_attention(
     """
     (qkv,) = layers
     input_norm, q_norm, k_norm = norms
-    outputs = _normed_linears(x, input_norm, qkv, fold_lora)
+    outputs = normed_linears(x, input_norm, qkv, fold_lora)
     q, k, v = outputs[0].split(widths, 1) if len(outputs) == 1 else outputs  # one matrix, or three
-    q, k, v = (y.unflatten(1, (-1, head_dim)) for y in (_normed(q, q_norm), _normed(k, k_norm), v))
+    q, k, v = (y.unflatten(1, (-1, head_dim)) for y in (apply_norm(q, q_norm), apply_norm(k, k_norm), v))
     # A view of the fused projection's output would keep all of that for backward.
     return rotate(q, cos, sin, query_scale), rotate(k, cos, sin), v.contiguous()
 
@@ -228,12 +228,12 @@ def after_attention(
     """
     o_proj, gate_up, down_proj = layers
     attention_output_norm, mlp_input_norm, mlp_output_norm = norms
-    (update,) = _linears(o_proj, fold_lora, Identity, attended)
-    x = x.add(_normed(update, attention_output_norm), alpha=scale)
-    outputs = _normed_linears(x, mlp_input_norm, gate_up, fold_lora)
+    (update,) = apply_linears(o_proj, fold_lora, Identity, attended)
+    x = x.add(apply_norm(update, attention_output_norm), alpha=scale)
+    outputs = normed_linears(x, mlp_input_norm, gate_up, fold_lora)
     gate, up = outputs[0].chunk(2, 1) if len(outputs) == 1 else outputs  # one matrix, or two
-    (update,) = _linears(down_proj, fold_lora, GATES[activation], gate, up)
-    return x.add(_normed(update, mlp_output_norm), alpha=scale)
+    (update,) = apply_linears(down_proj, fold_lora, GATES[activation], gate, up)
+    return x.add(apply_norm(update, mlp_output_norm), alpha=scale)
 
 
 def before_experts(
@@ -241,11 +241,11 @@ def before_experts(
 ) -> tuple[Tensor, Tensor]:
     """Add attention's output projection to `x`. Return the sum, and its norm, which the experts read."""
     (o_proj,) = layers
-    x = x + _linears(o_proj, fold_lora, Identity, attended)[0]
-    return x, _normed(x, norm)
+    x = x + apply_linears(o_proj, fold_lora, Identity, attended)[0]
+    return x, apply_norm(x, norm)
 
 
-def _linears(
+def apply_linears(
     layers: Projections, fold_lora: bool, make_input: Callable[..., Input], first: Tensor, second: Any = None
 ) -> tuple[Tensor, ...]:
     """Apply linear layers to one input, `make_input(first, second)`, and return each layer's output.
@@ -258,14 +258,14 @@ def _linears(
     return fused_linears(layers, fold_lora, make_input, first, second)
 
 
-def _normed_linears(x: Tensor, norm: Norm | None, layers: Projections, fold_lora: bool) -> tuple[Tensor, ...]:
+def normed_linears(x: Tensor, norm: Norm | None, layers: Projections, fold_lora: bool) -> tuple[Tensor, ...]:
     """Apply each of `layers` to the norm of `x`, or to `x` itself if there is no norm."""
     if norm is None:
-        return _linears(layers, fold_lora, Identity, x)
-    return _linears(layers, fold_lora, partial(RMSNorm, eps=norm.eps), x, norm.gain())
+        return apply_linears(layers, fold_lora, Identity, x)
+    return apply_linears(layers, fold_lora, partial(RMSNorm, eps=norm.eps), x, norm.gain())
 
 
-def _normed(x: Tensor, norm: Norm | None) -> Tensor:
+def apply_norm(x: Tensor, norm: Norm | None) -> Tensor:
     """Normalize each stretch of a row of `x` that is as wide as the norm: a head, or the whole row."""
     if norm is None:
         return x

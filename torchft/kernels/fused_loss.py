@@ -9,6 +9,8 @@ the label y and the row r:
 If g[t] is the gradient of log_prob[t], then that of logits[r, v] is
 
     (the sum of g over r's targets whose label is v) - softmax(logits[r])[v] * (the sum of g over r's targets)
+
+Under a soft cap, logits are capped first, and each one's gradient is then multiplied by the cap's slope.
 """
 
 from collections.abc import Iterator
@@ -21,7 +23,7 @@ from torch import Tensor
 from torchft.kernels.compile import call_compiled
 from torchft.kernels.matmul import accumulate, matmul
 from torchft.model.batch import MicroBatch
-from torchft.model.head import even_slices
+from torchft.model.head import even_slices, soft_cap
 from torchft.model.token_rows import TokenRows
 
 _MIN_ROWS = 512
@@ -40,18 +42,30 @@ def chunk_rows(device_type: str, device_bytes: int, vocab_size: int) -> int:
     return rows
 
 
-def softmax_pass(logits: Tensor, factors: Tensor | None) -> Tensor:
+def softmax_pass(logits: Tensor, factors: Tensor | None, cap: Tensor | None = None) -> Tensor:
     """Return the fp32 log-sum-exp of each row of `logits`, [rows, vocabulary].
 
     With `factors`, [rows], each row of `logits` is also overwritten with its softmax times its factor.
+    With a `cap`, both are those of the capped logits, and the second is also multiplied by the cap's slope.
     Compiled, this is one kernel, and the fp32 values exist in its registers only.
     """
     values = logits.float()
+    slopes = None
+    if cap is not None:
+        values.div_(cap).tanh_()
+        slopes = None if factors is None else _slope(values)
+        values.mul_(cap)
     largest = values.amax(-1, keepdim=True)
     total = values.sub_(largest).exp_().sum(-1, keepdim=True)
     if factors is not None:
-        logits.copy_(values.mul_(factors[:, None] / total))
+        values.mul_(factors[:, None] / total)
+        logits.copy_(values if slopes is None else values.mul_(slopes))
     return (largest + total.log()).squeeze(1)
+
+
+def _slope(tanh: Tensor) -> Tensor:
+    """Compute the soft cap's derivative, 1 - tanh^2, from the values of tanh(logits / cap)."""
+    return tanh.square().neg_().add_(1)
 
 
 class _OutputLayer(NamedTuple):
@@ -60,13 +74,15 @@ class _OutputLayer(NamedTuple):
     weight: Tensor
     rows: Tensor | None
     ids: Tensor | None
+    cap: Tensor | None  # the soft cap. As a tensor, it lets one compiled graph serve every temperature
 
     @classmethod
-    def of(cls, weight: Tensor, tokens: TokenRows | None) -> "_OutputLayer":
-        return cls(weight, tokens.rows, tokens.index) if tokens else cls(weight, None, None)
+    def of(cls, weight: Tensor, tokens: TokenRows | None, softcap: float | None) -> "_OutputLayer":
+        cap = None if softcap is None else weight.new_full((), softcap, dtype=torch.float32)
+        return cls(weight, tokens.rows, tokens.index, cap) if tokens else cls(weight, None, None, cap)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Turn hidden states, [rows, dim], into logits, [rows, vocabulary]."""
+        """Turn hidden states, [rows, dim], into logits that are not yet capped, [rows, vocabulary]."""
         logits = matmul(hidden, self.weight.T)
         if self.rows is not None and self.ids is not None:
             logits.index_copy_(1, self.ids, hidden @ self.rows.T)
@@ -81,25 +97,35 @@ class FusedLoss:
     compiled: bool = False
 
     def loss_sum(
-        self, hidden: Tensor, weight: Tensor, batch: MicroBatch, tokens: TokenRows | None = None
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        batch: MicroBatch,
+        tokens: TokenRows | None = None,
+        softcap: float | None = None,
     ) -> Tensor:
         """Sum the targets' cross-entropies, each times its weight. `hidden` is [rows, dim]."""
         # _LossSum computes gradients in forward, without the loss scale, so in fp16 they would underflow.
         if torch.is_grad_enabled() and hidden.dtype != torch.float16:
-            return _LossSum.apply(batch, self, hidden, *_OutputLayer.of(weight, tokens))
-        return -(self.log_probs(hidden, weight, batch, tokens) * batch.target_weights).sum()
+            return _LossSum.apply(batch, self, hidden, *_OutputLayer.of(weight, tokens, softcap))
+        return -(self.log_probs(hidden, weight, batch, tokens, softcap) * batch.target_weights).sum()
 
     def log_probs(
-        self, hidden: Tensor, weight: Tensor, batch: MicroBatch, tokens: TokenRows | None = None
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        batch: MicroBatch,
+        tokens: TokenRows | None = None,
+        softcap: float | None = None,
     ) -> Tensor:
         """Compute each target's log-probability, [targets] in fp32, from `hidden`, [rows, dim]."""
-        return _LogProbs.apply(batch, self, hidden, *_OutputLayer.of(weight, tokens))
+        return _LogProbs.apply(batch, self, hidden, *_OutputLayer.of(weight, tokens, softcap))
 
     def forward(self, hidden: Tensor, layer: _OutputLayer, batch: MicroBatch) -> Tensor:
         """Compute each target's log-probability, outside autograd."""
         return torch.cat(
             [
-                self._score(layer.logits(hidden[rows]), label_index, None)
+                self._score(layer.logits(hidden[rows]), label_index, None, layer.cap)
                 for rows, _, label_index in self._chunks(batch)
             ]
         )
@@ -126,11 +152,11 @@ class FusedLoss:
         grad_rows: Tensor | None = None
         for rows, targets, label_index in self._chunks(batch):
             logits = layer.logits(hidden[rows])  # [chunk, vocabulary]. From here on it becomes its gradient
-            log_probs.append(self._score(logits, label_index, factors[rows].clone()))
+            slopes = None if layer.cap is None else _slope((logits[label_index].float() / layer.cap).tanh_())
+            log_probs.append(self._score(logits, label_index, factors[rows].clone(), layer.cap))
             # The two terms nearly cancel at a likely label, so subtract them in fp32 before rounding.
-            logits[label_index] = torch.addcmul(
-                label_grad[targets], log_probs[-1].exp(), row_factor[targets]
-            ).to(logits.dtype)
+            at_labels = torch.addcmul(label_grad[targets], log_probs[-1].exp(), row_factor[targets])
+            logits[label_index] = (at_labels if slopes is None else at_labels * slopes).to(logits.dtype)
             if layer.rows is None or layer.ids is None:
                 grad_hidden.append(matmul(logits, layer.weight))
             else:  # those tokens' columns came from the rows, and not from the weight
@@ -149,17 +175,21 @@ class FusedLoss:
             targets = slice(*batch.row_offsets[[rows.start, rows.stop]].tolist())
             yield rows, targets, (batch.target_rows[targets] - rows.start, batch.target_labels[targets])
 
-    def _score(self, logits: Tensor, label_index: tuple[Tensor, Tensor], factors: Tensor | None) -> Tensor:
+    def _score(
+        self, logits: Tensor, label_index: tuple[Tensor, Tensor], factors: Tensor | None, cap: Tensor | None
+    ) -> Tensor:
         """Compute the log-probabilities of a chunk's targets, which are at `label_index` in `logits`.
 
         With `factors`, [rows], each row of `logits` is overwritten with its softmax times its factor, for
         backward.
         """
         at_labels = logits[label_index]
+        if cap is not None:
+            at_labels = soft_cap(at_labels.float(), cap)
         if self.compiled:
-            lse = call_compiled(softmax_pass, logits, factors, varying=[logits, factors])
+            lse = call_compiled(softmax_pass, logits, factors, cap, varying=[logits, factors])
         else:
-            lse = softmax_pass(logits, factors)
+            lse = softmax_pass(logits, factors, cap)
         return at_labels - lse[label_index[0]]
 
 
@@ -184,7 +214,7 @@ class _LogProbs(torch.autograd.Function):
         _, *gradients = ctx.kernel.forward_and_backward(
             hidden, _OutputLayer(*layer), ctx.batch, grad, weight_trains=ctx.needs_input_grad[_WEIGHT]
         )
-        return None, None, *gradients, None
+        return None, None, *gradients, None, None
 
 
 class _LossSum(torch.autograd.Function):
@@ -203,4 +233,4 @@ class _LossSum(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.gradients
         del ctx.gradients  # scaled in place, so a second backward must fail
-        return None, None, *(None if part is None else part.mul_(grad) for part in gradients), None
+        return None, None, *(None if part is None else part.mul_(grad) for part in gradients), None, None

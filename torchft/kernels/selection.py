@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from torchft.kernels.flash_cache import FlashCache
 from torchft.kernels.fused_adamw import fused_adamw
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import FEW_EXPERTS, BatchedMM, FusedExperts, GroupedMM, Groups, LoopedMM
+from torchft.kernels.fused_gemma4 import FusedGemma4Block
 from torchft.kernels.fused_loss import FusedLoss, chunk_rows
 from torchft.kernels.startup_check import Checks
 from torchft.model.args import ModelArgs
@@ -33,6 +34,8 @@ from torchft.model.execution import BlockKernel, GraphRecorder, Kernels
 from torchft.model.targets import bare_model
 
 GRAPHS: dict[str, dict[str, Callable[[], GraphRecorder]]] = {"cuda": {"CUDA graph": CudaGraphs}}
+
+WIDEST_FLASH_HEAD = 256
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +53,16 @@ class Selection:
     model: Kernels
     fused_adamw: bool
     names: dict[str, str]  # of each part's kernel, for checkpoints: a resume compares them
+
+
+@dataclass(frozen=True, eq=False)
+class _ByHeadWidth:
+    """The attention kernel of a model whose layers have heads of several widths: a kernel for each width."""
+
+    kernels: Mapping[int, AttentionKernel]
+
+    def __call__(self, q: Tensor, *others: Any, **options: Any) -> Any:
+        return self.kernels[q.shape[-1]](q, *others, **options)
 
 
 class _Chooser:
@@ -78,7 +91,7 @@ class _Chooser:
                     f"{part}: {name} failed its check{where}: {failure}. "
                     "A slower kernel is used, which may need more memory than was planned"
                 )
-        self.names[part] = "SDPA" if part == "attention" else "plain"
+        self.names[part] = "SDPA" if part.endswith("attention") else "plain"
         return None
 
 
@@ -101,15 +114,18 @@ def select_kernels(
     chooser = _Chooser(on_all_ranks)
     modes = {"compiled": True, "fused": False} if compile else {"fused": False}  # whether each is compiled
 
-    candidates = _attention_kernels(checks, switch_flash)
-    attention = chooser.first_passing("attention", candidates, partial(_check_attention, checks))
-    attention = attention or plain_attention
+    attention = _choose_attention(checks, chooser, "attention", switch_flash)
+    if width := checks.args.global_head_dim:  # Gemma 4, whose last layer is one of those with wider heads
+        of_global = replace(checks, args=checks.args.of_layer(checks.args.n_layers - 1))
+        for_global = _choose_attention(of_global, chooser, "global attention", switch_flash=False)
+        attention = _ByHeadWidth({checks.args.head_dim: attention} | {width: for_global})
 
     groups: Callable[[Tensor], Groups] | None = LoopedMM
     if checks.args.n_experts:
         groups = chooser.first_passing("experts", _expert_kernels(checks), partial(_check_experts, checks))
+    kind = FusedGemma4Block if checks.args.architecture == "gemma4" else FusedBlock
     blocks = {
-        name: FusedBlock(compiled, compiled and fold_lora, groups, join_weights)
+        name: kind(compiled, compiled and fold_lora, groups, join_weights)
         for name, compiled in modes.items()
         if groups
     }
@@ -139,7 +155,7 @@ def select_kernels(
 
 def _add_generation_kernels(kernels: Kernels, checks: Checks, chooser: _Chooser) -> Kernels:
     """Add a faster KV cache and recorded decoding to the training kernels, where each passes its check."""
-    if kernels.attention is flash_attention:
+    if chooser.names["attention"] in FLASH_VERSIONS:
         cache = chooser.first_passing("KV cache", {"flash": FlashCache}, lambda _, each: checks.cache(each))
         kernels = replace(kernels, cache=cache or kernels.cache)
     recorders = GRAPHS.get(checks.device.type)
@@ -177,12 +193,18 @@ def _log_what_is_slow(checks: Checks, block: BlockKernel | None, could_switch_fl
         )
 
 
+def _choose_attention(checks: Checks, chooser: _Chooser, part: str, switch_flash: bool) -> AttentionKernel:
+    """Choose the fastest attention kernel that passes its check on the heads of `checks.args`."""
+    candidates = _attention_kernels(checks, switch_flash)
+    return chooser.first_passing(part, candidates, partial(_check_attention, checks)) or plain_attention
+
+
 def _attention_kernels(checks: Checks, switch_flash: bool) -> dict[str, AttentionKernel]:
     """List the attention kernels to try, fastest first. The list is the same whatever a rank's GPU."""
     if checks.device.type == "cpu":
         return {"CPU flash": cpu_attention}
     kernels: dict[str, AttentionKernel] = {}
-    if checks.dtype != torch.float32:
+    if checks.dtype != torch.float32 and checks.args.head_dim <= WIDEST_FLASH_HEAD:
         kernels = {name: flash_attention for name in FLASH_VERSIONS if switch_flash or flash_is_active(name)}
     return kernels | {"memory-efficient": efficient_attention}
 

@@ -15,9 +15,11 @@ from torchft.kernels.efficient_attention import workspace_rows
 from torchft.kernels.fused_block import can_fuse
 from torchft.kernels.fused_experts import FEW_EXPERTS, batch_shape
 from torchft.kernels.fused_loss import chunk_rows
-from torchft.kernels.selection import has_grouped_matmul
+from torchft.kernels.selection import WIDEST_FLASH_HEAD, has_grouped_matmul
 from torchft.memory.frozen import teacher_args, teacher_pass_bytes
+from torchft.memory.gemma4 import between_blocks, saved_by_extras
 from torchft.memory.job import Job, Layout, trainable
+from torchft.model.gemma4 import Gemma4Block
 from torchft.model.linear import linears
 from torchft.model.mixer import Cost, Heads
 from torchft.model.moe import ExpertLinear, MoE
@@ -77,7 +79,7 @@ class Activations:
             recomputed = recomputed[-1:]
         inputs = sum(sum(self._kept_if_recomputed(index)) for index in recomputed)
         cos_and_sin = self._tokens * 2 * self._args.head_dim * _FP32
-        return whole + inputs + cos_and_sin
+        return whole + inputs + cos_and_sin + self._tokens * between_blocks(self._job.model, self._itemsize)
 
     @property
     def on_host(self) -> int:
@@ -152,6 +154,8 @@ class Activations:
             return teacher_pass_bytes(job, teacher, self._tokens, self._tile)
         rows = min(self._tokens, chunk_rows(job.device_type, job.device_bytes, vocab_size))
         copy = 0 if job.compiles or self._itemsize == _FP32 else _FP32
+        if self._args.logit_softcap and not job.compiles:
+            copy += _FP32  # the cap's slopes
         return rows * vocab_size * (self._itemsize + copy)
 
     def _saved(self, index: int) -> int:
@@ -208,7 +212,7 @@ class Activations:
         # The operators have the keys' and values' gradients for each query head.
         repeated = 2 * path_keys * heads.queries // heads.keys if heads.queries > heads.keys else 0
         row = heads.queries * heads.width * _FP32  # of the sums of the queries' gradient
-        if not (job.since_ampere and self._itemsize < _FP32):
+        if not (job.since_ampere and self._itemsize < _FP32 and heads.width <= WIDEST_FLASH_HEAD):
             # The memory-efficient operator is given repeated keys and values too.
             return workspace_rows(self._nodes) * row + 2 * repeated
         sequences = max(self._nodes // job.longest, 1)
@@ -222,7 +226,8 @@ class Activations:
         args = self._args
         in_norm = tokens * args.dim * (3 * _FP32 + 2 * self._itemsize)
         in_experts = self._experts_temporaries(tokens) if args.n_experts else 0
-        in_dense = self._dense_temporaries(tokens) if args.dense_layers or not args.n_experts else 0
+        has_dense = args.dense_layers or not args.n_experts or args.architecture == "gemma4"
+        in_dense = self._dense_temporaries(tokens) if has_dense else 0
         return max(in_norm, in_experts, in_dense)
 
     def _dense_temporaries(self, tokens: int) -> int:
@@ -232,7 +237,7 @@ class Activations:
         with their adapters in one matrix need no copy.
         """
         job = self._job
-        args = self._args
+        args = self._args.of_layer(self._args.n_layers - 1)  # where MLPs differ, the last is the widest
         wide = tokens * args.ffn_dim * self._itemsize
         elements = args.dim * args.ffn_dim * (2 if args.fused_projections else 1)  # of its largest weight
         weight_copy = self._unpacked(elements, of_experts=False)
@@ -301,7 +306,7 @@ def _block_costs(model: Llama, itemsize: int, context_ranks: int, compiled: bool
 def _saved_for_a_token(block: Block, itemsize: int, compiled: bool) -> int:
     """Count the bytes that a block's token-by-token stages save for one token, apart from its input."""
     args = block.args
-    fused = can_fuse(block)
+    fused = can_fuse(block) or isinstance(block, Gemma4Block)
     # For each value, a norm that is not fused into a linear layer keeps its input in fp32, and if it trains
     # its output too. Compiled, it keeps its input as it is.
     norm = 2 * _FP32 if trainable(block.post_attention_layernorm.parameters()) else _FP32
@@ -317,6 +322,9 @@ def _saved_for_a_token(block: Block, itemsize: int, compiled: bool) -> int:
         saved += args.experts_per_token * (2 * args.expert_ffn_dim * itemsize + _ROUTING)
     else:
         saved += 2 * args.ffn_dim * itemsize  # gate and up
+    if isinstance(block, Gemma4Block):
+        saved += saved_by_extras(block, itemsize, norm)
+        saved += args.experts_per_token * (2 * args.expert_ffn_dim * itemsize + _ROUTING)
     if not fused:
         saved += _saved_only_by_plain_modules(block, itemsize, norm)
 

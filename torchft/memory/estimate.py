@@ -88,10 +88,11 @@ class _GroupSize(NamedTuple):
 
 
 class _GroupSizes(NamedTuple):
-    """`_GroupSizes` holds the sizes of a model's FSDP groups: the root's and one block's."""
+    """`_GroupSizes` holds the sizes of a model's FSDP groups: the root's, one block's and all blocks'."""
 
     root: _GroupSize
     block: _GroupSize  # the largest block's
+    blocks: _GroupSize  # all blocks' together
     is_flat: bool  # whether a flat adapter takes the place of FSDP
 
 
@@ -110,7 +111,8 @@ def _group_sizes(
         return _GroupSize((cast + as_stored) * mesh.shard, trained * mesh.shard)
 
     largest_block = max(map(size, groups.blocks), default=_GroupSize(0, 0))
-    return _GroupSizes(size(groups.root), largest_block, has_flat_adapter(model, groups))
+    all_blocks = size(set().union(*groups.blocks))
+    return _GroupSizes(size(groups.root), largest_block, all_blocks, has_flat_adapter(model, groups))
 
 
 class _Step:
@@ -155,7 +157,8 @@ class _Step:
         self._is_flat = sizes.is_flat
         self._root, self._root_trained = sizes.root
         self._block, self._block_trained = sizes.block
-        self._all_trained = self._block_trained * self._layers + self._root_trained
+        self._all_blocks, all_blocks_trained = sizes.blocks
+        self._all_trained = all_blocks_trained + self._root_trained
         self._blocks_stay = not self._reshard and not self._block_trained  # gathered for the whole run
         self._trained_embedding = elements(trainable(model.model.embed_tokens.parameters()))
         self._head_gradient = elements(trainable(model.lm_head.parameters())) * self._compute
@@ -224,7 +227,7 @@ class _Step:
         if not self._reshard and self._accumulates and not self._job.reduce_once:
             gathered = self._gathered(0)  # all weights stay, for the step's next micro-batch
         else:
-            gathered = self._layers * self._block if self._blocks_stay else 0
+            gathered = self._all_blocks if self._blocks_stay else 0
         return self._usage(gradients, gathered, activations=0)
 
     def generating(self) -> Usage:
@@ -288,7 +291,7 @@ class _Step:
 
     def _gathered(self, blocks_in_use: int) -> int:
         """Count the gathered weights: the root's, and those of the blocks in use or of all that stay."""
-        return self._root + self._block * (blocks_in_use if self._reshard else self._layers)
+        return self._root + (self._block * blocks_in_use if self._reshard else self._all_blocks)
 
     def _buffer(self, group_bytes: int) -> int:
         """Count an all-gather's output, before it is copied out. On a GPU it is in `_gathering_pool`."""

@@ -51,7 +51,8 @@ def teacher_pass_bytes(job: Job, teacher: ModelArgs, tokens: int, tile: int) -> 
     size = job.policy.compute.itemsize
     mlp_width = max(teacher.ffn_dim, teacher.expert_ffn_dim * teacher.experts_per_token)
     in_block = (tile * 4 * mlp_width + tokens * 4 * teacher.dim) * size
-    logits = min(tokens, CHUNK_TARGETS[job.device_type]) * job.args.vocab_size * _FP32 * _LOGIT_COPIES
+    copies = _LOGIT_COPIES + 1 if job.args.logit_softcap else _LOGIT_COPIES  # a cap saves its tanh
+    logits = min(tokens, CHUNK_TARGETS[job.device_type]) * job.args.vocab_size * _FP32 * copies
     return max(in_block, logits + tokens * teacher.dim * size)
 
 

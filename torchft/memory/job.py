@@ -16,7 +16,7 @@ from torchft.distributed.mesh import Mesh
 from torchft.generation.scheduler import MOST_ROWS
 from torchft.kernels.fused_block import joinable_layers
 from torchft.kernels.joined_linear import added_bytes
-from torchft.model.args import EMBEDDING, ModelArgs
+from torchft.model.args import ModelArgs
 from torchft.model.recipe import ModelRecipe
 from torchft.model.recompute import Recompute
 from torchft.model.transformer import Llama
@@ -92,7 +92,8 @@ class Job:
 
     @property
     def embedding(self) -> nn.Parameter:
-        return self.model.get_parameter(EMBEDDING)
+        """The table that parallel.offload_embedding would move."""
+        return self.model.get_parameter(self.args.movable_embedding)
 
     @property
     def mesh(self) -> Mesh:
@@ -229,7 +230,7 @@ class Job:
         """The reason why the embedding cannot be kept in host memory, or None if it can."""
         reasons = {
             "it trains": self.embedding.requires_grad,
-            "it is also the output layer": self.args.tie_embeddings,
+            "it is also the output layer": self.embedding is self.model.lm_head.weight,
             "parallel.cpu_offload has it there already": self.config.parallel.cpu_offload,
             "precision.frozen differs from precision.compute": self.policy.frozen != self.policy.compute,
         }

@@ -1,10 +1,11 @@
 """The numbers that define a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+PER_LAYER_EMBEDDING = "model.embed_tokens_per_layer.weight"  # Gemma 4's second table
 # For each of the two, the parameter that holds its rows of adapter.train_tokens.
 TOKEN_ROWS = {EMBEDDING: "model.embed_tokens.tokens.rows", HEAD: "lm_head.tokens.rows"}
 
@@ -19,13 +20,14 @@ class RopeScaling:
     low_freq_factor: float = 1.0
     high_freq_factor: float = 1.0
     original_max_positions: int = 0
-    kind: Literal["llama3", "linear", "yarn", "longrope"] = "llama3"
+    kind: Literal["llama3", "linear", "yarn", "longrope", "proportional"] = "llama3"
     attention_factor: float = 1.0  # multiplies cos and sin
     truncate: bool = True  # whether YaRN's ramp starts and ends at whole dimensions
     # LongRoPE divides each frequency by its own factor: a long one in sequences past the original context.
     short_factors: tuple[float, ...] = ()
     long_factors: tuple[float, ...] = ()
     query_growth: float = 0.0  # queries grow by this times the log of the original contexts before them
+    rotated_share: float = 1.0  # in proportional RoPE, this share of the frequencies is kept. The rest are 0
 
 
 class Rope(NamedTuple):
@@ -87,6 +89,7 @@ class ModelArgs:
     attention_scale: float | None = None  # None: head_dim ** -0.5
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_softcap: float | None = None  # if set, a logit becomes cap * tanh(logit / cap)
     padding_id: int | None = None  # the token whose embedding gets no gradient as an input
 
     n_experts: int = 0
@@ -99,6 +102,40 @@ class ModelArgs:
     swiglu_alpha: float = 1.0  # which multiplies the input of that function's sigmoid
 
     mixers: tuple[str, ...] = ()  # each layer's kind, from transformer.py's MIXERS; empty: all are attention
+
+    architecture: Literal["llama", "gemma4"] = "llama"  # the model's class: see architectures.py
+    # Only gemma4.py reads the next six. A global layer is one without the window.
+    global_head_dim: int | None = None  # None: a global layer's heads are like the others'
+    global_kv_heads: int | None = None
+    keys_as_values: bool = False  # a global layer has no v_proj, and uses k_proj's output
+    borrowing_layers: int = 0  # how many of the last layers use an earlier layer's keys and values
+    borrowing_ffn_dim: int | None = None  # the width of their MLPs; None: ffn_dim
+    per_layer_dim: int = 0  # the width of each layer's own embedding of a token
+
+    def of_layer(self, layer: int) -> "ModelArgs":
+        """Return these arguments with one layer's own `head_dim`, `n_kv_heads` and `ffn_dim`."""
+        args = self
+        if self.global_head_dim and self.window(layer) is None:
+            kv_heads = self.global_kv_heads or self.n_kv_heads
+            args = replace(args, head_dim=self.global_head_dim, n_kv_heads=kv_heads)
+        if self.borrowing_ffn_dim and self.kv_lender(layer) is not None:
+            args = replace(args, ffn_dim=self.borrowing_ffn_dim)
+        return args
+
+    def kv_lender(self, layer: int) -> int | None:
+        """Return the layer whose keys and values this one uses, or None if it has its own.
+
+        The lender is the last layer that has its own, among those with the same window.
+        """
+        first_borrower = self.n_layers - self.borrowing_layers
+        if layer < first_borrower:
+            return None
+        return max(each for each in range(first_borrower) if self.window(each) == self.window(layer))
+
+    @property
+    def movable_embedding(self) -> str:
+        """The name of the table that parallel.offload_embedding keeps in host memory: the largest one."""
+        return PER_LAYER_EMBEDDING if self.per_layer_dim else EMBEDDING
 
     @property
     def qkv_widths(self) -> list[int]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchft.config import AdapterConfig
 from torchft.model.adapter import add_adapter
+from torchft.model.architectures import new_model
 from torchft.model.args import ModelArgs
 from torchft.model.transformer import Llama, mixer_class
 from torchft.seeds import derive_seed
@@ -24,7 +25,7 @@ def trainable_shapes(args: ModelArgs, adapter: AdapterConfig | None) -> dict[str
 
 def meta_model(args: ModelArgs, adapter: AdapterConfig | None) -> Llama:
     with torch.device("meta"):
-        model = Llama(args)
+        model = new_model(args)
         if adapter:
             add_adapter(model, adapter)
     return model
@@ -37,7 +38,7 @@ def initial_value(name: str, shape: Sequence[int], args: ModelArgs, seed: int) -
     value = torch.empty(tuple(shape), dtype=torch.float32, device="cpu")
     if name.endswith(("lora_B", "bias")):
         return value.zero_()
-    if name.endswith("norm.weight"):
+    if len(shape) == 1:  # a norm's weight, or another scale
         return value.fill_(0 if args.zero_centered_norm else 1)
 
     def fill(index: int, piece: Tensor) -> None:

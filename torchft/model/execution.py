@@ -21,6 +21,7 @@ from torchft.model.batch import MicroBatch
 from torchft.model.head import Head, LossKernel
 from torchft.model.kv_cache import KVCache
 from torchft.model.linear import draw_masks
+from torchft.model.links import BlockOutput
 from torchft.model.mixer import Context, Mixer, Stages
 from torchft.model.moe import CURRENT_EXPERT_LOAD
 from torchft.model.offload import HostOffload, from_host
@@ -36,7 +37,7 @@ from torchft.model.state import LayerState
 from torchft.model.token_rows import HeadWithAdapterOff, HeadWithRows
 from torchft.torch_private import has_hooks
 
-BlockForward = Callable[[Any, Tensor, Context], Tensor]  # from a block, its input and its context
+BlockForward = Callable[[Any, Tensor, Context], Any]  # from a block, its input and its context
 CutPass = Callable[[Callable[[], None]], Tensor]  # a pass that calls its argument between its pieces
 Replay = Callable[[], None]
 
@@ -76,7 +77,7 @@ def run_by_execution(forward: BlockForward) -> BlockForward:
     """
 
     @wraps(forward)
-    def run(block: StagedBlock, x: Tensor, context: Context) -> Tensor:
+    def run(block: StagedBlock, x: Tensor, context: Context) -> BlockOutput:
         run_block = context.run_block or Execution().run_block
         return run_block(forward, block, x, context)
 
@@ -92,7 +93,7 @@ class BlockKernel(Protocol):
     def prepare(self, blocks: Sequence[Any]) -> None:
         """Do any one-time work on the blocks' weights, once they are loaded."""
 
-    def __call__(self, block: Any, x: Tensor, context: Context) -> Tensor: ...
+    def __call__(self, block: Any, x: Tensor, context: Context) -> BlockOutput: ...
 
     def before_mixing(self, block: Any, x: Tensor, context: Context) -> Sequence[Tensor]: ...
 
@@ -140,10 +141,10 @@ class Execution:
         if self.embedding_on_host:  # a CUDA graph cannot look tokens up on the host
             self.kernels = replace(self.kernels, graph=None)
 
-    def place_embedding(self, embedding: nn.Module) -> None:
-        """Allocate the embedding table again on the host, if it is kept there. Rows that train stay."""
+    def place_embedding(self, model: nn.Module, name: str) -> None:
+        """Allocate the table `name` again on the host, if it is kept there. Rows that train stay."""
         if self.embedding_on_host:
-            embedding.to_empty(device="cpu", recurse=False)
+            model.get_submodule(name.removesuffix(".weight")).to_empty(device="cpu", recurse=False)
 
     def prepare(self, blocks: Sequence[StagedBlock]) -> None:
         """Let the block kernel do its one-time work on the loaded weights, ahead of the first pass."""
@@ -171,13 +172,15 @@ class Execution:
         recomputed = recomputed_indices(self.recompute, len(contexts))
         scheduled = []
         for index, context in enumerate(contexts):
-            run_block: Callable[..., Tensor] = self.run_block
+            run_block: Callable[..., BlockOutput] = self.run_block
             if index in recomputed and not context.generating:
                 run_block = partial(self._run_recomputed, offload)
             scheduled.append(replace(context, attention=self.kernels.attention, run_block=run_block))
         return scheduled
 
-    def run_block(self, forward: BlockForward, block: StagedBlock, x: Tensor, context: Context) -> Tensor:
+    def run_block(
+        self, forward: BlockForward, block: StagedBlock, x: Tensor, context: Context
+    ) -> BlockOutput:
         """Run a block that keeps its activations: by the kernel where it may, or else by `forward`."""
         if not block.is_customized() and (kernel := self._kernel_for(block)):
             return kernel(block, x, context)
@@ -190,7 +193,9 @@ class Execution:
         (normed,) = Tiled(lambda _, rows: [norm(rows)], norm, self.tile_tokens)(x)
         return normed
 
-    def head(self, hidden: Tensor, lm_head: nn.Linear, batch: MicroBatch, adapter: bool) -> Head:
+    def head(
+        self, hidden: Tensor, lm_head: nn.Linear, batch: MicroBatch, adapter: bool, softcap: float | None
+    ) -> Head:
         """Make the `Head` of the whole micro-batch, from the final hidden states of this rank's rows.
 
         The rows are the tokens that predict something, and a `Head` computes their logits or loss on demand.
@@ -199,7 +204,7 @@ class Execution:
         is_linear = type(lm_head) in (nn.Linear, HeadWithRows) and lm_head.bias is None
         loss_kernel = self.kernels.loss if is_linear and not has_hooks(lm_head) else None
         output_layer: Any = lm_head if adapter else HeadWithAdapterOff(lm_head)
-        head = Head(hidden, output_layer, batch.local, loss_kernel)
+        head = Head(hidden, output_layer, batch.local, loss_kernel, softcap)
         return batch.context_slice.whole_head(head) if batch.context_slice else head
 
     def _kernel_for(self, block: StagedBlock) -> BlockKernel | None:
@@ -213,7 +218,7 @@ class Execution:
         block: StagedBlock,
         x: Tensor,
         context: Context,
-    ) -> Tensor:
+    ) -> BlockOutput:
         """Run a block under activation checkpointing: it keeps little but its input, and runs again later.
 
         A long input runs in tiles, which are slices of its tokens. So does one whose attention output is to
@@ -230,7 +235,7 @@ class Execution:
 
     def _run_in_tiles(
         self, block: StagedBlock, x: Tensor, context: Context, kernel: BlockKernel | None
-    ) -> Tensor:
+    ) -> BlockOutput:
         """Run a block under activation checkpointing, a tile (a slice of the tokens) at a time.
 
         Only the mixer, such as attention, runs on all tokens at once, between the two token-by-token stages.
@@ -247,8 +252,8 @@ class Execution:
             with _for_plain_modules(context):
                 return block.mixer.mix_all_nodes(projected, replace(context, kept=kept))
 
-        def after(tile: Tile, x: Tensor, mixed: Tensor) -> Sequence[Tensor]:
-            of_tile = replace(context, adapter=tile.adapter)
+        def after(tile: Tile, x: Tensor, mixed: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+            of_tile = replace(context, adapter=tile.adapter, links=context.links._replace(inputs=inputs))
             with _for_plain_modules(of_tile):
                 return [halves.after_mixing(block, x, mixed, of_tile)]
 
@@ -265,6 +270,7 @@ class Execution:
                 context.rows,
             ),
             self.keep_attention,
+            context.links,
         )
 
 
@@ -276,7 +282,7 @@ def runs_user_code(model: nn.Module) -> bool:
     )
 
 
-def _run_plain(forward: BlockForward, block: StagedBlock, x: Tensor, context: Context) -> Tensor:
+def _run_plain(forward: BlockForward, block: StagedBlock, x: Tensor, context: Context) -> BlockOutput:
     """Run a block's own modules, with the LoRA dropout masks that its faster forms would draw.
 
     `context.rows` is set in the last block, to the tokens that predict something.

@@ -23,29 +23,52 @@ def even_slices(count: int, longest: int) -> list[slice]:
     return [slice(count * i // chunks, count * (i + 1) // chunks) for i in range(chunks)]
 
 
+def soft_cap(logits: Tensor, cap: Tensor | float | None) -> Tensor:
+    """Squeeze `logits` smoothly into the range from -cap to cap. Without a cap they stay as they are."""
+    return logits if cap is None else (logits / cap).tanh_() * cap
+
+
 class LossKernel(Protocol):
     """A faster form of `Head`'s methods of the same names, from the hidden states and the head's weight.
 
-    `tokens` are rows that take the place of some in `weight`.
+    `tokens` are rows that take the place of some in `weight`, and `softcap` is the cap of `soft_cap`.
     """
 
     def loss_sum(
-        self, hidden: Tensor, weight: Tensor, batch: MicroBatch, tokens: TokenRows | None
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        batch: MicroBatch,
+        tokens: TokenRows | None,
+        softcap: float | None,
     ) -> Tensor: ...
 
     def log_probs(
-        self, hidden: Tensor, weight: Tensor, batch: MicroBatch, tokens: TokenRows | None
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        batch: MicroBatch,
+        tokens: TokenRows | None,
+        softcap: float | None,
     ) -> Tensor: ...
 
 
 class Head:
     """What an objective is given: the final hidden states of a micro-batch, and ways to score its targets."""
 
-    def __init__(self, hidden: Tensor, lm_head: nn.Linear, batch: MicroBatch, kernel: LossKernel | None):
+    def __init__(
+        self,
+        hidden: Tensor,
+        lm_head: nn.Linear,
+        batch: MicroBatch,
+        kernel: LossKernel | None,
+        softcap: float | None = None,
+    ):
         self._hidden = hidden  # [rows, dim]
         self._lm_head = lm_head
         self._batch = batch
         self._kernel = kernel
+        self._softcap = softcap  # which every method applies to its logits
 
     @property
     def hidden(self) -> Tensor:
@@ -63,14 +86,15 @@ class Head:
             hidden = self._hidden.index_select(0, self._batch.target_rows)
             tokens = rows_of(self._lm_head)
             logits = matmul(hidden, self._lm_head.weight.T)
-            return (tokens.score(hidden, logits) if tokens else logits).float()
+            logits = tokens.score(hidden, logits) if tokens else logits
+            return soft_cap(logits.float(), self._softcap)
         return self.logits_of(slice(None))
 
     def loss_sum(self) -> Tensor:
         """Sum the targets' cross-entropies, each times its weight."""
         if self._kernel:
             return self._kernel.loss_sum(
-                self._hidden, self._lm_head.weight, self._batch, rows_of(self._lm_head)
+                self._hidden, self._lm_head.weight, self._batch, rows_of(self._lm_head), self._softcap
             )
         return -(self.log_probs() * self._batch.target_weights).sum()
 
@@ -82,7 +106,10 @@ class Head:
 
         if self._kernel:  # the output layer is then linear, so its input may be divided in its place
             tokens = rows_of(self._lm_head)
-            return self._kernel.log_probs(cooled(self._hidden), self._lm_head.weight, self._batch, tokens)
+            cap = self._softcap and self._softcap / temperature  # soft_cap(z, c) / t = soft_cap(z / t, c / t)
+            return self._kernel.log_probs(
+                cooled(self._hidden), self._lm_head.weight, self._batch, tokens, cap
+            )
         labels = self._batch.target_labels
         return -self._scores(
             lambda logits, targets: F.cross_entropy(cooled(logits), labels[targets], reduction="none")
@@ -99,7 +126,8 @@ class Head:
 
     def logits_of(self, targets: slice) -> Tensor:
         """Compute the logits of a slice of the targets, such as `sum_over_logits` gives."""
-        return self._lm_head(self._hidden.index_select(0, self._batch.target_rows[targets])).float()
+        logits = self._lm_head(self._hidden.index_select(0, self._batch.target_rows[targets]))
+        return soft_cap(logits.float(), self._softcap)
 
     def _scores(self, score: Callable[[Tensor, slice], Tensor]) -> Tensor:
         """Apply `score` to each chunk's logits, giving [targets]. Backward computes the logits again."""

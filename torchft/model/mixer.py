@@ -19,6 +19,7 @@ from torchft.model.attention import AttentionKernel, Kept, plain_attention
 from torchft.model.batch import ContextSlice, Paths
 from torchft.model.kv_cache import KVCache
 from torchft.model.linear import Linear, linears
+from torchft.model.links import NO_LINKS, BlockOutput, Links
 from torchft.model.moe import ExpertLoad
 from torchft.model.state import BoundState, LayerState
 
@@ -36,11 +37,12 @@ class Context:
     rows: Tensor | None = None  # in the last block: the only nodes whose output is wanted
     state: BoundState | None = None  # in generation, where it takes the place of `paths`
     context_slice: ContextSlice | None = None  # under context parallelism, where `paths` spans all slices
+    links: Links = NO_LINKS  # what the block exchanges with others, beside the residual stream
 
     # The rest is filled in by execution.py. The defaults are plain PyTorch.
     attention: AttentionKernel = plain_attention
     kept: Kept = None  # where `mix` may leave results, which it is given back when it runs again in backward
-    run_block: Callable[..., Tensor] | None = None
+    run_block: Callable[..., BlockOutput] | None = None
 
     @property
     def generating(self) -> bool:

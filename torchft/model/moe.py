@@ -152,7 +152,7 @@ class ExpertLoad:
         finally:
             self._chosen = None
 
-    def record(self, moe: MoE, chosen: Tensor) -> None:
+    def record(self, moe: nn.Module, chosen: Tensor) -> None:
         """Note a router's choices, unless the pass has ended and backward is only making them again."""
         if self._chosen is not None:
             self._chosen[moe].append(chosen)

@@ -11,7 +11,7 @@ from torchft.precision import DTYPES, POLICIES, DtypePolicy, DtypeSupport
 
 def overflowing_family(args: ModelArgs) -> str | None:
     """Name the model's family, if its activations grow past 65,504, the largest value of fp16."""
-    if args.post_norm and args.zero_centered_norm:
+    if args.architecture == "gemma4" or (args.post_norm and args.zero_centered_norm):
         return "Gemma"
     return "gpt-oss" if args.attention_sinks else None
 

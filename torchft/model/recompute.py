@@ -16,6 +16,7 @@ from torchft.model.adapter_call import ADAPTER_ON, AdapterCall
 from torchft.model.attention import Kept
 from torchft.model.head import even_slices
 from torchft.model.linear import Linear, draw_masks
+from torchft.model.links import BlockOutput, Links
 
 # Matmuls gain nothing from more tokens than these.
 LARGEST_TILE = {"cpu": 1024, "cuda": 16384}
@@ -158,48 +159,66 @@ class _InTiles(torch.autograd.Function):
         return None, *input_grads, *weight_grads
 
 
-def recomputed_block(x: Tensor, before: Tiled, mix: Mix, after: Tiled, keep_attention: bool) -> Tensor:
+def recomputed_block(
+    x: Tensor, before: Tiled, mix: Mix, after: Tiled, keep_attention: bool, links: Links
+) -> BlockOutput:
     """Compute `after(x, mix(before(x)))`, and keep only `x` for backward, which computes the rest again.
 
     With `keep_attention`, whatever `mix` leaves in its second argument is kept too. `before` and `after`
-    both have the whole block as their module, so any of the three may use any of its weights. Only `x` and
-    those weights get gradients: another tensor that needs one must be made an input here.
+    both have the whole block as their module, so any of the three may use any of its weights. Only `x`,
+    those weights and the tensors of `links` get gradients. `mix` is given the borrowed tensors after the
+    results of `before`, and `after` is given the further inputs after `x` and the result of `mix`.
     """
-    return _RecomputedBlock.apply((before, mix, after), keep_attention, x, *before.weights)
+    linked = [*links.borrowed, *links.inputs]
+    outputs = _RecomputedBlock.apply((before, mix, after, links), keep_attention, x, *linked, *before.weights)
+    return outputs if links.lends else outputs[0]
 
 
 class _RecomputedBlock(torch.autograd.Function):
-    """The autograd node of `recomputed_block`. The weights are inputs so that they get their gradients."""
+    """The autograd node of `recomputed_block`. Links and weights are inputs so that they get their gradients.
+
+    The links are not saved tensors, since an offload would then copy a lent one for each of its borrowers.
+    """
 
     @staticmethod
-    def forward(ctx: Any, stages: tuple, keep_attention: bool, x: Tensor, *weights: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, stages: tuple, keep_attention: bool, x: Tensor, *others: Tensor
+    ) -> tuple[Tensor, ...]:
         """Run a block's stages before, in and after attention (`mix`), and save only its input `x`.
 
         With `keep_attention`, `mix` leaves its results in `kept`, which is saved too, so that backward need
-        not compute attention again.
+        not compute attention again. The results are the block's output, and then whatever it lends.
         """
         ctx.stages = stages
-        before, mix, after = stages
+        before, mix, after, links = stages
         kept: list[Tensor] = []
-        mixed = mix(before.forward(x), kept if keep_attention else None)
+        projected = before.forward(x)
+        mixed = mix([*projected, *links.borrowed], kept if keep_attention else None)
+        lent = links.lent(projected)
+        del projected  # before the next stage allocates
         ctx.save_for_backward(x, *kept)
-        (output,) = after.forward(x, mixed)
-        return output
+        return *after.forward(x, mixed, *links.inputs), *lent
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """Run the block's stages again from the saved input, and return its and the weights' gradients."""
-        before, mix, after = ctx.stages
+    def backward(ctx: Any, grad: Tensor, *lent_grads: Tensor) -> tuple[Tensor | None, ...]:
+        """Run the block's stages again from the saved input, and return the gradients of all inputs."""
+        before, mix, after, links = ctx.stages
         del ctx.stages  # or the loss would hold their tables through the next micro-batch's forward
         x, *kept = ctx.saved_tensors
         x = x.detach().requires_grad_()
+        borrowed = [each.detach().requires_grad_() for each in links.borrowed]
         with torch.enable_grad():
-            mixed = mix(before(x), kept)
-        (grad_x, grad_mixed), from_after = after.backward([x, mixed], [grad])
-        through_mixer, *from_before = torch.autograd.grad(
-            mixed, [x, *before.weights], grad_mixed, allow_unused=True
+            projected = before(x)
+            mixed = mix([*projected, *borrowed], kept)
+        lent = links.lent(projected)
+        del projected  # so that autograd can free each operand once it is done with it
+        (grad_x, grad_mixed, *input_grads), from_after = after.backward([x, mixed, *links.inputs], [grad])
+        through_mixer, *others = torch.autograd.grad(
+            [mixed, *lent], [x, *borrowed, *before.weights], [grad_mixed, *lent_grads], allow_unused=True
         )
-        return None, None, grad_x.add_(through_mixer), *map(_add_optional, from_before, from_after)
+        borrowed_grads = others[: len(borrowed)]
+        weight_grads = map(_add_optional, others[len(borrowed) :], from_after)
+        return None, None, grad_x.add_(through_mixer), *borrowed_grads, *input_grads, *weight_grads
 
 
 def _add_optional(first: Tensor | None, second: Tensor | None) -> Tensor | None:

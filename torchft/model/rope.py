@@ -8,6 +8,7 @@ import math
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchft.model.args import ModelArgs, RopeScaling
@@ -74,6 +75,9 @@ def _scale(frequencies: Tensor, theta: float, scaling: RopeScaling, lengths: Ten
     device = frequencies.device
     if scaling.kind == "linear":
         return frequencies / scaling.factor
+    if scaling.kind == "proportional":  # unlike under a rotary_dim, pairs and frequencies span the whole head
+        rotated = int(scaling.rotated_share * len(frequencies))
+        return F.pad(frequencies[:rotated] / scaling.factor, (0, len(frequencies) - rotated))
     if scaling.kind == "longrope":
         short = _on_device(scaling.short_factors, device)
         long = _on_device(scaling.long_factors, device)

@@ -2,12 +2,12 @@
 
 There is no batch dimension. A micro-batch is a prefix tree (batch.py), and each of its `nodes` is one token.
 The other families are Llamas with some of the switches in `ModelArgs` turned. Faster and leaner ways to
-compute the same numbers are in execution.py.
+compute the same numbers are in execution.py. Gemma 4 has blocks of its own, in gemma4.py.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -156,6 +156,12 @@ class Block(StagedBlock):
     def __init__(self, args: ModelArgs, layer: int = 0):
         super().__init__()
         self.args = args
+        self._add_parts(args, layer)
+        self.stages = self._list_stages()
+        self.remember_parts()
+
+    def _add_parts(self, args: ModelArgs, layer: int) -> None:
+        """Make the block's mixer, its MLP or experts, and its norms."""
         kind = mixer_class(args, layer)
         self._mixer_name = kind.module_name  # `self_attn`, for attention
         self.add_module(self._mixer_name, kind(args, layer))
@@ -165,8 +171,6 @@ class Block(StagedBlock):
         if args.post_norm:
             self.pre_feedforward_layernorm = make_norm(args, args.dim, args.pre_norm)
             self.post_feedforward_layernorm = make_norm(args, args.dim)
-        self.stages = self._list_stages()
-        self.remember_parts()
 
     @property
     def mixer(self) -> Mixer:
@@ -213,11 +217,13 @@ class Block(StagedBlock):
 class Decoder(nn.Module):
     """The embedding, the blocks and the final norm."""
 
+    block_class: ClassVar[type[Block]] = Block
+
     def __init__(self, args: ModelArgs):
         super().__init__()
         self.args = args
         self.embed_tokens = nn.Embedding(args.vocab_size, args.dim, args.padding_id)
-        self.layers = nn.ModuleList(Block(args, layer) for layer in range(args.n_layers))
+        self.layers = nn.ModuleList(self.block_class(args.of_layer(i), i) for i in range(args.n_layers))
         self.norm = make_norm(args, args.dim)
 
     def forward(
@@ -249,16 +255,16 @@ class Decoder(nn.Module):
         expert_load: ExpertLoad | None,
     ) -> list[Context]:
         """Make each block's context. Layers that have the same RoPE share its tables."""
-        args = self.args
         local = batch.local
-        scale = query_scale(args, local.positions)
         tables = {}
         contexts = []
         for layer in range(len(self.layers)):
-            rope = args.rope(layer)
-            if rope not in tables:
-                tables[rope] = rotation(args, local.positions, layer, local.lengths)
-            cos, sin = tables[rope]
+            args = self.args.of_layer(layer)
+            kind = (args.rope(layer), args.head_dim)
+            if kind not in tables:
+                cos, sin = rotation(args, local.positions, layer, local.lengths)
+                tables[kind] = (cos, sin, query_scale(args, local.positions))
+            cos, sin, scale = tables[kind]
             context = Context(
                 paths=batch.paths,
                 cos=cos,
@@ -277,10 +283,17 @@ class Decoder(nn.Module):
 class Llama(nn.Module):
     """The decoder and its output layer. It computes in the dtype of its parameters, and has no buffers."""
 
+    architecture: ClassVar[str] = "llama"
+    decoder_class: ClassVar[type[Decoder]] = Decoder
+
     def __init__(self, args: ModelArgs):
         super().__init__()
+        if args.architecture != self.architecture:
+            raise UserError(
+                f"a {args.architecture} is no Llama: use torchft.model.architectures.new_model(args)"
+            )
         self.args = args
-        self.model = Decoder(args)
+        self.model = self.decoder_class(args)
         self.lm_head = nn.Linear(args.dim, args.vocab_size, bias=False)
         self.execution = Execution()
         self.compute_device: torch.device | None = None  # set only when some weights are kept elsewhere
@@ -310,7 +323,8 @@ class Llama(nn.Module):
 
     def head(self, hidden: Tensor, batch: MicroBatch, adapter: bool = True) -> Head:
         """Put the output layer on the decoder's result. Outside `forward`, its weight must be gathered."""
-        return self.execution.head(_scaled(hidden, self.args.logit_scale), self.lm_head, batch, adapter)
+        hidden = _scaled(hidden, self.args.logit_scale)
+        return self.execution.head(hidden, self.lm_head, batch, adapter, self.args.logit_softcap)
 
     def logits(self, tokens: Tensor | Sequence[int]) -> Tensor:
         """Compute the fp32 logits, [len(tokens), vocabulary], of one sequence."""
@@ -335,7 +349,7 @@ class Llama(nn.Module):
         """Allocate the weights. Unlike torch's method, this leaves tied weights tied."""
         super().to_empty(device=device, recurse=recurse)
         self._tie()
-        self.execution.place_embedding(self.model.embed_tokens)
+        self.execution.place_embedding(self, self.args.movable_embedding)
         return self
 
     def _tie(self) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -28,7 +28,8 @@ from torchft.engine.other_models import OtherModel
 from torchft.errors import BadRecordError, DataError
 from torchft.generation.sampling import Sampling
 from torchft.model.batch import MicroBatch
-from torchft.model.head import Head
+from torchft.model.head import Head, soft_cap
+from torchft.model.transformer import Llama
 from torchft.objectives.base import Inputs, Step
 from torchft.objectives.distillation import Distillation, TeacherLogits
 from torchft.objectives.rollouts import PromptSet, Rollout, check_room_for_completions, sample_rollouts
@@ -169,7 +170,8 @@ class OnPolicyDistillation(Distillation):
         hidden = batch.target_extras[_TEACHER_HIDDEN]
         # FSDP leaves a frozen model's output layer gathered. The student's is gathered during its forward.
         output_layer = self._teacher.module.get_submodule("lm_head")
-        return lambda targets: output_layer(hidden[targets]).float()
+        cap = cast(Llama, self._teacher.module).args.logit_softcap
+        return lambda targets: soft_cap(output_layer(hidden[targets]).float(), cap)
 
 
 def _example(id_: int, prompt: list[int], completion: list[int]) -> Example:

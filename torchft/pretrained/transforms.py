@@ -10,7 +10,7 @@ import torch
 
 from torchft.errors import ModelError
 from torchft.formats.weights import ALL_ROWS, Weights, overlaps, row_slices
-from torchft.model.args import EMBEDDING, HEAD, TOKEN_ROWS, ModelArgs
+from torchft.model.args import EMBEDDING, HEAD, PER_LAYER_EMBEDDING, TOKEN_ROWS, ModelArgs
 from torchft.model.build import initial_value
 from torchft.model.quantization import WeightFormat
 from torchft.model.targets import Lora
@@ -33,14 +33,14 @@ class RandomWeights:
 
 
 class ResizedWeights:
-    """`Weights` whose embedding and head have `vocab_size` rows. A new row is the mean of the old ones."""
+    """`Weights` whose embeddings and head have `vocab_size` rows. A new row is the mean of the old ones."""
 
     def __init__(self, weights: Weights, vocab_size: int) -> None:
         self._weights = weights
         self._means: dict[str, torch.Tensor] = {}
         self.dtypes = weights.dtypes
         self.shapes = {
-            name: (vocab_size, shape[1]) if name in (EMBEDDING, HEAD) else shape
+            name: (vocab_size, shape[1]) if name in (EMBEDDING, PER_LAYER_EMBEDDING, HEAD) else shape
             for name, shape in weights.shapes.items()
         }
 

@@ -19,6 +19,7 @@ _DEFAULT_CLASSES = {
     "qwen3_moe": "Qwen2Tokenizer",
     "gemma3": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
+    **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"), ""),
 }
 _END = "<|endoftext|>"
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}

@@ -5,6 +5,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
+from torchft.model.args import ModelArgs
+
 
 class FamilyConfig(BaseModel):
     """The keys of config.json that every family reads, with the defaults that transformers gives a Llama.
@@ -30,6 +32,8 @@ class FamilyConfig(BaseModel):
     activation: ClassVar[str] = "silu"
     # Defaults for the keys that `rope_config.py` reads. A default also makes an optional one of them known.
     rope_defaults: ClassVar[dict[str, Any]] = {}
+    # Whether an export also has RoPE's settings as transformers 4 spells them.
+    old_rope_spelling: ClassVar[bool] = True
     # The keys that hold a list with an entry for each layer.
     per_layer_keys: ClassVar[tuple[str, ...]] = ("layer_types",)
     # Whether transformers can give the sliding window to some of the family's layers and not to others.
@@ -37,6 +41,11 @@ class FamilyConfig(BaseModel):
 
     def switches(self) -> dict[str, Any]:
         """Return the fields of `ModelArgs` that the family sets, beyond its sizes, RoPE and windows."""
+        return {}
+
+    @classmethod
+    def exported_keys(cls, args: ModelArgs) -> dict[str, Any]:
+        """Return the family's own keys that an export's config.json must have, whatever its source had."""
         return {}
 
     def window(self) -> int | None:
