@@ -34,7 +34,9 @@ _HARMLESS = re.compile(
     re.VERBOSE,
 )
 # The keys that a multimodal model has outside its text model's.
-_VISION = re.compile(r"text_config|vision_\w+|mm_\w+|\w*projector_\w+|spatial_merge_size|initializer_range")
+_VISION = re.compile(
+    r"text_config|audio_config|vision_\w+|mm_\w+|\w*projector_\w+|spatial_merge_size|initializer_range"
+)
 # Keys that are harmless at one value.
 _NEUTRAL: dict[str, Any] = {
     "partial_rotary_factor": 1,
@@ -113,6 +115,9 @@ def config_from_args(args: ModelArgs, source: dict[str, Any]) -> dict[str, Any]:
         del text["architectures"], text["transformers_version"]
         return kept | {"architectures": [MULTIMODAL[model_type].architecture], "text_config": text}
     family = FAMILIES[model_type]
+    rope = rope_spellings(args, family.config.rope_defaults | source)
+    if not family.config.old_rope_spelling:
+        rope = {"rope_parameters": rope["rope_parameters"]}
     return kept | {
         "architectures": [family.architecture],
         "model_type": model_type,
@@ -126,7 +131,8 @@ def config_from_args(args: ModelArgs, source: dict[str, Any]) -> dict[str, Any]:
         "hidden_act": family.config.activation,
         "rms_norm_eps": args.norm_eps,
         "max_position_embeddings": args.max_positions,
-        **rope_spellings(args, family.config.rope_defaults | source),
+        **rope,
+        **family.config.exported_keys(args),
     }
 
 

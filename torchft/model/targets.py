@@ -36,10 +36,10 @@ def bare_model(args: ModelArgs) -> "Llama":
     # Imported here, so that a config without an adapter can be opened and refused without loading torch.
     import torch
 
-    from torchft.model.transformer import Llama
+    from torchft.model.architectures import new_model
 
     with torch.device("meta"):
-        return Llama(args)
+        return new_model(args)
 
 
 def linear_names(args: ModelArgs) -> list[str]:
