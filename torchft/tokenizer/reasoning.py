@@ -18,6 +18,9 @@ _MESSAGES = {
     "<|content_thinking|>": "<|end_message|>",
     "to=self<|message|>": "<|eom|>",
 }
+# Harmony, gpt-oss's format, puts each message of a reply on a channel. The answer is on the final one.
+_CHANNEL = "<|channel|>"
+_FINAL_MESSAGE = re.compile(r"<\|channel\|>final.*?<\|message\|>(.*?)(?:<\|end\|>|$)", re.DOTALL)
 
 
 class Reasoning(NamedTuple):
@@ -30,7 +33,7 @@ class Reasoning(NamedTuple):
 
 def has_reasoning_tag(text: str) -> bool:
     """Return whether a text, such as a chat template, has a tag that opens or closes reasoning."""
-    return bool(_OPENING_TAG.search(text) or _CLOSING_TAG.search(text))
+    return bool(_OPENING_TAG.search(text) or _CLOSING_TAG.search(text)) or _CHANNEL in text
 
 
 def opens_reasoning(prompt: str) -> bool:
@@ -43,6 +46,9 @@ def opens_reasoning(prompt: str) -> bool:
 
 def after_reasoning(text: str, starts_in_reasoning: bool = False) -> str:
     """Return the text that follows the reasoning, stripped. It is empty if the reasoning never ends."""
+    if _CHANNEL in text:
+        final = _FINAL_MESSAGE.search(text)
+        return final[1].strip() if final else ""
     *reasoning, answer = _CLOSING_TAG.split(text)
     if _OPENING_TAG.search(answer) or (starts_in_reasoning and not reasoning):
         return ""

@@ -244,13 +244,26 @@ class ReplyFinder:
 
     def _end_of_reasoning(self, text: str, thoughts: list[str], position: int) -> int:
         """Return where the `thoughts` of a reply at `position` end, or -1 if the template has dropped one."""
-        if thoughts and (ending := text.find(self.ending, position)) >= 0:
-            text = text[: ending + len(self.ending)]  # a later turn may have the same words
+        if thoughts:
+            text = text[: self._latest_end(text, position)]  # a later turn may have the same words
         for thought in thoughts:
             position = locate(text, thought, position)
             if position < 0:
                 break
         return position
+
+    def _latest_end(self, text: str, position: int) -> int:
+        """Return the place in `text` past which the reply at `position` cannot go on.
+
+        That is the next ending of any kind, but for a history ending that a header follows at once: gpt-oss
+        writes reasoning as a message of its own, so those two also stand inside a reply.
+        """
+        last_endings = self.ending, self._call_ending
+        endings = re.compile(any_of(filter(None, [*last_endings, self._history_ending])))
+        for ending in endings.finditer(text, position):
+            if ending[0] in last_endings or not text.startswith(self._header, ending.end()):
+                return ending.end()
+        return len(text)
 
     def _learn_header(self, in_prompt: str, in_history: str, alone: str) -> None:
         """Work out the header and the prefill from what follows the user's words in three renderings.
