@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from tests.support.graphs import Tape, counting
-from tests.support.llamas import FUSED, PLAIN, checks_for, random_llama, replies, some_prompts
+from tests.support.llamas import FUSED, GEMMA, PLAIN, checks_for, random_llama, replies, some_prompts
+from tests.support.pages import small_pages
 from tests.support.reference import reference_of
-from torchft.generation import cache, scheduler
+from torchft.generation import scheduler
 from torchft.kernels import selection
 from torchft.model import kv_cache
 from torchft.model.args import RopeScaling
@@ -20,7 +21,7 @@ STOP_IDS = list(range(8))
 
 @pytest.fixture(autouse=True)
 def _small_steps(monkeypatch):
-    monkeypatch.setattr(cache, "GROWTH", 5)
+    small_pages(monkeypatch)
 
 
 @pytest.mark.slow
@@ -55,27 +56,60 @@ def test_a_sampled_reply_does_not_depend_on_its_batch(generator_devices, monkeyp
     assert together[0] != together[-2]  # the same prompt with another seed
 
 
-def test_there_is_no_padding_a_prefix_is_computed_once_and_a_free_row_is_filled():
+def test_there_is_no_padding_a_prefix_is_computed_once_and_a_free_row_is_filled(monkeypatch):
+    monkeypatch.setitem(scheduler.MOST_ROWS, "cpu", 4)
     llama, passes = random_llama(), []
     llama.register_forward_pre_hook(lambda _, args: passes.append(args[0].positions.tolist()))
     prompts = [[9] * 40 + [first, 1] for first in range(20)]
-    found = replies(llama, prompts, 20, stop_ids=STOP_IDS, budget=(5 * 62, 2048))
+    found = replies(llama, prompts, 20, stop_ids=STOP_IDS)
     assert sum(map(len, passes)) == 40 + 20 * 2 + sum(len(reply) - 1 for reply in found)
     last_start = max(index for index, positions in enumerate(passes) if 40 in positions)
     assert {len(positions) for positions in passes[:last_start] if 40 not in positions} == {4}
 
 
-def test_the_cache_keeps_to_its_budget_and_one_long_prompt_does_not_shrink_the_batch(monkeypatch):
-    held, layer = [], kv_cache.KVCache._storage
+def watch_caches(monkeypatch):
+    """Returns a list that gets each layer's window and keys whenever it allocates them."""
+    allocated, grow = [], kv_cache.KVCache._grow
 
     def watched(state, *args):
-        held.append((tensor := layer(state, *args)).shape[1::2])
-        return tensor
+        grow(state, *args)
+        allocated.append((state.window, state._keys))
 
-    monkeypatch.setattr(kv_cache.KVCache, "_storage", watched)
-    replies(random_llama(), [[1] * 90, *([n] for n in range(30))], 10, budget=(300, 2048))
-    assert max(rows * length for rows, length in held) <= 300
-    assert max(rows for rows, _ in held) == 300 // 11
+    monkeypatch.setattr(kv_cache.KVCache, "_grow", watched)
+    return allocated
+
+
+def tokens_and_rows(monkeypatch, llama, prompts, max_tokens, **options):
+    """The most tokens that a layer's cache had room for, by window, and the most rows decoded at once."""
+    allocated, rows, decode = watch_caches(monkeypatch), [], scheduler.Batch._decode
+    monkeypatch.setattr(scheduler.Batch, "_decode", lambda batch: rows.append(len(x := decode(batch))) or x)
+    replies(llama, prompts, max_tokens, **options)
+    return {window: keys.shape[0] * keys.shape[1] for window, keys in allocated}, max(rows)
+
+
+def test_the_cache_keeps_to_its_budget_and_one_long_prompt_does_not_shrink_the_batch(monkeypatch):
+    prompts = [[1] * 90, *([n] for n in range(30))]
+    tokens, rows = tokens_and_rows(monkeypatch, random_llama(), prompts, 8, budget=(300, 2048))
+    assert tokens == {None: 300} and rows > (300 - 100) // 8
+
+
+def test_a_shared_prefix_is_held_once(monkeypatch):
+    prompts = [[first] * 40 for first in range(2) for _ in range(8)]
+    tokens, rows = tokens_and_rows(monkeypatch, random_llama(), prompts, 4, budget=(2 * 40 + 16 * 4, 2048))
+    assert (tokens, rows) == ({None: 2 * 40 + 16 * 4}, 16)
+
+
+def test_a_sliding_layer_keeps_only_its_window(monkeypatch):
+    tokens, rows = tokens_and_rows(monkeypatch, random_llama(**GEMMA), [[1] * 4, [2] * 4], 61)
+    assert (tokens, rows) == ({7: 2 * 16 + 4, None: 2 * 64 + 4}, 2)
+
+
+def test_a_reply_that_loses_its_room_to_an_older_one_goes_on_as_it_would_have():
+    llama, prompts, computed = random_llama(), [[1, 2], [3], [4, 5, 6]], []
+    expected = replies(llama, prompts, 24, temperature=1.0)
+    llama.register_forward_pre_hook(lambda _, args: computed.append(len(args[0].tokens)))
+    assert replies(llama, prompts, 24, temperature=1.0, budget=(44, 2048)) == expected
+    assert computed[:2] == [6, 3] and sum(computed) > 6 + 3 * 23
 
 
 def test_a_sequence_that_overflows_does_not_spoil_the_next_in_its_row():
@@ -149,15 +183,11 @@ def test_a_replay_follows_weights_that_change_or_move_and_an_adapter_that_is_off
 
 
 def test_recordings_keep_neither_the_cache_nor_the_model(monkeypatch):
-    tensors, layer = [], kv_cache.KVCache._storage
-
-    def watched(state, *args):
-        tensors.append(weakref.ref((tensor := layer(state, *args)).untyped_storage()))
-        return tensor
-
-    monkeypatch.setattr(kv_cache.KVCache, "_storage", watched)
+    allocated = watch_caches(monkeypatch)
     llama, _, recorded = with_tape()
     replies(llama, [[1, 2], [3]], 3)
+    tensors = [weakref.ref(keys.untyped_storage()) for _, keys in allocated]
+    allocated.clear()
     assert recorded and tensors and not any(tensor() is not None for tensor in tensors)
     model = weakref.ref(llama)
     del llama

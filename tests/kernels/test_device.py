@@ -22,7 +22,7 @@ from tests.support.llamas import (
 from tests.support.runs import assert_same_run, tiny_config, train
 from torchft import Trainer
 from torchft.engine.engine import _sum_of_squares
-from torchft.generation.cache import GROWTH
+from torchft.generation.cache import AHEAD
 from torchft.kernels.attention import flash_attention
 from torchft.kernels.cuda_graph import CudaGraphs
 from torchft.kernels.efficient_attention import efficient_attention
@@ -115,9 +115,9 @@ def test_decoding_from_a_cuda_graph_gives_the_replies_of_plain_calls(family):
 
     prompts = [range(1, length) for length in (3, 9, 20)]
     llama.execution.kernels = replace(kernels, graph=None)
-    expected = replies(llama, prompts, GROWTH + 10)
+    expected = replies(llama, prompts, AHEAD + 10)
     llama.execution.kernels = replace(kernels, graph=Counted)
-    assert replies(llama, prompts, GROWTH + 10) == expected and len(recorded) == 1
+    assert replies(llama, prompts, AHEAD + 10) == expected and len(recorded) == 1
     assert replies(llama, prompts, 5) == [reply[:5] for reply in expected] and len(recorded) == 1
 
 

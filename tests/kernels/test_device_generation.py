@@ -10,9 +10,9 @@ import torch
 
 from tests.support.graphs import counting
 from tests.support.llamas import GEMMA, checks_for, random_llama, replies, some_prompts
+from tests.support.pages import small_pages
 from tests.support.runs import tiny_config
 from torchft import Trainer
-from torchft.generation import cache
 from torchft.generation.sampling import Sampling, draw_with_keys, sample
 from torchft.kernels import selection
 from torchft.kernels.cuda_graph import CudaGraphs
@@ -76,7 +76,7 @@ def test_a_recording_keeps_its_workspace_in_its_own_pool():
 
 def test_a_cache_that_grows_needs_no_new_graph(monkeypatch):
     """Only a sequence that is over the budget has such a cache on a GPU."""
-    monkeypatch.setattr(cache, "GROWTH", 3)
+    small_pages(monkeypatch)
     llama, recorded = random_llama().cuda().eval(), []
     expected = replies(llama, [[1, 2]], 9)
     llama.execution.kernels = replace(llama.execution.kernels, graph=counting(CudaGraphs, recorded))

@@ -8,7 +8,8 @@ import torch
 from tests.support.flash import FlashOnTheCpu
 from tests.support.graphs import Tape
 from tests.support.llamas import FUSED, GEMMA, checks_for, random_llama, replies, some_prompts
-from torchft.generation import cache
+from tests.support.pages import small_pages
+from torchft.kernels import flash_cache
 from torchft.kernels.flash_cache import FlashCache
 
 FLASH = replace(FUSED, cache=FlashCache)
@@ -18,7 +19,9 @@ FAMILIES = {"grouped": {}, "ungrouped": {"n_kv_heads": 4}, "window": GEMMA}
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 @pytest.mark.parametrize("budget, graph", [((10**6, 2048), None), ((400, 7), Tape)])
 def test_replies_are_the_plain_caches(family, budget, graph, monkeypatch):
-    monkeypatch.setattr(cache, "GROWTH", 5)
+    small_pages(monkeypatch)
+    monkeypatch.setattr(flash_cache, "LONGEST_RUN", 12)
+    monkeypatch.setattr(flash_cache, "GATHERED_TOKENS", 60)
     llama, options = random_llama(**family), {"stop_ids": range(8), "budget": budget}
     expected = replies(llama, some_prompts(), 9, **options)
     llama.execution.kernels = replace(FLASH, graph=graph)
@@ -26,13 +29,16 @@ def test_replies_are_the_plain_caches(family, budget, graph, monkeypatch):
         assert replies(llama, some_prompts(), 9, **options) == expected
 
 
-def test_a_block_makes_one_call_for_all_prompts_and_one_for_each_token():
+def test_a_block_makes_one_call_a_pass_which_reads_a_shared_prompt_once():
     with FlashOnTheCpu() as operators:
-        replies(random_llama(kernels=FLASH, n_layers=1), some_prompts(), 3)
-    assert [len(call["cum_seq_q"]) - 1 for call in operators.calls] == [12, 12, 12]
+        replies(random_llama(kernels=FLASH, n_layers=1), [[9] * 20 + [last] for last in range(5)], 2)
+    prompts, decoding = operators.calls
+    assert prompts["cum_seq_q"].diff().tolist() == [21, 1, 1, 1, 1]
+    # In rows, of two query heads each: the prompt, the first row's run that goes on from it, the others' own.
+    assert (decoding["cum_seq_q"].diff() // 2).tolist() == [4, 1, 1, 1, 1, 1]
 
 
-def test_a_row_keeps_nothing_of_a_sequence_that_overflowed():
+def test_flash_is_never_near_the_nan_of_a_sequence_that_overflowed():
     llama, prompts = random_llama(kernels=FLASH), [[1, 2, 3, 4, 5, 96], [2] * 6, [3], [4] * 2]
     llama.model.embed_tokens.weight.data[96] = torch.nan
     with FlashOnTheCpu() as operators:

@@ -44,7 +44,9 @@ def test_plan_counts_the_replies_that_a_step_samples(capsys):
     short, long = (
         planned(capsys, *GRPO, "--data.max_seq_len", "64", "--grpo.max_tokens", n) for n in ("64", "192")
     )
-    assert long["kv_cache"] == 2 * short["kv_cache"] > 0 and long["activations"] == 2 * short["activations"]
+    assert long["activations"] == 2 * short["activations"]
+    # Eight groups of eight hold each prompt once, and one more sequence's room is for the last prompt.
+    assert long["kv_cache"] / short["kv_cache"] == (9 * 64 + 65 * 192) / (9 * 64 + 65 * 64)
 
 
 @pytest.mark.slow

@@ -66,7 +66,7 @@ def test_the_kv_cache_takes_what_is_needed_of_what_is_left():
         args = replace(LLAMA_8B, max_positions=8192)
         return plan_for("llama8b_lora", args, 1, gib, scored | (overrides or {}))
 
-    row = (4096 + 100) * 2**17  # Llama 3.1 8B's keys and values take 128 KiB a token in bf16
+    row = (4096 + 128) * 2**17  # in whole pages. Llama 3.1 8B's keys and values take 128 KiB a token in bf16
     assert plan_for("llama8b_lora", gpus=1).most_usage.kv_cache == 0
     assert plan(80, {"eval.metrics": [], "eval.prompts": ["a", "b"]}).most_usage.kv_cache == 3 * row
     assert 40 * GIB - row < plan(80).most_usage.kv_cache <= 40 * GIB  # half of the device

@@ -349,7 +349,7 @@ def test_recording_a_graph_does_not_advance_the_state(monkeypatch):
 def test_its_state_is_counted_for_each_sequence_and_attentions_for_each_token(layers):
     per_token = layers["mixers"].count("attention") * 2 * ARGS.n_kv_heads * ARGS.head_dim * 2
     per_sequence = 2 * 2 * Toy.WIDTH * 4  # in fp32
-    five_rows = 6 * 100 * per_token + (5 + MOST_FORKS + 1) * per_sequence
+    five_rows = 6 * 128 * per_token + (5 + MOST_FORKS + 1) * per_sequence
     for most_bytes, rows in (five_rows, 5), (five_rows - 1, 4), (0, 0):
         budget = CacheBudget.of(random_llama(**layers), torch.bfloat16, most_bytes)
         assert (budget.size, budget.rows(100)) == ((per_token, per_sequence), rows)

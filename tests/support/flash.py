@@ -55,11 +55,11 @@ class FlashOnTheCpu(TorchDispatchMode):
         return stand_in(given, **kwargs or {})
 
     def _flash(self, given, window_size_left=None, window_size_right=0, seqused_k=None):
-        assert given["is_causal"] and window_size_right == 0
+        assert window_size_right == 0 and (given["is_causal"] or window_size_left is None)
         q, k, v = (given[name] for name in ("query", "key", "value"))
         window = None if window_size_left is None else window_size_left + 1
         spans = [given[name] for name in ("cum_seq_q", "cum_seq_k", "max_q", "max_k")]
-        visible = self._visible(len(q), len(k), *spans, window, seqused_k)
+        visible = self._visible(len(q), len(k), *spans, window, seqused_k, given["is_causal"])
         if "grad_out" in given:
             return tuple(_attend(q, k, v, visible, given["grad_out"], given["out"], given["logsumexp"]))
         outputs = []
@@ -91,20 +91,25 @@ class FlashOnTheCpu(TorchDispatchMode):
         grads = _attend(q, k, v, visible, given["grad_out_"][0], given["out"][0], lse)
         return *(x[None] for x in grads), None
 
-    def _visible(self, queries, keys, query_offsets, key_offsets, max_q, max_k, window, used=None):
+    def _visible(
+        self, queries, keys, query_offsets, key_offsets, max_q, max_k, window, used=None, causal=True
+    ):
         assert query_offsets.dtype == key_offsets.dtype == torch.int32
         query_counts, key_counts = query_offsets.diff(), key_offsets.diff()
         assert query_offsets[-1] == queries and key_offsets[-1] <= keys and query_counts.min() > 0
         if used is not None:
-            assert used.dtype == torch.int32 and (used <= key_counts).all()
+            assert used.dtype == torch.int32 and (key_offsets[:-1] + used <= keys).all()
         assert [query_counts.max(), (key_counts if used is None else used).max()] == [max_q, max_k]
         if used is not None and self.reads_seqused_k:
             key_counts = used
+        key_counts = key_counts.clamp(min=1)
         visible = torch.zeros(queries, keys, dtype=torch.bool)
         for top, height, left, width in torch.stack(
             [query_offsets[:-1], query_counts, key_offsets[:-1], key_counts], 1
         ).tolist():
             offset = width - height if self.align_to_last_key else 0
-            band = torch.ones(height, width).tril(offset).triu(offset + 1 - (window or keys))
+            band = torch.ones(height, width)
+            if causal:
+                band = band.tril(offset).triu(offset + 1 - (window or keys))
             visible[top : top + height, left : left + width] = band
         return visible

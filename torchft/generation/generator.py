@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -13,9 +12,10 @@ import torch
 from torchft.distributed.ranks import Ranks
 from torchft.errors import UserError
 from torchft.generation.cache import CacheBudget
+from torchft.generation.conversations import Conversations, Respond
 from torchft.generation.limits import USUAL_TOKENS
 from torchft.generation.sampling import Sampling
-from torchft.generation.scheduler import PREFILL_TOKENS, Request, Scheduler
+from torchft.generation.scheduler import PREFILL_TOKENS, Batch, Request, Scheduler
 from torchft.generation.text_spec import TextSpec
 from torchft.kernels.matmul import matmul
 from torchft.metrics.replies import Reply
@@ -23,9 +23,6 @@ from torchft.model.transformer import Llama
 from torchft.seeds import derive_seed
 
 OnProgress = Callable[[float], None]  # is told about how many of the prompts are done
-
-# Is told a conversation's index and its turn that has just ended. See `Generator.converse`.
-Respond = Callable[[int, Request], Future[list[int] | None] | list[int] | None]
 
 
 class ReplySeeds:
@@ -142,26 +139,36 @@ class Generator:
         also depend, by rounding, on the other sequences in each pass. Under `lock_step`, futures are read
         only when nothing else can run, and then all in order, so that the passes and every bit of the result
         are the same whenever the futures finish. Otherwise a conversation goes on as soon as it can.
+
+        If the cache has room for only some conversations, the others start later, and one that outgrows its
+        room takes another's, which is then computed again. So under `lock_step`, a future must not wait for
+        another conversation.
         """
-        turns: list[list[Request]] = [[] for _ in prompts]
-        next_prompts: dict[int, list[int] | None] = dict(enumerate(prompts))
+        _check_seeds(seeds, prompts)
+
+        def make_turn(index: int, number: int, prompt: list[int]) -> Request | None:
+            if len(prompt) >= self._context_length:
+                return None
+            seed = derive_seed(int(seeds[index]), "turn", number) if number else seeds[index]
+            return self._request(prompt, sampling, seed)
+
+        def make_batch(requests: Sequence[Request]) -> Batch:
+            has_ended = partial(self._has_ended, sampling.stop)
+            return Batch(self._scheduler, requests, sampling, has_ended, pauses=True)
+
+        conversations = Conversations(prompts, make_turn, make_batch, respond, lock_step)
         while True:
-            indexes = {}
-            for index, prompt in next_prompts.items():
-                if prompt is not None and len(prompt) < self._context_length:
-                    number = len(turns[index])
-                    seed = derive_seed(int(seeds[index]), "turn", number) if number else seeds[index]
-                    turns[index].append(self._request(prompt, sampling, seed))
-                    indexes[turns[index][-1]] = index
-            if not self._ranks.any(bool(indexes))[0]:
-                return turns
-            responses: dict[int, Future[list[int] | None] | list[int] | None] = {}
-            for ended in self._in_step(list(indexes), sampling):
-                responses |= {indexes[turn]: respond(indexes[turn], turn) for turn in ended}
-            next_prompts = {
-                index: response.result() if isinstance(response, Future) else response
-                for index, response in responses.items()
-            }
+            is_ready = conversations.is_ready()
+            any_is_ready, any_is_paused = self._ranks.any(is_ready, conversations.any_is_paused)
+            if not (any_is_ready or any_is_paused):
+                return conversations.turns
+            self._check_stop()
+            if is_ready:
+                conversations.advance()
+            elif any_is_ready:
+                self._idle_pass()
+            else:
+                conversations.wait()
 
     def stream(self, prompt: list[int], sampling: Sampling, seed: int) -> Iterator[str]:
         """Yield the text of one prompt's reply piece by piece, as it is generated."""
@@ -189,8 +196,7 @@ class Generator:
     ) -> dict[int, Request]:
         """Return a request for each prompt of this rank's share, by the prompt's index."""
         seeds = list(seed if isinstance(seed, Iterable) else map(ReplySeeds(seed).next_for, prompts))
-        if len(seeds) != len(prompts):
-            raise UserError(f"there are {len(seeds)} seeds for {len(prompts)} prompts: give one, or one each")
+        _check_seeds(seeds, prompts)
         # Sorted prompts share the longest prefixes with their neighbours, so each rank takes a stretch.
         order = sorted(range(len(prompts)), key=prompts.__getitem__)
         start = len(prompts) * self._ranks.rank // self._ranks.size
@@ -225,9 +231,13 @@ class Generator:
                 unfinished -= len(ended)
                 yield ended
             else:
-                with torch.no_grad():
-                    self._model.logits([0])
+                self._idle_pass()
                 yield []
+
+    def _idle_pass(self) -> None:
+        """Make a forward pass whose result is not needed, to keep in step with the other ranks."""
+        with torch.no_grad():
+            self._model.logits([0])
 
     def _has_ended(self, stop_strings: Sequence[str], reply: list[int]) -> bool:
         """Return whether a reply's newest token is a stop token, or completes one of the stop strings."""
@@ -239,6 +249,11 @@ class Generator:
         most_tokens = max(len(text.encode()) for text in stop_strings)
         tail = self._tokenizer.decode(reply[-most_tokens - 1 :])
         return any(text in tail for text in stop_strings)
+
+
+def _check_seeds(seeds: Sequence[int], prompts: Sequence[list[int]]) -> None:
+    if len(seeds) != len(prompts):
+        raise UserError(f"there are {len(seeds)} seeds for {len(prompts)} prompts: give one, or one each")
 
 
 def _report_progress(mine: Mapping[int, Request], prompt_count: int, on_progress: OnProgress | None) -> None:

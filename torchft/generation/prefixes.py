@@ -41,16 +41,22 @@ class PrefixReuse:
         self._forks: list[int] = []  # of that prompt, ascending
         self._is_unfinished = False  # then the next span goes on with the same prompt
 
+    def rewind_for(self, prompt: PromptKeys) -> int:
+        """Forget what `prompt` cannot reuse of the last prompt, and return where its span will start."""
+        start = prompt.reusable_from(self._computed)
+        if not (self._can_rewind or self._is_unfinished):
+            self._forks = [fork for fork in self._forks if fork <= start]
+            start = max(self._forks, default=0)
+        self._computed = PromptKeys(prompt.keys[:start], prompt.is_long)
+        return start
+
     def next_span(self, prompt: PromptKeys, most_tokens: int, row: int, later: Iterable[PromptKeys]) -> Span:
         """Return the span of `prompt` to compute next, of at most `most_tokens`.
 
         It gets `row` if it completes the prompt. If not, the next call must be for the same prompt. `later`
         are the prompts that wait after this one, in order.
         """
-        start = prompt.reusable_from(self._computed)
-        if not (self._can_rewind or self._is_unfinished):
-            self._forks = [fork for fork in self._forks if fork <= start]
-            start = max(self._forks, default=0)
+        start = self.rewind_for(prompt)
         stop = min(len(prompt.keys), start + most_tokens)
         self._computed = PromptKeys(prompt.keys[:stop], prompt.is_long)
         self._is_unfinished = stop < len(prompt.keys)

@@ -1,168 +1,186 @@
-"""A KV cache that FlashAttention reads in place: one variable-length call for each block and pass."""
+"""A KV cache that FlashAttention reads: in decoding, in place and with one call for each block.
 
-from collections.abc import Sequence
+The flash operator of torch 2.11 takes no table of pages, but it takes any stretch of slots as a sequence's
+keys. So each run of neighbouring slots is one of its sequences, whose queries are those of all the rows that
+read the run: a shared prefix is read once. A row's results are then merged by their log-sum-exps.
+"""
+
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchft.kernels.attention import flash_window
-from torchft.model.kv_cache import KVCache
-from torchft.model.state import BoundState, Decoding, Prefill, StatePass
+from torchft.model.kv_cache import (
+    GATHERED_TOKENS,
+    KVCache,
+    Reader,
+    Slots,
+    attention_weights,
+    weighted_sums,
+)
+from torchft.model.pages import Runs
+from torchft.model.state import Decoding, Prefill, StatePass
+
+WIDEST_HEAD = 256  # that flash can run. A layer with wider ones attends as the plain cache does
+LONGEST_RUN = 1024  # slots. Longer runs are cut, so that a few long sequences still fill the GPU
 
 
 class _Reading(NamedTuple):
-    """A `_Reading` holds the arguments that tell flash which slots each sequence's queries attend to."""
+    """A `_Reading` holds the arguments that tell flash which keys each sequence's queries attend to."""
 
     query_offsets: Tensor  # [sequences + 1]
     key_offsets: Tensor  # [sequences + 1]
     most_queries: int
     most_keys: int
     key_counts: Tensor  # [sequences]. Without these, a sequence's keys would run on to the next one's offset
-    window: int | None
+
+    @classmethod
+    def of(cls, step: StatePass, queries: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> "_Reading":
+        """Describe sequences of so many `queries`, whose `counts` keys begin at `starts`."""
+        return cls(
+            step.on_device(np.append(0, np.cumsum(queries)), torch.int32),
+            step.on_device(np.append(starts, (starts + counts).max()), torch.int32),
+            int(queries.max()),
+            int(counts.max()),
+            step.on_device(counts, torch.int32),
+        )
 
 
-class _Writing(NamedTuple):
-    """A `_Writing` says how a pass over prompts fills its rows."""
+class _Spans(NamedTuple):
+    """`_Spans` are some of a pass's spans, whose histories are copied out of the cache for one call."""
 
-    carried: int  # how many positions it takes from the prompt before
-    sources: Tensor  # indexes into those positions, followed by the pass's tokens
-    slots: Tensor  # where each source goes
-    rows: slice  # that get a new sequence, apart from the row for prompts
+    tokens: slice  # of the pass
+    slots: Tensor  # of the histories, end to end
+    reading: _Reading
+
+
+class _Merging(NamedTuple):
+    """A `_Merging` describes a decoding pass that reads run by run. A visit is one row's to one run."""
+
+    reading: _Reading
+    visitors: Tensor  # [visits]: the row of each, in the order of the runs
+    results: Tensor  # [rows, heads, most runs of a row]: where flash's output has each of a head's results
+    padding: Tensor  # [rows, 1, most runs of a row]: 0, or -inf where a row has no more runs
 
 
 class FlashCache(KVCache):
-    """A `FlashCache` is a `KVCache` that is laid out as flash reads it, with positions before heads.
+    """A `FlashCache` is a `KVCache` whose attention is FlashAttention's."""
 
-    A slot is a position of a row, numbered through all the rows: row * capacity + position.
-    """
+    def prompts_reader(self, step: Prefill) -> Reader:
+        if self.head_dim > WIDEST_HEAD:
+            return super().prompts_reader(step)
+        return partial(self._attend_to_histories, step.once(_spans_by_call, self.window))
 
-    def for_prompts(self, step: Prefill) -> BoundState:
-        return partial(
-            self._start, step, step.once(_prompt_writing), step.once(_prompt_reading, self._window)
-        )
+    def decoding_reader(self, step: Decoding) -> Reader:
+        if self.head_dim > WIDEST_HEAD:
+            return super().decoding_reader(step)
+        if reading := step.once(_one_run_a_row, self.window):
+            return lambda q, sinks: _attend(q, *self._by_slot(), reading, None, sinks)
+        return partial(self._attend_run_by_run, step.once(_merging, self.window, self.heads, self.kv_heads))
 
-    def for_decoding(self, step: Decoding) -> BoundState:
-        return partial(
-            self._extend, step, step.once(_decoding_slots), step.once(_decoding_reading, self._window)
-        )
+    def _reads_in_place(self, operand: Tensor) -> bool:
+        return False  # not by the plain cache's means, for which the keys would be laid out otherwise
 
-    @classmethod
-    def move(cls, states: Sequence[Self], source: int, row: int) -> None:
-        layers = [state._stored for state in states]
-        torch._foreach_copy_([layer[row] for layer in layers], [layer[source] for layer in layers])
+    def _write(self, slots: Slots, k: Tensor, v: Tensor) -> None:
+        # FlashAttention 3 and 4 read whole tiles, and a weight of 0 would not hide another sequence's NaN.
+        super()._write(slots, k, v.nan_to_num())
 
-    def _start(
-        self, step: Prefill, writing: _Writing, reading: _Reading, q: Tensor, k: Tensor, v: Tensor
-    ) -> Tensor:
-        """Write each prompt's keys and values to its row, shared prefixes included, and attend to them."""
-        stored = self._storage(step, k)
-        known = torch.cat([stored[-1, : writing.carried], torch.stack([k, v], 1)])
-        # FlashAttention 3 and 4 read whole tiles, and a mask would not hide an earlier sequence's NaN.
-        stored[writing.rows].zero_()
-        stored[-1].zero_()
-        by_slot = stored.flatten(0, 1)
-        by_slot.index_copy_(0, writing.slots, known.index_select(0, writing.sources))
-        return _attend(q, by_slot, reading)
+    def _by_slot(self) -> tuple[Tensor, Tensor]:
+        """Return the keys and the values, each [slots, kv_heads, head_dim]."""
+        return self._keys.flatten(0, 1), self._values.flatten(0, 1)
 
-    def _extend(
-        self, step: Decoding, slots: Tensor, reading: _Reading, q: Tensor, k: Tensor, v: Tensor
-    ) -> Tensor:
-        """Write each row's new key and value to its slot, and attend to the row."""
-        by_slot = self._storage(step, k).flatten(0, 1)
-        by_slot.index_copy_(0, slots, torch.stack([k, v], 1))
-        return _attend(q, by_slot, reading)
+    def _attend_to_histories(self, calls: list[_Spans], q: Tensor, sinks: Tensor | None) -> Tensor:
+        """Attend from the queries of a pass over prompts to copies of their spans' histories."""
+        outputs = []
+        for tokens, slots, reading in calls:
+            keys, values = (stored.index_select(0, slots) for stored in self._by_slot())
+            window = self.window if self.window and self.window < reading.most_keys else None
+            own_sinks = None if sinks is None else sinks[tokens]
+            outputs.append(_attend(q[tokens], keys, values, reading, window, own_sinks))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
-    def _storage(self, step: StatePass, k: Tensor) -> Tensor:
-        """Return the cache, [rows + 1, capacity, keys and values, kv_heads, head_dim], grown for `step`."""
-        if not self._stored.numel():
-            self._stored = k.new_zeros(step.rows + 1, step.capacity, 2, self._kv_heads, self._head_dim)
-        elif missing := step.capacity - self._stored.shape[1]:
-            self._stored = F.pad(self._stored, (0, 0, 0, 0, 0, 0, 0, missing))
-        return self._stored
+    def _attend_run_by_run(self, merging: _Merging, q: Tensor, sinks: Tensor | None) -> Tensor:
+        """Attend from each row's query to each of its runs, and merge the results."""
+        # The heads that share a key head become queries of that head, so that its keys are read once.
+        grouped = q.unflatten(1, (self.kv_heads, -1)).transpose(1, 2)  # [rows, heads of each, kv_heads, dim]
+        queries = grouped.index_select(0, merging.visitors).flatten(0, 1)
+        outputs, log_sum_exps = _flash(queries, *self._by_slot(), merging.reading, is_causal=False)
+        shares = attention_weights(log_sum_exps.take(merging.results) + merging.padding, sinks)
+        return weighted_sums(outputs.flatten(0, 1), merging.results, shares.to(q.dtype))
 
 
-def _span_rows(step: Prefill) -> list[int]:
-    """List the row of each span. A prompt that is not complete yet is in the last row only."""
-    return [step.rows if span.row is None else span.row for span in step.spans]
+def _spans_by_call(step: Prefill, window: int | None) -> list[_Spans]:
+    """Divide a pass's spans into calls whose histories have about `GATHERED_TOKENS` together."""
+    runs = step.runs(window)
+    slots = step.on_device(runs.slots)
+    lengths = runs.lengths
+    sizes = np.array(step.sizes)
+    first_keys = np.append(0, np.cumsum(lengths))
+    first_tokens = np.append(0, np.cumsum(sizes))
+    _, first_spans = np.unique(first_keys[:-1] // GATHERED_TOKENS, return_index=True)
+    calls = []
+    for first, end in zip(first_spans, [*first_spans[1:], len(sizes)], strict=True):
+        starts = first_keys[first:end] - first_keys[first]
+        reading = _Reading.of(step, sizes[first:end], starts, lengths[first:end])
+        tokens = slice(first_tokens[first], first_tokens[end])
+        calls.append(_Spans(tokens, slots[first_keys[first] : first_keys[end]], reading))
+    return calls
 
 
-def _prompt_writing(step: Prefill) -> _Writing:
-    """Work out where each position of the pass's prompts comes from, and to which slots it goes."""
-    carried = step.spans[0].start
-    known = carried  # how many sources there are so far
-    prompt = np.arange(carried)  # the source of each position of the newest prompt
-    sources_by_row = {}
-    for span, row, size in zip(step.spans, _span_rows(step), step.sizes, strict=True):
-        # A span's prompt is a prefix of the one before, and then tokens of its own.
-        prompt = np.concatenate([prompt[: span.start], np.arange(known, known + size)])
-        sources_by_row[row] = prompt
-        known += size
-    sources_by_row[step.rows] = prompt  # for the next pass to carry
-    slots = [row * step.capacity + np.arange(len(sources)) for row, sources in sources_by_row.items()]
-    started = [span.row for span in step.spans if span.row is not None]
-    return _Writing(
-        carried,
-        step.on_device(np.concatenate(list(sources_by_row.values()))),
-        step.on_device(np.concatenate(slots)),
-        slice(started[0], started[-1] + 1) if started else slice(0),
-    )
+def _one_run_a_row(step: Decoding, window: int | None) -> _Reading | None:
+    """Describe a decoding pass in which each row's tokens lie side by side, and so need no merging."""
+    runs = step.runs(window).joined()
+    if len(runs.starts) > len(step.rows):
+        return None
+    return _Reading.of(step, np.ones_like(runs.counts), runs.starts, runs.counts)
 
 
-def _decoding_slots(step: Decoding) -> Tensor:
-    """Return the slot of each of the pass's tokens, [rows]."""
-    return step.on_device(np.arange(len(step.positions)) * step.capacity + np.array(step.positions))
+def _merging(step: Decoding, window: int | None, heads: int, kv_heads: int) -> _Merging:
+    """Describe a decoding pass in which flash reads each distinct run once."""
+    visits: Runs = step.runs(window).joined(LONGEST_RUN)
+    group = heads // kv_heads
+    identities = visits.starts << 32 | visits.counts  # one number for each distinct run
+    order = np.argsort(identities, kind="stable")
+    _, firsts, visitor_counts = np.unique(identities, return_index=True, return_counts=True)
+    reading = _Reading.of(step, visitor_counts * group, visits.starts[firsts], visits.counts[firsts])
+
+    places, is_visit = visits.by_sequence(np.argsort(order))  # [rows, most runs of a row]
+    # Flash's output is [visits, group, kv_heads], and the model's heads are [kv_heads, group].
+    within_visit = np.arange(heads).reshape(group, kv_heads).T.reshape(heads, 1)
+    results = step.on_device(places[:, None] * heads) + step.on_device(within_visit)
+    padding = step.on_device(np.where(is_visit, 0.0, -np.inf)[:, None], torch.float32)
+    return _Merging(reading, step.on_device(visits.sequences[order]), results, padding)
 
 
-def _prompt_reading(step: Prefill, window: int | None) -> _Reading:
-    starts = np.array([span.start for span in step.spans])
-    return _reading(step, np.array(_span_rows(step)), starts, tuple(step.sizes), window)
+def _attend(
+    q: Tensor, keys: Tensor, values: Tensor, reading: _Reading, window: int | None, sinks: Tensor | None
+) -> Tensor:
+    """Compute causal attention, where each sequence's last query belongs to its last key."""
+    outputs, log_sum_exps = _flash(q, keys, values, reading, is_causal=True, window=window)
+    if sinks is None:
+        return outputs
+    return (outputs * (log_sum_exps[..., None] - sinks).sigmoid()).to(q.dtype)
 
 
-def _decoding_reading(step: Decoding, window: int | None) -> _Reading:
-    rows = len(step.positions)
-    return _reading(step, np.arange(rows), np.array(step.positions), (1,) * rows, window)
-
-
-def _reading(
-    step: StatePass, rows: np.ndarray, starts: np.ndarray, sizes: tuple[int, ...], window: int | None
-) -> _Reading:
-    """Work out flash's arguments for sequences in `rows`, whose `sizes` queries begin at `starts`."""
-    # Keys that no query sees are left out. So decoding needs no window, with which FlashAttention 2 would
-    # read the keys once for each query head.
-    first_keys = np.maximum(starts - window + 1, 0) if window else np.zeros_like(starts)
-    key_counts = starts + sizes - first_keys
-    key_offsets = np.append(rows * step.capacity + first_keys, (rows[-1] + 1) * step.capacity)
-    most_keys = int(key_counts.max())
-    return _Reading(
-        step.once(_query_offsets, sizes),
-        step.on_device(key_offsets, torch.int32),
-        max(sizes),
-        most_keys,
-        step.on_device(key_counts, torch.int32),
-        window if window and window < most_keys else None,
-    )
-
-
-def _query_offsets(step: StatePass, sizes: tuple[int, ...]) -> Tensor:
-    return step.on_device(np.cumsum([0, *sizes]), torch.int32)
-
-
-def _attend(q: Tensor, by_slot: Tensor, reading: _Reading) -> Tensor:
-    """Call flash on `q`, [tokens, heads, head_dim], and the cache, [slots, 2, kv_heads, head_dim]."""
-    return torch.ops.aten._flash_attention_forward.default(
+def _flash(
+    q: Tensor, keys: Tensor, values: Tensor, reading: _Reading, is_causal: bool, window: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Call flash. Returns its output, [queries, heads, head_dim], and log-sum-exps, [queries, heads]."""
+    outputs, log_sum_exps, *_ = torch.ops.aten._flash_attention_forward.default(
         q.contiguous(),
-        *by_slot.unbind(1),
+        keys,
+        values,
         reading.query_offsets,
         reading.key_offsets,
         reading.most_queries,
         reading.most_keys,
         dropout_p=0.0,
-        is_causal=True,  # aligned to the last key
+        is_causal=is_causal,
         return_debug_mask=False,
         seqused_k=reading.key_counts,
-        **flash_window(reading.window),
-    )[0]
+        **flash_window(window),
+    )
+    return outputs, log_sum_exps.T

@@ -27,6 +27,7 @@ from torchft.model.kv_cache import KVCache
 from torchft.model.linear import cast_weights, linears, use_float8
 from torchft.model.mixer import Context
 from torchft.model.moe import Experts, MoE
+from torchft.model.pages import PagePool, PageTable
 from torchft.model.replay import Recordings
 from torchft.model.rope import query_scale, rotation
 from torchft.model.state import Decoding, Prefill, Span, cached_batch
@@ -39,6 +40,7 @@ Results = dict[str, Tensor]
 _SLACK = 2e-3
 FEW_TOKENS = 256
 _WINDOW = 25  # short enough to slide over the check's sequences
+_PAGE_SIZE = 16  # likewise, so that they have several pages
 _MOST_MATH_TOKENS = 1024  # SDPA's math backend holds a score for each head, query and key
 
 
@@ -209,38 +211,33 @@ class Checks:
         return None
 
     def cache(self, kernel: type[KVCache]) -> str | None:
-        """Compare a KV cache with the plain one, with the model's own heads, and with and without a window.
-
-        It is given prompts of unequal lengths that share prefixes, and decodes between them.
-        """
-        args = self.args
-        windows = (None, _WINDOW if args.sliding_window else None)
-        heads = (args.n_heads, args.n_kv_heads, args.n_kv_heads)  # of q, k and v
-        rows = 3
-        longest = 600  # several of flash's tiles
-        small = (rows, 178, self.device)  # a pass's rows, capacity and device
-        grown = (rows, longest + 128, self.device)
+        """Compare a KV cache with the plain one, for each shape of attention that the model has."""
+        llama = self.build(self.args)
+        shapes = dict.fromkeys(
+            (
+                state.heads,
+                state.kv_heads,
+                state.head_dim,
+                state.window and _WINDOW,
+                hasattr(block.mixer, "sinks"),
+            )
+            for block, state in zip(llama.blocks, llama.execution.new_states(llama.blocks), strict=True)
+            if isinstance(state, KVCache)
+        )
 
         def run(kind: type[KVCache], dtype: torch.dtype) -> Results:
             """Return attention's outputs over prompts and in decoding, with caches of this `kind`."""
-            caches = [kind(args.n_heads, args.n_kv_heads, args.head_dim, window) for window in windows]
             random = self._random()
             results = {}
-
-            def attend(name: str, step: Prefill | Decoding) -> None:
-                tokens = sum(step.sizes) if isinstance(step, Prefill) else len(step.positions)
-                for index, cache in enumerate(caches):
-                    qkv = [random(tokens, count, args.head_dim).to(dtype) for count in heads]
+            for index, (heads, kv_heads, head_dim, window, has_sinks) in enumerate(shapes):
+                cache = kind(heads, kv_heads, head_dim, window)
+                for name, step in _cache_passes(window, self.device):
+                    tokens = sum(step.sizes)
+                    operands = [random(tokens, n, head_dim).to(dtype) for n in (heads, kv_heads, kv_heads)]
+                    if has_sinks:
+                        operands.append(random(tokens, heads, 1).float() + 3)
                     bound = cache.for_prompts(step) if isinstance(step, Prefill) else cache.for_decoding(step)
-                    results[f"block {index}'s attention {name}"] = bound(*qkv)
-
-            attend("over prompts", Prefill(*small, [Span(0, 37, 0), Span(30, 50, 1), Span(12, 40, None)]))
-            attend("in decoding", Decoding(*small, [37, 50]))
-            attend("after the cache grew", Prefill(*grown, [Span(40, longest, 2)]))
-            attend("in decoding a long sequence", Decoding(*grown, [38, 51, longest]))
-            kind.move(caches, 2, 0)
-            attend("in decoding one sequence", Decoding(*grown, [longest + 1]))
-            attend("over one token of a prompt", Prefill(*grown, [Span(70, 71, 1)]))
+                    results[f"block {index}'s attention {name}"] = bound(*operands)
             return results
 
         return self._compare(partial(run, kernel), _with_math(partial(run, KVCache)))
@@ -350,6 +347,33 @@ def _drop_repeated_blocks(llama: Llama) -> None:
     for index in reversed(range(2, len(kinds))):
         if kinds[index] in kinds[:index]:
             del llama.model.layers[index]
+
+
+def _cache_passes(window: int | None, device: torch.device) -> Iterator[tuple[str, Prefill | Decoding]]:
+    """Yield named passes over a KV cache: prompts of unequal lengths that share prefixes, and decoding."""
+
+    def prefill(*tables_and_stops: tuple[PageTable, int]) -> Prefill:
+        spans = [Span(table.length, stop, row=0) for table, stop in tables_and_stops]
+        for table, stop in tables_and_stops:
+            table.extend(stop - table.length)
+        return Prefill(1, {window: [table for table, _ in tables_and_stops]}, device, spans)
+
+    def decoding(*tables: PageTable) -> Decoding:
+        for table in tables:
+            table.slide()
+            table.extend(1)
+        return Decoding(len(tables), {window: tables}, device, range(len(tables)))
+
+    pool = PagePool(_PAGE_SIZE, window, capacity=8, limit=8)
+    first = PageTable(pool)
+    other = PageTable(pool)
+    yield "over prompts", prefill((first, 37), (other, 11))
+    yield "in decoding prompts that share nothing", decoding(first, other)
+    short, long = first.prefix(30), first.prefix(37)
+    yield "after the cache grew", prefill((short, 50), (long, 600))  # several of flash's tiles
+    yield "in decoding after a shared prefix", decoding(first, short, long, other)
+    yield "over one token of a prompt", prefill((short, 52), (other, 14))
+    yield "in decoding one sequence", decoding(long)
 
 
 def _fold(shape: tuple[int, ...], *operands: Tensor) -> Tensor:

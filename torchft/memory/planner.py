@@ -111,14 +111,30 @@ class Plan(Layout):
         return min(prompt + max(reply, job.sampled_tokens), job.args.max_positions)
 
     @property
+    def _cache_bytes(self) -> int:
+        """The size of generation's cache at its largest, in an evaluation or in a step."""
+        job = self.job
+        config = job.config
+        length = self._row_tokens
+
+        def bytes_for(most_rows: int, per_prompt: int) -> int:
+            """Count the bytes for up to `most_rows` sequences, of which each `per_prompt` share a prompt."""
+            prompt = max(length - job.sampled_tokens, 0)
+            rows = min(self.cache_budget.rows(length, prompt, per_prompt), most_rows, job.generated_rows)
+            return self.cache_budget.bytes_for(max(rows, 1), length, prompt, per_prompt)
+
+        sampling = config.needs.sampling
+        if not sampling or config.eval.metrics or config.data.eval or config.data.eval_fraction:
+            return bytes_for(job.generated_rows, 1)  # an evaluation's prompts may share nothing
+        return max(bytes_for(job.generated_rows, sampling.per_prompt), bytes_for(len(config.eval.prompts), 1))
+
+    @property
     def _candidates(self) -> list[Usage]:
         """The usage at each moment that could be the run's peak."""
         job = self.job
         candidates = peak_candidates(job, self)
         if job.config.generates:
-            rows = min(max(self.cache_budget.rows(self._row_tokens), 1), job.generated_rows)
-            cache_bytes = self.cache_budget.bytes_for(rows, self._row_tokens)
-            candidates.append(generation_usage(job, self, self.gathers_to_generate, cache_bytes))
+            candidates.append(generation_usage(job, self, self.gathers_to_generate, self._cache_bytes))
         return candidates
 
     @property

@@ -1,23 +1,24 @@
 """What a layer keeps of earlier tokens while a model generates: its `LayerState`.
 
-Generation runs two kinds of forward pass. A `Prefill` computes prompts, and leaves each finished prompt's
-state in a row. A `Decoding` pass gives each of the first rows one more token. Attention's state is a KV cache
-(kv_cache.py), and a recurrent layer's is a `RecurrentState`.
+Generation runs two kinds of forward pass. A `Prefill` computes prompts, or what is added to them between
+turns. A `Decoding` pass gives each running sequence one more token. Attention's state is a KV cache
+(kv_cache.py), where a sequence has pages. A recurrent layer's is a `RecurrentState`, where it has a row.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchft.model.batch import MicroBatch, make_batch, trace_paths
+from torchft.model.pages import PagePool, PageTable, Runs
 
 Result = TypeVar("Result")
 
@@ -30,6 +31,7 @@ class Span(NamedTuple):
     """A `Span` is the part of one prompt, start:stop, that a pass computes.
 
     The prompt's first `start` tokens are those of the span before, which may belong to an earlier pass.
+    A span that `continues` has them in its own row instead, and later spans take no notice of it.
     """
 
     start: int
@@ -38,6 +40,7 @@ class Span(NamedTuple):
     # The lengths of this prompt's prefixes from which later spans may start, ascending. Only a state that
     # cannot be rewound needs these, and it may forget every other prefix.
     forks: tuple[int, ...] = ()
+    continues: bool = False
 
 
 class StateSize(NamedTuple):
@@ -48,13 +51,27 @@ class StateSize(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StatePass:
+class StatePass(ABC):
     """A `StatePass` describes one forward pass to the states of all layers."""
 
-    rows: int  # the most sequences that run at a time. It is the same in all of a state's passes
-    capacity: int  # the positions for which a row must have room. It never falls
+    row_count: int  # the most sequences that have a state at a time. It is the same in all passes
+    # For each window that layers have, the table of each sequence in the pass, with the pass's own tokens.
+    tables: Mapping[int | None, Sequence[PageTable]]
     device: torch.device
     _results: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    @abstractmethod
+    def sizes(self) -> list[int]:
+        """How many of the pass's tokens each sequence has."""
+
+    def pool(self, window: int | None) -> PagePool:
+        """Return the pool of the layers that have this `window`."""
+        return self.tables[window][0].pool
+
+    def runs(self, window: int | None) -> Runs:
+        """Return the slots that the pass's queries see in the layers that have this `window`."""
+        return self.once(_runs, window)
 
     def once(self, function: Callable[..., Result], *arguments: Hashable) -> Result:
         """Return `function(self, *arguments)`, such as a mask, which is computed for the first layer only."""
@@ -68,26 +85,30 @@ class StatePass:
         return torch.tensor(numbers, dtype=dtype).to(self.device, non_blocking=True)
 
 
+def _runs(step: StatePass, window: int | None) -> Runs:
+    return Runs.of(step.tables[window], step.sizes)
+
+
 @dataclass(frozen=True)
 class Prefill(StatePass):
-    """A `Prefill` is a pass over the tokens of `spans`, end to end.
-
-    Only the last span may be without a row. The rows of the others follow each other.
-    """
+    """A `Prefill` is a pass over the tokens of `spans`, end to end."""
 
     spans: Sequence[Span]
 
     @property
     def sizes(self) -> list[int]:
-        """How many tokens each span has."""
         return [span.stop - span.start for span in self.spans]
 
 
 @dataclass(frozen=True)
 class Decoding(StatePass):
-    """A `Decoding` is a pass over one token of each of the first rows."""
+    """A `Decoding` is a pass over one token of each running sequence."""
 
-    positions: Sequence[int]  # of each row's token
+    rows: Sequence[int]  # of those sequences
+
+    @property
+    def sizes(self) -> list[int]:
+        return [1] * len(self.rows)
 
 
 class LayerState(ABC):
@@ -99,6 +120,7 @@ class LayerState(ABC):
     # Whether a span may start at any position of the span before. Otherwise it starts at 0 or at a fork.
     can_rewind: ClassVar[bool]
     mixed_shape: tuple[int, ...]  # of what a pass returns for one token, in the dtype of its first operand
+    window: int | None = None  # the most tokens of a sequence that the state needs, if it holds tokens
 
     @abstractmethod
     def size(self, dtype: torch.dtype) -> StateSize:
@@ -115,11 +137,6 @@ class LayerState(ABC):
     @abstractmethod
     def for_decoding(self, step: Decoding) -> BoundState:
         """Get ready for a pass over a token of each running row, whose operands and mix are [rows, ...]."""
-
-    @classmethod
-    @abstractmethod
-    def move(cls, states: Sequence[Self], source: int, row: int) -> None:
-        """Copy the row `source` to `row`, in all of a model's states of this class at once."""
 
 
 # A recurrence: advance(parts, *operands) returns the mix and the new parts. See `RecurrentState`.
@@ -153,32 +170,28 @@ class RecurrentState(LayerState):
         return partial(self._prefill, step)
 
     def for_decoding(self, step: Decoding) -> BoundState:
-        return partial(self._decode, step)
-
-    @classmethod
-    def move(cls, states: Sequence[Self], source: int, row: int) -> None:
-        for state in states:
-            for part in state._rows:
-                part[row] = part[source]
+        return partial(self._decode, step, step.once(_running_rows))
 
     def _prefill(self, step: Prefill, *operands: Tensor) -> Tensor:
         by_span = zip(*(operand.split(step.sizes) for operand in operands), strict=True)
         mixed = [self._scan(step, span, own) for span, own in zip(step.spans, by_span, strict=True)]
         return torch.cat(mixed)
 
-    def _decode(self, step: Decoding, *operands: Tensor) -> Tensor:
+    def _decode(self, step: Decoding, rows: Tensor, *operands: Tensor) -> Tensor:
         """Advance all running rows by one token, in one call of the recurrence."""
-        running = [part[: len(step.positions)] for part in self._all_rows(step)]
+        running = [part.index_select(0, rows) for part in self._all_rows(step)]
         mixed, advanced = self._advance(running, *(operand[:, None] for operand in operands))
-        mixed = mixed[:, 0].clone()  # it may be a view of a part that is about to change
-        for part, value in zip(running, advanced, strict=True):
-            part.copy_(value)
-        return mixed
+        for part, value in zip(self._rows, advanced, strict=True):
+            part.index_copy_(0, rows, value.float())
+        return mixed[:, 0]
 
     def _scan(self, step: Prefill, span: Span, operands: Sequence[Tensor]) -> Tensor:
         """Run the recurrence over one span, pausing at each of its forks to keep the state there."""
-        parts = self._at_fork[span.start] if span.start else self._zeros(1, step.device)
-        self._at_fork = {fork: self._at_fork[fork] for fork in span.forks if fork <= span.start}
+        if span.continues:
+            parts = [part[span.row, None].clone() for part in self._rows]
+        else:
+            parts = self._at_fork[span.start] if span.start else self._zeros(1, step.device)
+            self._at_fork = {fork: self._at_fork[fork] for fork in span.forks if fork <= span.start}
         pauses = [fork for fork in span.forks if span.start < fork < span.stop]
         pieces = []
         for start, stop in pairwise([span.start, *pauses, span.stop]):
@@ -196,11 +209,15 @@ class RecurrentState(LayerState):
 
     def _all_rows(self, step: StatePass) -> list[Tensor]:
         if not self._rows:
-            self._rows = self._zeros(step.rows, step.device)
+            self._rows = self._zeros(step.row_count, step.device)
         return self._rows
 
     def _zeros(self, sequences: int, device: torch.device) -> list[Tensor]:
         return [torch.zeros(sequences, *shape, dtype=torch.float32, device=device) for shape in self._shapes]
+
+
+def _running_rows(step: Decoding) -> Tensor:
+    return step.on_device(np.array(step.rows))
 
 
 def cached_batch(tokens: list[int], positions: list[int], targets: np.ndarray) -> MicroBatch:
