@@ -56,7 +56,7 @@ class Section(BaseModel):
     default_traits: ClassVar[Traits] = Traits()
 
 
-SCORERS = ("exact_match", "contains", "last_number", "math", "valid_json")
+SCORERS = ("exact_match", "contains", "last_number", "math", "valid_json", "tool_calls")
 
 
 def split_scorers(metrics: object) -> object:

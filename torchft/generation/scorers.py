@@ -18,16 +18,20 @@ from typing import Any
 
 from torchft.config.objectives import RewardNeeds
 from torchft.config.section import SCORERS, scorer_name
+from torchft.data.prompts import Prompt
 from torchft.errors import ConfigError, DataError, UserError
 from torchft.generation.concurrency import Caller, CallTimedOut
 from torchft.generation.math_answers import same_math
+from torchft.generation.tool_calls import TOOL_CALLS, makes_calls
 from torchft.generation.written_numbers import last_number, plain_number
+from torchft.metrics.replies import Reply
 from torchft.seeds import derive_seed
 from torchft.tokenizer.reasoning import after_reasoning
 
 logger = logging.getLogger("torchft")
 
-# It takes (reply, record), or a group as (replies, record). It may be `async`.
+# It takes (reply, record), or a group as (replies, record), and may name `message` and `messages` too.
+# It may be `async`.
 ScorerFunction = Callable[..., Any]
 Scores = dict[str, float | None]  # a reply's scores by name. None where a scorer does not apply
 RewardFunctions = Sequence[ScorerFunction | str] | Mapping[str, ScorerFunction]
@@ -83,16 +87,20 @@ class Scorer:
         """Whether a right reply may be a worked solution, however short the record's own is."""
         return self.function is None and self.name in ("last_number", "math")
 
-    @cached_property
+    @property
     def takes_group(self) -> bool:
         """Whether the scorer takes all the replies to a prompt at once: its first parameter is `replies`."""
+        return bool(self._parameters) and self._parameters[0].name == "replies"
+
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        """The parameters of a user's function."""
         if self.function is None:
-            return False
+            return []
         try:
-            parameters = inspect.signature(self.function).parameters
+            return list(inspect.signature(self.function).parameters.values())
         except ValueError:  # a function that is written in C may have no signature
-            return False
-        return next(iter(parameters), None) == "replies"
+            return []
 
     def replies_per_call(self, group_size: int) -> int:
         """Return how many replies one call scores, where each prompt has `group_size` of them."""
@@ -115,33 +123,49 @@ class Scorer:
         self, place: str, reply: str, record: dict[str, Any], reference: Reference, in_reasoning: bool = False
     ) -> float | None:
         """Score one reply to the record at `place`, and wait for the result."""
-        return self.start(Caller(), place, [reply], record, reference, in_reasoning).result()[0]
+        answers = [reference] if isinstance(reference, str) else list(reference or [])
+        prompt = Prompt(place, record, [], answers[-1] if answers else None, answers or None, in_reasoning)
+        message = {"role": "assistant", "content": after_reasoning(reply, in_reasoning)}
+        return self.start(Caller(), prompt, [Reply(reply, turns=[message])]).result()[0]
 
-    def start(
-        self,
-        caller: Caller,
-        place: str,
-        replies: Sequence[str],
-        record: dict[str, Any],
-        reference: Reference,
-        in_reasoning: bool = False,
-    ) -> "ScorerCall":
-        """Start to score `replies` to the record at `place`: a group if the scorer takes one, or else one.
-
-        With `in_reasoning`, the prompt ended in <think>.
-        """
+    def start(self, caller: Caller, prompt: Prompt, replies: Sequence[Reply]) -> "ScorerCall":
+        """Start to score `replies` to a prompt: a group if the scorer takes one, or else one."""
+        texts = [str(reply) for reply in replies]
         if self.function is None:
             future: Future[Any] = Future()
-            future.set_result(self._built_in_score(replies[0], reference, in_reasoning))
+            future.set_result(self._built_in_score(prompt, replies[0]))
         else:
-            given = list(replies) if self.takes_group else replies[0]
-            future = caller.submit(self.function, given, deepcopy(record))
-        return ScorerCall(self, place, replies, future)
+            given = texts if self.takes_group else texts[0]
+            further = self._parsed_arguments(prompt, replies)
+            future = caller.submit(self.function, given, deepcopy(prompt.record), **further)
+        return ScorerCall(self, prompt.place, texts, future)
 
-    def _built_in_score(self, reply: str, reference: Reference, in_reasoning: bool) -> float:
+    def _parsed_arguments(self, prompt: Prompt, replies: Sequence[Reply]) -> dict[str, Any]:
+        """Return the arguments that a user's function asks for by name, after its reply and its record.
+
+        `message` is the parsed reply, and `messages` the whole chat. For a group, each is a list of those.
+        A parameter that has a default other than None is the function's own, and is left alone.
+        """
+        arguments = {}
+        for parameter in self._parameters[2:]:
+            is_unset = parameter.default is None or parameter.default is parameter.empty
+            if parameter.name in ("message", "messages") and is_unset:
+                values = [
+                    deepcopy(reply.message if parameter.name == "message" else prompt.messages + reply.turns)
+                    for reply in replies
+                ]
+                arguments[parameter.name] = values if self.takes_group else values[0]
+        return arguments
+
+    def _built_in_score(self, prompt: Prompt, reply: Reply) -> float:
         """Return 1 if the reply's answer, after its reasoning, is right by this built-in scorer, else 0."""
-        answer = after_reasoning(reply, in_reasoning)
-        accepted = _answers(reference) or [""]  # valid_json needs no reference
+        if self.name == TOOL_CALLS:  # as a reward. In eval.metrics it has prompts of its own
+            return float(makes_calls(reply.message, prompt.calls))
+        if "tool_calls" in reply.message:  # a record's calls are compared as the template writes them
+            answer = after_reasoning(reply, prompt.in_reasoning)
+        else:  # the parsed text is free of any family's reasoning, and of Harmony's channels
+            answer = after_reasoning(reply.message["content"])
+        accepted = _answers(prompt.answers) or [""]  # valid_json needs no reference
         return float(bool(answer) and any(_BUILT_IN[self.name](answer, each) for each in accepted))
 
 

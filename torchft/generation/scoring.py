@@ -17,10 +17,12 @@ from torchft.errors import ConfigError, DataError
 from torchft.generation.concurrency import Caller
 from torchft.generation.generator import Generator, OnProgress
 from torchft.generation.limits import USUAL_TOKENS, WORKING_TOKENS, longest_reply, with_limit
+from torchft.generation.parsed_replies import parsed_replies
 from torchft.generation.prompts import prompt_reader
 from torchft.generation.sampling import Sampling
 from torchft.generation.scorers import Rewards, Scorer, ScorerCall, Scores, open_scorers
 from torchft.generation.text_spec import TextSpec
+from torchft.generation.tool_calls import TOOL_CALL_METRICS, TOOL_CALLS, read_replies_to_ask, score_calls
 from torchft.generation.user_code import call_stoppably
 from torchft.metrics.replies import Reply, with_reply
 
@@ -46,6 +48,7 @@ class Scoring:
         begun: bool = False,
     ) -> None:
         settings = config.eval
+        self._text_spec = text_spec
         self._best = settings.best
         self._caller = Caller(config.functions)
         self._rewards = rewards
@@ -55,18 +58,27 @@ class Scoring:
             if taken := self._scorers.keys() & {"reward", *rewards.scorers}:
                 raise ConfigError(f"eval.metrics: the name {min(taken)} is taken by {rewards.key}. Rename it")
             self._scorers |= rewards.scorers
+        scores_calls = TOOL_CALLS in settings.metrics
+        if scores_calls:
+            del self._scorers[TOOL_CALLS]  # it has prompts of its own
+        self._metrics = [*self._scorers, *(TOOL_CALL_METRICS if scores_calls else ())]
+        if rewards:
+            self._metrics.insert(0, "reward")
         self._refuse_repeated_metrics()
 
         reader = prompt_reader(text_spec)
         self._prompts: list[Prompt] = []
         self._set_of_prompt: list[str] = []
-        for set_name, dataset in sets.items():
-            for place, row in dataset.rows():
-                self._prompts.append(reader.read(place, row))
-                self._set_of_prompt.append(set_name)
+        if self._scorers:
+            for set_name, dataset in sets.items():
+                for place, row in dataset.rows():
+                    self._prompts.append(reader.read(place, row))
+                    self._set_of_prompt.append(set_name)
         check_references(self._scorers.values(), self._prompts, "held-out", begun)
+        self._call_prompts = read_replies_to_ask(text_spec, sets) if scores_calls else []
+        self._all_prompts = [*self._prompts, *(prompt for _, prompt in self._call_prompts)]
 
-        longest = longest_reply(text_spec, (prompt.reference for prompt in self._prompts))
+        longest = longest_reply(text_spec, (prompt.reference for prompt in self._all_prompts))
         least = WORKING_TOKENS if any(x.expects_working for x in self._scorers.values()) else USUAL_TOKENS
         self._sampling = with_limit(
             Sampling(settings.max_tokens, stop=settings.stop), text_spec, longest, least
@@ -78,11 +90,13 @@ class Scoring:
             )
 
     def __len__(self) -> int:
-        return len(self._prompts)
+        return len(self._all_prompts)
 
     def answer(self, generator: Generator, on_progress: OnProgress | None = None) -> list[Reply]:
         """Return the model's greedy reply to each held-out prompt."""
-        replies = generator.replies([prompt.ids for prompt in self._prompts], self._sampling, 0, on_progress)
+        replies = parsed_replies(
+            generator, self._text_spec, self._all_prompts, self._sampling, 0, on_progress
+        )
         if cut := sum(reply.is_cut for reply in replies):
             logger.info(
                 f"{cut:,} of the {len(self):,} held-out replies were cut at {self._sampling.max_tokens:,} "
@@ -96,43 +110,61 @@ class Scoring:
         """Score the replies that `answer` gave.
 
         Returns the mean scores, over all records and over each named set; and each record with its reply
-        and its scores, as a line of a file of replies.
+        and its scores, as a line of a file of replies. The lines of tool_calls follow, one for each reply
+        that it has asked for.
         """
-        scores = score_replies(self._scorers, self._prompts, replies, ranks, check_stop, self._caller)
+        last_replies = replies[: len(self._prompts)]
+        scores = score_replies(self._scorers, self._prompts, last_replies, ranks, check_stop, self._caller)
         if self._rewards:
             scores = [self._rewards.with_total(each) for each in scores]
+        lines = [
+            _line(set_name, prompt, reply, scores=its_scores)
+            for set_name, prompt, reply, its_scores in zip(
+                self._set_of_prompt, self._prompts, last_replies, scores, strict=True
+            )
+        ]
+        for (set_name, prompt), reply in zip(self._call_prompts, replies[len(last_replies) :], strict=True):
+            columns = {
+                "reply_number": 1 + sum(message["role"] == "assistant" for message in prompt.messages),
+                "message": reply.message,
+                "expected_calls": list(prompt.calls),
+            }
+            scores.append(dict(score_calls(reply.message, prompt.calls)))
+            lines.append(_line(set_name, prompt, reply, scores=scores[-1], **columns))
+        sets = [*self._set_of_prompt, *(set_name for set_name, _ in self._call_prompts)]
+        return self._means(scores, sets), lines
 
-        lines = []
-        for index, set_name in enumerate(self._set_of_prompt):
-            named_set = {"set": set_name} if set_name else {}
-            record = self._prompts[index].record
-            lines.append(with_reply(record, replies[index], scores=scores[index], **named_set))
-        return self._means(scores), lines
+    def _means(self, scores: list[Scores], sets: list[str]) -> dict[str, float]:
+        """Return each metric's mean over the held-out replies that it applies to: of all, and of each set.
 
-    def _means(self, scores: list[Scores]) -> dict[str, float]:
-        """Return each scorer's mean over the held-out replies that it applies to: of all, and of each set."""
+        `sets` has the name of each reply's set.
+        """
         means = {}
-        for metric in scores[0]:
+        for metric in self._metrics:
             for set_name in ["", *self._set_names]:
                 name = metric_name(metric, set_name)
-                in_set = zip(scores, self._set_of_prompt, strict=True)
-                mean = mean_score(each[metric] for each, its_set in in_set if set_name in ("", its_set))
+                in_set = zip(scores, sets, strict=True)
+                mean = mean_score(each.get(metric) for each, its_set in in_set if set_name in ("", its_set))
                 if mean is not None:
                     means[name] = mean
                 elif name == self._best:
                     means[name] = math.nan  # which counts as an evaluation without a gain
-                if mean is None and not set_name:
+                if mean is None and not set_name and metric not in TOOL_CALL_METRICS:
                     logger.warning(f"eval_{name} has no value: every held-out reply's score was None")
         return means
 
     def _refuse_repeated_metrics(self) -> None:
         """Refuse scorers and sets whose names give two metrics one name, as "a_b" and "a" of set "b" do."""
-        metrics = list(self._scorers)
-        if self._rewards:
-            metrics.append("reward")
-        names = Counter(metric_name(metric, name) for metric in metrics for name in ["", *self._set_names])
+        sets = ["", *self._set_names]
+        names = Counter(metric_name(metric, name) for metric in self._metrics for name in sets)
         if twice := [name for name, count in names.items() if count > 1]:
             raise ConfigError(f"eval_{twice[0]} would be two figures: rename a scorer, or a set of data.eval")
+
+
+def _line(set_name: str, prompt: Prompt, reply: Reply, **columns: Any) -> dict[str, Any]:
+    """Return a line of a file of replies: the record, its reply, `columns`, and any name of its set."""
+    named_set = {"set": set_name} if set_name else {}
+    return with_reply(prompt.record, reply, **columns, **named_set)
 
 
 def check_references(scorers: Iterable[Scorer], prompts: Iterable[Prompt], kind: str, begun: bool) -> None:
@@ -159,7 +191,7 @@ def check_references(scorers: Iterable[Scorer], prompts: Iterable[Prompt], kind:
 def score_replies(
     scorers: Mapping[str, Scorer],
     prompts: Sequence[Prompt],
-    replies: Sequence[str],
+    replies: Sequence[Reply],
     ranks: Ranks,
     check_stop: Callable[[], None] = lambda: None,
     caller: Caller | None = None,
@@ -179,11 +211,7 @@ def score_replies(
         for index, (name, scorer) in product(indices, scorers.items()):
             size = scorer.replies_per_call(group_size)
             if index % size == 0 and index // size % ranks.size == ranks.rank:
-                prompt = prompts[index]
-                texts = [str(reply) for reply in replies[index : index + size]]
-                call = scorer.start(
-                    caller, prompt.place, texts, prompt.record, prompt.answers, prompt.in_reasoning
-                )
+                call = scorer.start(caller, prompts[index], replies[index : index + size])
                 my_calls[index][name] = call
                 if call.future.done():
                     call.result()  # if it has failed, start no more

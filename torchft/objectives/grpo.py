@@ -25,6 +25,7 @@ from torchft.engine.engine import Engine, StepResult
 from torchft.engine.inference import CheckStop
 from torchft.engine.other_models import OtherModel
 from torchft.generation.concurrency import Caller
+from torchft.generation.parsed_replies import with_message
 from torchft.generation.prompts import prompt_reader
 from torchft.generation.sampling import Sampling
 from torchft.generation.scheduler import Request
@@ -126,6 +127,7 @@ class GRPO(Algorithm):
         self._settings = inputs.config.grpo
         self._rewards = inputs.rewards
         self._caller = Caller(inputs.config.functions)
+        self._text_spec = inputs.spec.text
         self._prompts = PromptSet(inputs.datasets.train, inputs.spec.text)
         self._long_rope_after = inputs.spec.args.long_rope_after
         self._quiet_steps = 0
@@ -210,11 +212,13 @@ class GRPO(Algorithm):
     def _score(self, rollouts: list[Rollout], check_stop: CheckStop) -> list[Scores]:
         """Return each completion's scores by name, with their weighted sum as "reward"."""
         prompts = [rollout.prompt for rollout in rollouts]
-        texts = [rollout.text for rollout in rollouts]
+        replies = [
+            with_message(self._text_spec, each.prompt, each.completion, each.text) for each in rollouts
+        ]
         scorers = self._rewards.scorers
         group_size = self._settings.generations
         scores = score_replies(
-            scorers, prompts, texts, self.engine.ranks, check_stop, self._caller, group_size
+            scorers, prompts, replies, self.engine.ranks, check_stop, self._caller, group_size
         )
         return [self._rewards.with_total(each) for each in scores]
 

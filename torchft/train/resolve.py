@@ -26,6 +26,7 @@ from torchft.generation.prompts import read_prompts
 from torchft.generation.sampling import Sampling
 from torchft.generation.scorers import Rewards
 from torchft.generation.scoring import Scoring
+from torchft.generation.tool_calls import tell_of_unscored_calls
 from torchft.memory.planner import Plan
 from torchft.metrics.logger import check_dashboards
 from torchft.model.args import ModelArgs
@@ -343,6 +344,7 @@ def _open_evaluation(inputs: Inputs) -> tuple[Scoring | None, SamplePrompts | No
         return None, None
     settings = inputs.config.eval
     held_out = inputs.datasets.eval_sets
+    tell_of_unscored_calls(inputs.spec.text, settings.metrics, held_out)
     scoring = None
     if held_out and (settings.metrics or inputs.rewards):
         scoring = Scoring(inputs.spec.text, inputs.config, held_out, inputs.rewards, inputs.is_resumed)

@@ -16,6 +16,7 @@ from torchft.errors import DataError, UserError
 from torchft.generation.prompts import prompt_reader
 from torchft.generation.scorers import Rewards
 from torchft.generation.scoring import Scoring
+from torchft.generation.tool_calls import tell_of_unscored_calls
 from torchft.metrics.progress_bar import show_progress
 from torchft.objectives.base import configured_algorithm
 from torchft.objectives.sft import SupervisedObjective
@@ -41,6 +42,7 @@ def evaluate_saved(saved: SavedModel, paths: list[str], ranks: Ranks) -> tuple[E
 
     needs = config.needs
     rewards = Rewards(needs.rewards) if needs.rewards and needs.rewards.scorers else None
+    tell_of_unscored_calls(spec.text, config.eval.metrics, {"": dataset})
     scoring = None
     if config.eval.metrics or rewards:
         scoring = Scoring(spec.text, config, {"": dataset}, rewards)
