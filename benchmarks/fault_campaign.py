@@ -1,10 +1,11 @@
 """Disturbs real runs that have a mirror, and checks that each comes through.
 
     python -m benchmarks.fault_campaign grpo --faults 50
+    python -m benchmarks.fault_campaign episodes --faults 20
     python -m benchmarks.fault_campaign sft --faults 50 --weed WEED
     python -m benchmarks.fault_campaign outage --weed WEED
 
-`grpo` and `sft` signal and kill runs at random instants, and compare each with an undisturbed run.
+`grpo`, `episodes` and `sft` signal and kill runs at random instants, and compare each with a calm run.
 `outage` times the steps of a run whose mirror's server is up, frozen and killed.
 The mirror is a folder, or with --weed an S3 server on loopback. WEED is the path of seaweedfs's `weed`, which
 conda-forge has.

@@ -46,6 +46,7 @@ PHASES = {
 }
 AIMS = {
     "grpo": ["sampling", "scoring", "evaluation", "upload", "export"],
+    "episodes": ["sampling", "scoring", "update", "evaluation", "saving"],
     "sft": ["start-up", "update", "evaluation", "saving", "pruning", "upload", "export"],
 }
 LORA = {"adapter.rank": 4, "adapter.dropout": 0.1}
@@ -56,6 +57,8 @@ VARIANTS = {
     "grpo, LoRA, 2 ranks": (2, GRPO | LORA),
     "grpo, LoRA, 1 rank": (1, GRPO | LORA),
     "grpo, full, 2 ranks": (2, GRPO),
+    "episodes, LoRA, 1 rank": (1, GRPO | LORA | {"grpo.max_turns": 3}),
+    "episodes, full, 2 ranks": (2, GRPO | {"grpo.max_turns": 3}),
     "sft, full, 2 ranks": (2, {}),
     "sft, LoRA, 3 ranks": (3, LORA),
     "sft, QLoRA, 1 rank": (1, LORA | {"model.quantize": "nf4"}),
@@ -68,6 +71,14 @@ VARIANTS = {
 SCORER = """import subprocess, zlib
 def checksum(reply, record):
     return zlib.crc32(subprocess.run(["cat"], input=reply.encode(), capture_output=True).stdout) % 5
+class Echo:
+    def reset(self, **record):
+        self.total = 0
+    def step(self, message):
+        self.total += (score := checksum(message["content"], {}))
+        return f"Scored {score}" if score else None
+    def get_reward(self):
+        return self.total
 """
 STOP_SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
 
@@ -181,6 +192,8 @@ def make_config(run: Path, steps: int, overrides: dict[str, object]) -> Config:
     if overrides.get("train.objective") == "grpo":
         run.with_name("scorer.py").write_text(SCORER)
         settings["grpo.rewards"] = [f"{run.with_name('scorer.py')}:checksum"]
+    if "grpo.max_turns" in overrides:
+        settings["grpo.environment"] = f"{run.with_name('scorer.py')}:Echo"
     return Config.from_toml("debug.toml", settings | overrides)
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchft.config import Config
 from torchft.config.keys import keys_with
-from torchft.config.section import SCORERS
+from torchft.config.section import SCORERS, code_entries
 from torchft.errors import UserError
 from torchft.launcher import exit_codes
 from torchft.launcher.process import reuse_host_memory
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     config = saved.spec.config
     rewards = config.needs.rewards
     files = [file for entry in args.data for file in find_files(entry)] if args.to else []
-    if args.to and not (config.eval.metrics or (rewards and rewards.scorers)):
+    if args.to and not (config.eval.metrics or (rewards and (rewards.scorers or config.needs.episodes))):
         raise UserError(
             "--to keeps the replies that are scored: add a scorer, as in --eval.metrics exact_match"
         )
@@ -104,16 +104,18 @@ def _without_unnamed_code(config: Config, named: dict[str, Any]) -> dict[str, An
     """
     changes: dict[str, Any] = {}
     for key in sorted(keys_with(path="code") - named.keys()):
-        if files := [entry for entry in config.get(key) if entry not in SCORERS]:
+        entries = code_entries(config.get(key))
+        if files := [entry for entry in entries if entry not in SCORERS]:
             logger.warning(
                 f"the run's {key} names {', '.join(files)}, which is not run. If you trust that code, name "
                 f"it in --{key}, or give the run's config file with --config"
             )
-            changes[key] = [entry for entry in config.get(key) if entry in SCORERS]
+            changes[key] = [entry for entry in entries if entry in SCORERS] or None
     rewards = config.needs.rewards
-    if rewards and f"{rewards.section}.rewards" in changes:
-        # The sum of some of the rewards would not be the run's reward.
-        changes |= {f"{rewards.section}.rewards": None, f"{rewards.section}.reward_weights": None}
+    if rewards and any(key.startswith(f"{rewards.section}.") for key in changes):
+        # Without some of its scorers or tools, what is left would not be the run's reward.
+        keys = ["rewards", "reward_weights", "tools", "environment"]
+        changes |= {f"{rewards.section}.{key}": None for key in keys}
     return changes
 
 

@@ -1,12 +1,13 @@
 """`torchft generate`."""
 
 import argparse
+import json
 import logging
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torchft.errors import DataError, UserError, printable
 from torchft.launcher import exit_codes
@@ -34,6 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         type=Path,
         help="for the records with their replies: .jsonl, .json, .csv or .parquet (default: print them)",
+    )
+    add(
+        "--tools",
+        metavar="FILE",
+        nargs="+",
+        default=[],
+        help="let the model call these: FILE.py:FUNCTION, or FILE.py for all",
     )
     add("--system", metavar="TEXT", help="the system turn (default: the run's data.system)")
     add(
@@ -65,6 +73,8 @@ def run(args: argparse.Namespace) -> int:
     """Answer --prompt, the records of --data, or the lines of standard input. Returns the exit code."""
     if args.to and not args.data:
         raise UserError("--to goes with --data, which names the records to answer")
+    if args.tools and args.data:
+        raise UserError("--tools is for --prompt and chats. For episodes on records, use `torchft eval --to`")
     for key, flag in ("eval.max_tokens", "--max-tokens"), ("eval.stop", "--stop"):
         if key in args.overrides:
             raise UserError(f"--{key} is for evaluations. Write {flag}")
@@ -84,6 +94,8 @@ def run(args: argparse.Namespace) -> int:
     saved = open_saved(args.path, overrides=no_reply | args.overrides, best=args.best)
     if args.data:
         answer_files(saved, args.data, args.to, sampling, args.seed, args.system)
+    elif args.tools:
+        _answer_with_tools(saved, sampling, args)
     else:
         _answer_lines(saved, sampling, args)
     return exit_codes.FINISHED
@@ -125,6 +137,62 @@ def _answer_lines(saved: "SavedModel", sampling: "Sampling", args: argparse.Name
             )
         if is_chat:
             history = [*messages, {"role": "assistant", "content": reply}]
+
+
+def _answer_with_tools(saved: "SavedModel", sampling: "Sampling", args: argparse.Namespace) -> None:
+    """Run an episode for --prompt, or for each line of input. Calls and results go to standard error."""
+    from torchft.config.objectives import EpisodeKeys, EpisodeNeeds
+    from torchft.distributed.ranks import Ranks
+    from torchft.generation.code_files import CodeFiles
+    from torchft.generation.environments import open_environment
+    from torchft.generation.episodes import FinalReply, check_prompts, run_episodes
+    from torchft.generation.generator import ReplySeeds
+    from torchft.generation.limits import with_limit
+    from torchft.generation.prompts import read_prompts
+    from torchft.pretrained.generate import generator_for
+
+    config = saved.spec.config
+    text_spec = saved.spec.text
+    # A run's limits apply, and never its own files: a checkpoint may be a stranger's.
+    limits = config.needs.episodes or EpisodeKeys()
+    needs = EpisodeNeeds("", args.tools, None, limits.max_turns, limits.max_tool_tokens)
+    environment = open_environment(needs, config, CodeFiles())
+    check_prompts(read_prompts(text_spec, ["Hello"], args.system), environment, text_spec)
+
+    is_chat = args.prompt is None and (args.chat or sys.stdin.isatty())
+    generator = generator_for(saved.open())
+    seeds = ReplySeeds(args.seed)
+    sampling = with_limit(sampling, text_spec)
+    history: list[dict[str, Any]] = []
+    for text in _typed_lines() if args.prompt is None else [args.prompt]:
+        (prompt,) = read_prompts(text_spec, [[*history, {"role": "user", "content": text}]], args.system)
+        seed = seeds.next_for(prompt.ids)
+        (episode,) = run_episodes(
+            generator, environment, text_spec, [prompt], sampling, [seed], Ranks(alone=True)
+        )
+        assert isinstance(episode.reply, FinalReply)
+        for message in episode.reply.turns[:-1]:
+            _show_tool_use(message)
+        print(printable(episode.reply, escapes_only=not sys.stdout.isatty()), flush=True)
+        if episode.is_truncated:
+            logger.warning(
+                f"this episode was cut at --max-tokens {sampling.max_tokens}, or ran out of turns or room"
+            )
+        if is_chat:
+            history = [
+                {key: x for key, x in each.items() if key != "malformed_calls"}
+                for each in episode.reply.messages
+            ]
+
+
+def _show_tool_use(message: dict[str, Any]) -> None:
+    """Print a turn from the middle of an episode to standard error: a tool's result, or the model's calls."""
+    lines = [f"  -> {message['content']}" if message["role"] == "tool" else message["content"]]
+    for call in message.get("tool_calls", []):
+        lines.append(
+            f"{call['function']['name']}({json.dumps(call['function']['arguments'], ensure_ascii=False)})"
+        )
+    print(printable("\n".join(filter(None, lines))), file=sys.stderr, flush=True)
 
 
 def _typed_lines() -> Iterator[str]:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Self, get_args, get_origin
 
 import tomli  # not tomllib, which refuses an inline table of several lines before Python 3.15
 import tomli_w
@@ -211,7 +211,8 @@ def anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     anchored = dict(values)
     for key, value in values.items():
         if key in all_keys() and (kind := all_keys()[key].traits.path):
-            anchored[key] = _anchor(kind, split_scorers(value) if kind == "code" else value, folder)
+            is_list_of_code = kind == "code" and get_origin(all_keys()[key].field.annotation) is list
+            anchored[key] = _anchor(kind, split_scorers(value) if is_list_of_code else value, folder)
     return anchored
 
 
@@ -227,7 +228,7 @@ def _anchor(kind: str, value: Any, folder: Path) -> Any:
         return value
     if kind == "output":
         return os.path.abspath(os.path.expanduser(value))
-    if kind == "code":
+    if kind == "code" and not value.endswith(".py"):
         file, colon, function = value.rpartition(":")
         return f"{os.path.normpath(folder / os.path.expanduser(file))}:{function}" if colon else value
     path = os.path.normpath(folder / os.path.expanduser(value))

@@ -3,6 +3,7 @@
 The data reader, the planner and the set-up of a run read `config.needs`, and know no objective by name.
 """
 
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, Self
 
@@ -25,13 +26,32 @@ Form = Literal["single", "pairs", "labelled", "prompts"]
 
 
 @dataclass(frozen=True)
+class EpisodeNeeds:
+    """The tools and the environment with which a completion becomes an episode of several turns."""
+
+    section: str  # which has the keys of `EpisodeKeys`
+    tools: list[str]
+    environment: str | None
+    max_turns: int
+    max_tool_tokens: int
+
+
+@dataclass(frozen=True)
 class SamplingNeeds:
     """The completions that a step samples from the model before it trains on them."""
 
     section: str  # which has the key max_tokens, for messages and the planner's advice
     per_prompt: int
-    max_tokens: int
+    max_tokens: int  # of each turn
     stop: list[str] = field(default_factory=list)
+    episodes: EpisodeNeeds | None = None
+
+    @property
+    def most_added_tokens(self) -> int:
+        """About the most tokens that sampling adds to a prompt: every turn, and a tool's output for each."""
+        if self.episodes is None:
+            return self.max_tokens
+        return self.episodes.max_turns * (self.max_tokens + self.episodes.max_tool_tokens)
 
 
 @dataclass(frozen=True)
@@ -72,6 +92,11 @@ class Needs:
     reference: str | None = None
     reference_teaches: bool = False  # its logits are needed too, while the model in training runs
 
+    @property
+    def episodes(self) -> EpisodeNeeds | None:
+        """The tools and the environment that sampling uses, if it uses any."""
+        return self.sampling.episodes if self.sampling else None
+
 
 _PAIRS = "preference.Preference"
 _PREFERENCE_METRICS = ("loss", "reward_accuracy", "reward_margin")
@@ -95,6 +120,39 @@ OBJECTIVE_FOR_FORM: dict[Form, ObjectiveName] = {
 }
 
 
+class EpisodeKeys(Section):
+    """The keys that every objective which samples has, to let the model use tools."""
+
+    tools: Annotated[list[Text], Traits(path="code")] = []
+    """Functions that the model may call: FILE.py:FUNCTION, or FILE.py for all its public ones."""
+    environment: Annotated[Text | None, Traits(path="code")] = None
+    """FILE.py:CLASS, with an instance for each episode: reset(**record), tools as methods, get_reward()."""
+    max_turns: PositiveInt = 8
+    """The most replies in an episode. Calls in the last one are not run."""
+    max_tool_tokens: PositiveInt = 1024
+    """A tool's or an environment's text is cut after this many tokens, with a note for the model."""
+
+    def episodes(self, section: str) -> EpisodeNeeds | None:
+        """Return what episodes need, or None if these keys name no tool and no environment."""
+        if not (self.tools or self.environment):
+            return None
+        return EpisodeNeeds(section, self.tools, self.environment, self.max_turns, self.max_tool_tokens)
+
+    @field_validator("tools")
+    @classmethod
+    def _check_tools(cls, tools: list[str]) -> list[str]:
+        if not all(re.fullmatch(r".+\.py(:[^\W\d]\w*)?", entry) for entry in tools):
+            raise ValueError("a tool is FILE.py:FUNCTION, or FILE.py for all its public functions")
+        return tools
+
+    @field_validator("environment")
+    @classmethod
+    def _check_environment(cls, entry: str | None) -> str | None:
+        if entry and not re.fullmatch(r".+\.py:[^\W\d]\w*", entry):
+            raise ValueError("an environment is FILE.py:CLASS")
+        return entry
+
+
 class KTOConfig(Section):
     """[kto] weighs the two kinds of reply for KTO."""
 
@@ -111,7 +169,7 @@ class KTOConfig(Section):
         )
 
 
-class DistillConfig(Section):
+class DistillConfig(EpisodeKeys):
     """[distill] names the teacher, and the divergence that the student minimizes."""
 
     default_traits = Traits(read_by=("distill",))
@@ -154,7 +212,9 @@ class DistillConfig(Section):
             lr=2e-5,
             adapter_lr=2e-4,
             dropout=False,
-            sampling=SamplingNeeds("distill", per_prompt=1, max_tokens=self.max_tokens),
+            sampling=SamplingNeeds(
+                "distill", per_prompt=1, max_tokens=self.max_tokens, episodes=self.episodes("distill")
+            ),
             teacher=teacher,
             reference=None if teacher else "distill.teacher_prompt",
             reference_teaches=teacher is None,
@@ -164,31 +224,35 @@ class DistillConfig(Section):
     def _check(self) -> Self:
         """Refuse keys of [distill] that would have no effect with the others."""
         if not self.on_policy:
-            for key in "max_tokens", "teacher_prompt":
+            for key in "max_tokens", "teacher_prompt", *EpisodeKeys.model_fields:
                 if getattr(self, key) != type(self).model_fields[key].default:
                     raise ValueError(f"distill.{key} needs distill.on_policy = true")
         elif self.kl_weight < 1:
             raise ValueError(
                 "distill.on_policy has no replies in its data to learn: leave distill.kl_weight out"
             )
+        if self.teacher_prompt and (self.tools or self.environment):
+            raise ValueError(
+                "distill.teacher_prompt is for single replies, and does not go with tools or an environment"
+            )
         if self.teacher_prompt and not self.teacher and (self.revision or self.quantize):
             raise ValueError("distill.revision and distill.quantize need distill.teacher")
         return self
 
 
-class GRPOConfig(Section):
+class GRPOConfig(EpisodeKeys):
     """[grpo] says how replies are sampled, scored and learned from."""
 
     default_traits = Traits(read_by=("grpo",))
 
     rewards: Annotated[list[Text], Traits(path="code")] = []
-    """Scorers, as in eval.metrics. Required, unless functions are given to the Trainer."""
+    """Scorers, as in eval.metrics. Required, unless the environment or the Trainer gives rewards."""
     reward_weights: list[float] | None = None
     """A reply's reward is the sum of its scores times these. Default: 1 each."""
     generations: Annotated[int, Field(ge=2)] = 8
     """Replies to each prompt: a group."""
     max_tokens: PositiveInt = 512
-    """The longest reply. It is also the default of eval.max_tokens."""
+    """The longest reply, in each turn. It is also the default of eval.max_tokens."""
     temperature: PositiveFloat = 1.0
     """Divides the logits, in sampling and in the loss."""
     stop: list[Text] = []
@@ -218,7 +282,9 @@ class GRPOConfig(Section):
             dropout=False,
             metrics=(),  # prompts have no loss
             best="reward",
-            sampling=SamplingNeeds("grpo", self.generations, self.max_tokens, self.stop),
+            sampling=SamplingNeeds(
+                "grpo", self.generations, self.max_tokens, self.stop, self.episodes("grpo")
+            ),
             rewards=RewardNeeds("grpo", self.rewards, self.reward_weights),
             reference="grpo.beta" if self.beta else None,
         )

@@ -67,6 +67,11 @@ def split_scorers(metrics: object) -> object:
     return metrics
 
 
+def code_entries(value: str | list[str] | None) -> list[str]:
+    """Return the entries of a key that names code, which may hold a list of them, one, or none."""
+    return [value] if isinstance(value, str) else value or []
+
+
 def scorer_name(entry: str) -> str:
     """Return the name of a scorer's metric: a built-in scorer's own, or the FUNCTION of FILE.py:FUNCTION."""
     return entry.rpartition(":")[2]

@@ -52,7 +52,7 @@ def evaluate(
         return Evaluation(loss_metrics)
     with engine.generating(check_stop) as generator:
         samples = generator.replies(prompts.ids, prompts.sampling) if prompts else []
-        replies = scoring.answer(generator, on_progress) if scoring else []
+        replies = scoring.answer(generator, engine.ranks, check_stop, on_progress) if scoring else []
     if prompts and (cut := sum(reply.is_cut for reply in samples)):
         logger.info(
             f"{cut} of the replies to eval.prompts were cut at {prompts.sampling.max_tokens:,} tokens"

@@ -1,31 +1,27 @@
 """Scorers: functions that give a reply a number, where higher is better."""
 
-import importlib.util
 import inspect
 import json
 import logging
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from torchft.config.objectives import RewardNeeds
 from torchft.config.section import SCORERS, scorer_name
 from torchft.data.prompts import Prompt
 from torchft.errors import ConfigError, DataError, UserError
+from torchft.generation.code_files import CodeFiles
 from torchft.generation.concurrency import Caller, CallTimedOut
 from torchft.generation.math_answers import same_math
 from torchft.generation.tool_calls import TOOL_CALLS, makes_calls
 from torchft.generation.written_numbers import last_number, plain_number
 from torchft.metrics.replies import Reply
-from torchft.seeds import derive_seed
 from torchft.tokenizer.reasoning import after_reasoning
 
 logger = logging.getLogger("torchft")
@@ -151,7 +147,9 @@ class Scorer:
             is_unset = parameter.default is None or parameter.default is parameter.empty
             if parameter.name in ("message", "messages") and is_unset:
                 values = [
-                    deepcopy(reply.message if parameter.name == "message" else prompt.messages + reply.turns)
+                    deepcopy(
+                        reply.message if parameter.name == "message" else reply.whole_chat(prompt.messages)
+                    )
                     for reply in replies
                 ]
                 arguments[parameter.name] = values if self.takes_group else values[0]
@@ -218,26 +216,38 @@ class ScorerCall:
 class Rewards:
     """`Rewards` are the scorers whose weighted sum an objective maximizes.
 
-    A program's `functions` take the place of the scorers that the config names.
+    A program's `functions` take the place of the scorers that the config names. `of_environment` is the name
+    of the reward that an environment gives its episodes, which is added with weight 1.
     """
 
-    def __init__(self, needs: RewardNeeds, functions: RewardFunctions | None = None) -> None:
-        scorers = open_scorers(needs.scorers) if functions is None else _as_scorers(functions)
+    def __init__(
+        self,
+        needs: RewardNeeds,
+        functions: RewardFunctions | None = None,
+        files: CodeFiles | None = None,
+        of_environment: str | None = None,
+    ) -> None:
+        scorers = open_scorers(needs.scorers, files) if functions is None else _as_scorers(functions)
         self.key = f"{needs.section}.rewards"
         self.scorers = {f"reward_{scorer.name}": scorer for scorer in scorers}  # by their metrics' names
         self._weights = [1.0] * len(scorers) if needs.weights is None else needs.weights
-        if not scorers:
+        self._of_environment = of_environment
+        self.names = [*self.scorers, of_environment] if of_environment else list(self.scorers)
+        if not self.names:
             raise ConfigError(f"{self.key} is missing: name FILE.py:FUNCTION, or one of {', '.join(SCORERS)}")
-        if len(self.scorers) < len(scorers):
+        if len(self.scorers) < len(scorers) or of_environment in self.scorers:
             raise ConfigError("two rewards have the same name: give them as a dict, from names to functions")
         if len(self._weights) != len(scorers):
             raise ConfigError(
                 f"{needs.section}.reward_weights needs one number for each of the {len(scorers)} rewards"
             )
 
-    def with_total(self, scores: Scores) -> Scores:
+    def with_total(self, scores: Scores, from_environment: float | None = None) -> Scores:
         """Return a reply's scores with "reward" in front: the weighted sum of those that apply, or None."""
-        pairs = zip((scores[name] for name in self.scorers), self._weights, strict=True)
+        pairs = list(zip((scores[name] for name in self.scorers), self._weights, strict=True))
+        if self._of_environment:
+            scores = scores | {self._of_environment: from_environment}
+            pairs.append((from_environment, 1.0))
         terms = [weight * score for score, weight in pairs if score is not None]
         return {"reward": sum(terms) if terms else None, **scores}
 
@@ -257,38 +267,12 @@ def _as_scorers(functions: RewardFunctions) -> list[Scorer]:
     ]
 
 
-def open_scorers(entries: Sequence[str]) -> list[Scorer]:
-    """Make a scorer of each entry: a built-in name, or FILE.py:FUNCTION. This runs the files, once each."""
-    scorers = []
-    modules: dict[str, ModuleType] = {}
-    for entry in entries:
-        file, _, _ = entry.rpartition(":")
-        name = scorer_name(entry)
-        if file and file not in modules:
-            modules[file] = _run_file(Path(file))
-        function = getattr(modules[file], name, None) if file else None
-        if file and not callable(function):
-            raise ConfigError(f"{file} has no function {name}, which is named as a scorer")
-        scorers.append(Scorer(name, function))
-    return scorers
-
-
-def _run_file(file: Path) -> ModuleType:
-    """Import a user's Python file as a module, under a name that no other module has."""
-    if not file.is_file():
-        raise ConfigError(f"there is no scorer's file {file}: check the path")
-    logger.info("running %s, for its scorers", file)
-    spec = importlib.util.spec_from_file_location(f"_scorers_{derive_seed(str(file))}", file)
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[spec.name] = module
-    if (folder := str(file.absolute().parent)) not in sys.path:
-        sys.path.append(folder)  # it may import its neighbours; last, so that they hide no package
-    try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise ConfigError(f"the scorer's file {file} failed with {type(error).__name__}: {error}") from error
-    return module
+def open_scorers(entries: Sequence[str], files: CodeFiles | None = None) -> list[Scorer]:
+    """Make a scorer of each entry: a built-in name, or FILE.py:FUNCTION, whose file this runs."""
+    files = files or CodeFiles()
+    return [
+        Scorer(scorer_name(entry), files.find(entry, "scorer") if ":" in entry else None) for entry in entries
+    ]
 
 
 def _answers(reference: Reference) -> list[str]:

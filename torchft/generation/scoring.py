@@ -14,7 +14,10 @@ from torchft.data.dataset import Dataset
 from torchft.data.prompts import Prompt
 from torchft.distributed.ranks import Ranks
 from torchft.errors import ConfigError, DataError
+from torchft.generation.code_files import CodeFiles
 from torchft.generation.concurrency import Caller
+from torchft.generation.environments import Environment
+from torchft.generation.episodes import FinalReply, check_prompts, environment_reward, run_episodes
 from torchft.generation.generator import Generator, OnProgress
 from torchft.generation.limits import USUAL_TOKENS, WORKING_TOKENS, longest_reply, with_limit
 from torchft.generation.parsed_replies import parsed_replies
@@ -36,7 +39,8 @@ class Scoring:
 
     The scorers are those of eval.metrics, and the objective's `rewards`. `sets` are the held-out datasets by
     name, and a single set may have the name "". Making a `Scoring` runs the scorers' files, and refuses
-    records that cannot be scored. `begun` says that a run is resumed: see `check_references`.
+    records that cannot be scored. `begun` says that a run is resumed: see `check_references`. With an
+    `environment`, each prompt starts an episode, whose last reply is scored.
     """
 
     def __init__(
@@ -46,16 +50,19 @@ class Scoring:
         sets: Mapping[str, Dataset],
         rewards: Rewards | None = None,
         begun: bool = False,
+        environment: Environment | None = None,
+        files: CodeFiles | None = None,
     ) -> None:
         settings = config.eval
         self._text_spec = text_spec
         self._best = settings.best
         self._caller = Caller(config.functions)
         self._rewards = rewards
+        self._environment = environment
         self._set_names = [name for name in sets if name]
-        self._scorers = {scorer.name: scorer for scorer in open_scorers(settings.metrics)}
+        self._scorers = {scorer.name: scorer for scorer in open_scorers(settings.metrics, files)}
         if rewards:
-            if taken := self._scorers.keys() & {"reward", *rewards.scorers}:
+            if taken := self._scorers.keys() & {"reward", *rewards.names}:
                 raise ConfigError(f"eval.metrics: the name {min(taken)} is taken by {rewards.key}. Rename it")
             self._scorers |= rewards.scorers
         scores_calls = TOOL_CALLS in settings.metrics
@@ -63,13 +70,13 @@ class Scoring:
             del self._scorers[TOOL_CALLS]  # it has prompts of its own
         self._metrics = [*self._scorers, *(TOOL_CALL_METRICS if scores_calls else ())]
         if rewards:
-            self._metrics.insert(0, "reward")
+            self._metrics = list(dict.fromkeys(["reward", *self._metrics, *rewards.names]))
         self._refuse_repeated_metrics()
 
         reader = prompt_reader(text_spec)
         self._prompts: list[Prompt] = []
         self._set_of_prompt: list[str] = []
-        if self._scorers:
+        if self._scorers or rewards:
             for set_name, dataset in sets.items():
                 for place, row in dataset.rows():
                     self._prompts.append(reader.read(place, row))
@@ -77,6 +84,8 @@ class Scoring:
         check_references(self._scorers.values(), self._prompts, "held-out", begun)
         self._call_prompts = read_replies_to_ask(text_spec, sets) if scores_calls else []
         self._all_prompts = [*self._prompts, *(prompt for _, prompt in self._call_prompts)]
+        if environment:
+            check_prompts(self._prompts, environment, text_spec)
 
         longest = longest_reply(text_spec, (prompt.reference for prompt in self._all_prompts))
         least = WORKING_TOKENS if any(x.expects_working for x in self._scorers.values()) else USUAL_TOKENS
@@ -92,11 +101,30 @@ class Scoring:
     def __len__(self) -> int:
         return len(self._all_prompts)
 
-    def answer(self, generator: Generator, on_progress: OnProgress | None = None) -> list[Reply]:
-        """Return the model's greedy reply to each held-out prompt."""
-        replies = parsed_replies(
-            generator, self._text_spec, self._all_prompts, self._sampling, 0, on_progress
-        )
+    def answer(
+        self,
+        generator: Generator,
+        ranks: Ranks,
+        check_stop: Callable[[], None] = lambda: None,
+        on_progress: OnProgress | None = None,
+    ) -> list[Reply]:
+        """Return the model's greedy reply to each held-out prompt, or its episode's last reply."""
+        replies: list[Reply] = []
+        if self._environment:
+            seeds = [0] * len(self._prompts)
+            episodes = run_episodes(
+                generator,
+                self._environment,
+                self._text_spec,
+                self._prompts,
+                self._sampling,
+                seeds,
+                ranks,
+                check_stop,
+            )
+            replies = [episode.reply for episode in episodes]
+        single_turns = self._all_prompts[len(replies) :]
+        replies += parsed_replies(generator, self._text_spec, single_turns, self._sampling, 0, on_progress)
         if cut := sum(reply.is_cut for reply in replies):
             logger.info(
                 f"{cut:,} of the {len(self):,} held-out replies were cut at {self._sampling.max_tokens:,} "
@@ -116,7 +144,7 @@ class Scoring:
         last_replies = replies[: len(self._prompts)]
         scores = score_replies(self._scorers, self._prompts, last_replies, ranks, check_stop, self._caller)
         if self._rewards:
-            scores = [self._rewards.with_total(each) for each in scores]
+            scores = list(map(self._rewards.with_total, scores, map(environment_reward, last_replies)))
         lines = [
             _line(set_name, prompt, reply, scores=its_scores)
             for set_name, prompt, reply, its_scores in zip(
@@ -163,6 +191,8 @@ class Scoring:
 
 def _line(set_name: str, prompt: Prompt, reply: Reply, **columns: Any) -> dict[str, Any]:
     """Return a line of a file of replies: the record, its reply, `columns`, and any name of its set."""
+    if isinstance(reply, FinalReply):
+        columns["episode"] = reply.messages
     named_set = {"set": set_name} if set_name else {}
     return with_reply(prompt.record, reply, **columns, **named_set)
 

@@ -154,7 +154,13 @@ class Job:
     def sampled_tokens(self) -> int:
         """The most tokens that a step's sampling adds to a prompt."""
         sampling = self.config.needs.sampling
-        return sampling.max_tokens if sampling else 0
+        if sampling is None:
+            return 0
+        return (
+            min(sampling.most_added_tokens, self.args.max_positions)
+            if sampling.episodes
+            else sampling.max_tokens
+        )
 
     @property
     def examples_a_step(self) -> int:

@@ -33,6 +33,10 @@ class Reply(str):
         """The assistant's last turn, with its reasoning and its tool calls apart: see `Chat.parse`."""
         return next(turn for turn in reversed(self.turns) if turn["role"] == "assistant")
 
+    def whole_chat(self, prompt: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Return the turns of the record's `prompt`, followed by this reply's."""
+        return prompt + self.turns
+
     @property
     def is_cut(self) -> bool:
         return self.finish_reason == "length"

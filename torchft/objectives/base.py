@@ -15,6 +15,7 @@ from torchft.engine.engine import Engine, StepResult
 from torchft.engine.inference import CheckStop
 from torchft.engine.objective import Objective, has_prepare_pass
 from torchft.engine.other_models import OtherModel
+from torchft.generation.environments import Environment
 from torchft.generation.scorers import Rewards
 from torchft.pretrained.spec import ModelSpec
 from torchft.tokenizer.tokenizer import Tokenizer
@@ -30,6 +31,7 @@ class Inputs:
     datasets: Datasets
     teacher_spec: ModelSpec | None  # where its needs name a teacher
     rewards: Rewards | None  # where its needs name rewards
+    environment: Environment | None  # where its needs name tools or an environment
     own_objective: Objective | None  # a program's, in place of the configured one
     is_resumed: bool
 

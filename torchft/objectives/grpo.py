@@ -1,7 +1,8 @@
 """Group relative policy optimization (GRPO), with the loss averaged over tokens as in DAPO.
 
 A step samples a group of completions for each prompt, and scores them. A completion's advantage A is its
-reward minus its group's mean. With r the ratio of a token's probability now to that when it was sampled, the
+reward minus its group's mean. With tools, a completion is a whole episode, of which the sampled tokens count.
+ With r the ratio of a token's probability now to that when it was sampled, the
 token's loss is
 
     -min(r * A, clip(r, 1 - epsilon, 1 + epsilon_high) * A) + beta * KL(model, reference)
@@ -25,16 +26,21 @@ from torchft.engine.engine import Engine, StepResult
 from torchft.engine.inference import CheckStop
 from torchft.engine.other_models import OtherModel
 from torchft.generation.concurrency import Caller
-from torchft.generation.parsed_replies import with_message
+from torchft.generation.episodes import environment_reward
 from torchft.generation.prompts import prompt_reader
 from torchft.generation.sampling import Sampling
-from torchft.generation.scheduler import Request
 from torchft.generation.scorers import Scores
 from torchft.generation.scoring import check_references, mean_score, score_replies
 from torchft.model.batch import MicroBatch
 from torchft.model.head import Head
 from torchft.objectives.base import Algorithm, Inputs, OtherModels, Step
-from torchft.objectives.rollouts import PromptSet, Rollout, check_room_for_completions, sample_rollouts
+from torchft.objectives.rollouts import (
+    PromptSet,
+    Rollout,
+    check_prompt_records,
+    rollout_metrics,
+    sample_rollouts,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +121,7 @@ class GRPO(Algorithm):
         """Refuse prompts that leave no room for a completion, or that the rewards cannot score."""
         assert inputs.spec and inputs.rewards
         data = inputs.datasets.train
-        check_room_for_completions(data, inputs.spec.args.max_positions)
+        check_prompt_records(data, inputs)
         reader = prompt_reader(inputs.spec.text)
         prompts = (reader.read(*row) for row in data.rows())
         check_references(inputs.rewards.scorers.values(), prompts, "training", inputs.is_resumed)
@@ -127,7 +133,6 @@ class GRPO(Algorithm):
         self._settings = inputs.config.grpo
         self._rewards = inputs.rewards
         self._caller = Caller(inputs.config.functions)
-        self._text_spec = inputs.spec.text
         self._prompts = PromptSet(inputs.datasets.train, inputs.spec.text)
         self._long_rope_after = inputs.spec.args.long_rope_after
         self._quiet_steps = 0
@@ -156,19 +161,21 @@ class GRPO(Algorithm):
         # A reward of None, where no scorer applies, becomes NaN.
         rewards = np.array([each["reward"] for each in scores], float).reshape(-1, settings.generations)
         advantages = group_advantages(rewards, settings.scale_rewards)  # [prompts, generations]
-        completions = [rollout.completion for rollout in rollouts]
-        lengths = np.array([len(each.reply) for each in completions])
-        is_masked = np.array([settings.mask_truncated and not each.stopped for each in completions])
+        episodes = [rollout.episode for rollout in rollouts]
+        turns = [turn for each in episodes for turn in each.turns]
+        lengths = np.array([each.sampled_tokens for each in episodes])
+        is_masked = np.array([settings.mask_truncated and each.is_truncated for each in episodes])
         supervised = np.where(is_masked, 0, lengths)
         # With no advantage and no penalty, a completion would add nothing to the gradient.
         trained = np.flatnonzero((supervised > 0) & ((advantages.ravel() != 0) | (settings.beta > 0)))
         examples = [
             Example(index, (sequence,), {"advantage": np.array([advantages.flat[index]], np.float32)})
             for index in trained.tolist()
-            for sequence in _sequences(completions[index], self._long_rope_after)
+            for whole in rollouts[index].sequences()
+            for sequence in _split_for_long_rope(whole, self._long_rope_after)
         ]
 
-        if not all(np.isfinite(each.log_probs).all() for each in completions):
+        if not all(np.isfinite(turn.log_probs).all() for turn in turns):
             # A model that has diverged gives equal completions, which would pass for a step without signal.
             result = self.engine.skip_step(lr_factor, loss=np.nan)
         elif examples:
@@ -179,25 +186,24 @@ class GRPO(Algorithm):
         self._warn_if_quiet(not has_signal)
 
         means = {name: mean_score(each[name] for each in scores) for name in scores[0]}
-        metrics = {name: mean for name, mean in means.items() if mean is not None} | {
-            "reply_tokens": float(lengths.mean()),
-            "truncated_share": fmean(not each.stopped for each in completions),
+        metrics = {name: mean for name, mean in means.items() if mean is not None}
+        metrics |= rollout_metrics(rollouts) | {
             "no_signal_share": 1 - float(advantages.any(1).mean()),
-            "entropy": sum(each.entropy for each in completions) / int(lengths.sum()),
+            "entropy": sum(turn.entropy for turn in turns) / int(lengths.sum()),
         }
         if np.isnan(rewards).any():
             metrics["unscored_share"] = float(np.isnan(rewards).mean())
         logged = zip(rollouts, scores, advantages[: settings.log_groups].flat, strict=False)
         return replace(
             result,
-            tokens=sum(len(rollout.prompt.ids) for rollout in rollouts) + int(lengths.sum()),
+            tokens=sum(len(sequence.tokens) for rollout in rollouts for sequence in rollout.sequences()),
             supervised_tokens=int(supervised.sum()),
             extra=metrics | result.extra | seconds,
             has_signal=has_signal,
             rollouts=[
                 rollout.line(self.inputs.tokenizer)
                 | its_scores
-                | {"advantage": float(advantage), "truncated": not rollout.completion.stopped}
+                | {"advantage": float(advantage), "truncated": rollout.episode.is_truncated}
                 for rollout, its_scores, advantage in logged
             ],
         )
@@ -207,20 +213,18 @@ class GRPO(Algorithm):
         settings = self._settings
         prompts = [prompt for prompt in self._prompts.read(step.ids) for _ in range(settings.generations)]
         sampling = Sampling(settings.max_tokens, settings.temperature, stop=settings.stop, measured=True)
-        return sample_rollouts(self.engine, prompts, sampling, self.config.run.seed, step.number, check_stop)
+        return sample_rollouts(self.engine, self.inputs, prompts, sampling, step.number, check_stop)
 
     def _score(self, rollouts: list[Rollout], check_stop: CheckStop) -> list[Scores]:
         """Return each completion's scores by name, with their weighted sum as "reward"."""
         prompts = [rollout.prompt for rollout in rollouts]
-        replies = [
-            with_message(self._text_spec, each.prompt, each.completion, each.text) for each in rollouts
-        ]
+        replies = [rollout.episode.reply for rollout in rollouts]
         scorers = self._rewards.scorers
         group_size = self._settings.generations
         scores = score_replies(
             scorers, prompts, replies, self.engine.ranks, check_stop, self._caller, group_size
         )
-        return [self._rewards.with_total(each) for each in scores]
+        return list(map(self._rewards.with_total, scores, map(environment_reward, replies)))
 
     def _train(
         self, examples: list[Example], supervised: np.ndarray, step: int, lr_factor: float
@@ -249,7 +253,7 @@ class GRPO(Algorithm):
             loss=sum(result.loss for result in results) / len(results),
             grad_norm=sum(result.grad_norm for result in results) / len(results),
             flops=sum(result.flops for result in results),
-            # These are means over the tokens that were computed.
+            # The engine divided by all the completions' tokens. This makes them means over the computed ones.
             extra={
                 name: fmean(x.extra[name] for x in results if name in x.extra) / computed_share
                 for name in names
@@ -273,21 +277,19 @@ class GRPO(Algorithm):
             )
 
 
-def _sequences(completion: Request, long_after: int | None) -> list[TokenSequence]:
-    """Return a completion as it is trained on: one sequence, or two if it outgrows LongRoPE's short factors.
+def _split_for_long_rope(sequence: TokenSequence, long_after: int | None) -> list[TokenSequence]:
+    """Return a sampled sequence as it is trained on: whole, or two if it outgrows LongRoPE's short factors.
 
     All positions of a sequence longer than `long_after` have the long factors. So the tokens that were
     sampled under the short ones are a sequence of their own. The one token that makes a sequence long was
     sampled under the short factors and could be trained only under the long ones, so it is left out.
     """
-    tokens = np.array(completion.prompt + completion.reply)
-    start = len(completion.prompt)
-    sampled = np.array([0.0] * start + completion.log_probs, np.float32)
-    spans = [(start, len(tokens))]
-    if long_after is not None and start <= long_after < len(tokens):
-        spans = [(start, long_after), (long_after + 1, len(tokens))]
-    return [
-        TokenSequence(tokens[:stop], np.arange(stop) >= first, {"sampled": sampled[:stop]})
-        for first, stop in spans
-        if first < stop
-    ]
+    if long_after is None or len(sequence.tokens) <= long_after:
+        return [sequence]
+    short = TokenSequence(
+        sequence.tokens[:long_after],
+        sequence.supervised[:long_after],
+        {name: values[:long_after] for name, values in sequence.extras.items()},
+    )
+    long = replace(sequence, supervised=sequence.supervised & (np.arange(len(sequence.tokens)) > long_after))
+    return [each for each in (short, long) if each.supervised.any()]

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from statistics import fmean
 from typing import Any, cast
 
 import numpy as np
@@ -32,7 +31,13 @@ from torchft.model.head import Head, soft_cap
 from torchft.model.transformer import Llama
 from torchft.objectives.base import Inputs, Step
 from torchft.objectives.distillation import Distillation, TeacherLogits
-from torchft.objectives.rollouts import PromptSet, Rollout, check_room_for_completions, sample_rollouts
+from torchft.objectives.rollouts import (
+    PromptSet,
+    Rollout,
+    check_prompt_records,
+    rollout_metrics,
+    sample_rollouts,
+)
 from torchft.pretrained.spec import ModelSpec
 
 _TEACHER_HIDDEN = "teacher_hidden"  # in `target_extras`: its final hidden states, [targets, its width]
@@ -53,7 +58,7 @@ class OnPolicyDistillation(Distillation):
         assert inputs.spec
         super().check(inputs)
         for data in [inputs.datasets.train, *inputs.datasets.eval_sets.values()]:
-            check_room_for_completions(data, inputs.spec.args.max_positions)
+            check_prompt_records(data, inputs)
             _, teachers = cls._prompt_sets(inputs, data)
             try:
                 teachers.read(data.ids)
@@ -79,15 +84,11 @@ class OnPolicyDistillation(Distillation):
         began = time.perf_counter()
         students, teachers = self._training_prompts
         rollouts = self._sample(students.read(step.ids), step.number, check_stop)
-        metrics = {
-            "reply_tokens": fmean(len(each.completion.reply) for each in rollouts),
-            "truncated_share": fmean(not each.completion.stopped for each in rollouts),
-            "sampling_seconds": time.perf_counter() - began,
-        }
+        metrics = rollout_metrics(rollouts) | {"sampling_seconds": time.perf_counter() - began}
         batch = self._taught_batch(rollouts, teachers.read(step.ids), step.number)
         result = self.engine.train_step(batch, self.objective, lr_factor)
         first = rollouts[0]
-        line = first.line(self.inputs.tokenizer) | {"truncated": not first.completion.stopped}
+        line = first.line(self.inputs.tokenizer) | {"truncated": first.episode.is_truncated}
         return replace(result, extra=result.extra | metrics, rollouts=[line])
 
     def evaluate(self, check_stop: CheckStop) -> dict[str, float]:
@@ -126,7 +127,7 @@ class OnPolicyDistillation(Distillation):
     def _sample(self, prompts: list[Prompt], step: int, check_stop: CheckStop) -> list[Rollout]:
         """Sample a completion of each prompt, from the distribution that the loss compares."""
         sampling = Sampling(self.config.distill.max_tokens, self.config.distill.temperature)
-        return sample_rollouts(self.engine, prompts, sampling, self.config.run.seed, step, check_stop)
+        return sample_rollouts(self.engine, self.inputs, prompts, sampling, step, check_stop)
 
     def _taught_batch(self, rollouts: list[Rollout], teacher_prompts: list[Prompt], step: int = 0) -> Batch:
         """Return the completions as the student's batch, with the teacher's hidden state at each target.
@@ -134,12 +135,18 @@ class OnPolicyDistillation(Distillation):
         The teacher's output layer is applied later, a chunk at a time, since whole logits would not fit.
         """
         teachers_context = self.teacher_spec(self.inputs).args.max_positions
-        for_student = []
-        for_teacher = []
-        for index, (rollout, shown) in enumerate(zip(rollouts, teacher_prompts, strict=True)):
-            completion = rollout.completion.reply[: teachers_context - len(shown.ids)]
-            for_student.append(_example(index, rollout.prompt.ids, completion))
-            for_teacher.append(_example(index, shown.ids, completion))
+        for_student: list[Example] = []
+        for_teacher: list[Example] = []
+        for rollout, shown in zip(rollouts, teacher_prompts, strict=True):
+            for sequence in rollout.sequences():
+                student = TokenSequence(sequence.tokens, sequence.supervised)
+                teacher = student
+                if self.config.distill.teacher_prompt:  # which an episode never has
+                    teacher = _after_other_prompt(student, shown.ids)
+                # Neither learns what lies past the teacher's context.
+                excess = max(len(teacher.tokens) - teachers_context, 0)
+                for_student.append(Example(len(for_student), (_without_last(student, excess),)))
+                for_teacher.append(Example(len(for_teacher), (_without_last(teacher, excess),)))
         batch = self.engine.loader.make_step(for_student, step)
 
         # Each of the teacher's micro-batches has the completions of one of the student's, whatever their
@@ -174,10 +181,15 @@ class OnPolicyDistillation(Distillation):
         return lambda targets: soft_cap(output_layer(hidden[targets]).float(), cap)
 
 
-def _example(id_: int, prompt: list[int], completion: list[int]) -> Example:
-    """Return a prompt and its completion as an example whose loss covers the completion."""
-    tokens = np.array(prompt + completion)
-    return Example(id_, (TokenSequence(tokens, np.arange(len(tokens)) >= len(prompt)),))
+def _after_other_prompt(sequence: TokenSequence, prompt: list[int]) -> TokenSequence:
+    """Return the completion of a one-turn sequence, which is its supervised tokens, after another prompt."""
+    tokens = np.concatenate([prompt, sequence.tokens[sequence.supervised]])
+    return TokenSequence(tokens, np.arange(len(tokens)) >= len(prompt))
+
+
+def _without_last(sequence: TokenSequence, tokens: int) -> TokenSequence:
+    length = len(sequence.tokens) - tokens
+    return TokenSequence(sequence.tokens[:length], sequence.supervised[:length])
 
 
 def _targets_by_example(batch: MicroBatch) -> Tensor:

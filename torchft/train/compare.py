@@ -14,7 +14,7 @@ from typing import Any
 from torchft.checkpoint.upgrade import DATA_VERSION, corrections_since
 from torchft.config import Config, DataConfig
 from torchft.config.keys import all_keys, keys_with, unread_keys
-from torchft.config.section import Content
+from torchft.config.section import Content, code_entries
 from torchft.data.dataset import Datasets
 from torchft.errors import BadRecordError, ConfigError, UnreadColumnError
 from torchft.model.args import ModelArgs
@@ -240,7 +240,7 @@ def _canonical(key: str, value: Any) -> Any:
     """Return a key's value in a form in which two values that mean the same are equal."""
     traits = all_keys()[key].traits
     if traits.path == "code":  # their folder may have moved
-        return [os.path.basename(entry) for entry in value]
+        return [os.path.basename(entry) for entry in code_entries(value)]
     if key == "adapter.train_tokens":  # their order is that of the saved rows
         return value or []
     return set(value or ()) if traits.unordered else value

@@ -21,6 +21,8 @@ from torchft.distributed.process_groups import World
 from torchft.engine.evaluation import SamplePrompts, check_eval_settings
 from torchft.errors import ConfigError
 from torchft.formats.hub import locate
+from torchft.generation.code_files import CodeFiles
+from torchft.generation.environments import open_environment
 from torchft.generation.limits import with_limit
 from torchft.generation.prompts import read_prompts
 from torchft.generation.sampling import Sampling
@@ -108,14 +110,30 @@ def resolve(config: Config, given: Given, saved: RunMetadata | None, world: Worl
     # What the objective needs, and the data.
     with world.ranks.slow_phase():
         teacher = open_teacher(config.needs.teacher) if config.needs.teacher else None
-        rewards = Rewards(config.needs.rewards, given.rewards) if config.needs.rewards else None
+        files = CodeFiles()
+        environment = (
+            open_environment(config.needs.episodes, config, files) if config.needs.episodes else None
+        )
+        rewards = None
+        if config.needs.rewards:
+            rewards = Rewards(
+                config.needs.rewards, given.rewards, files, environment.reward_name if environment else None
+            )
     if teacher:
         refuse_unfit_policy(policy, teacher.recipe.args, DtypeSupport.of(world.device))
     keeps_reference = saves_reference(config, saved)
     datasets = _read_data(config, given, tokenizer, args, saved, world)
     teacher_spec = teacher.saved.spec if teacher else None
     inputs = Inputs(
-        config, spec, tokenizer, datasets, teacher_spec, rewards, given.objective, saved is not None
+        config,
+        spec,
+        tokenizer,
+        datasets,
+        teacher_spec,
+        rewards,
+        environment,
+        given.objective,
+        saved is not None,
     )
     inputs = _with_config(inputs, config)
     algorithm = configured_algorithm(config) if given.objective is None else OwnObjective
@@ -125,9 +143,9 @@ def resolve(config: Config, given: Given, saved: RunMetadata | None, world: Worl
     _describe_data(inputs)
     with world.ranks.slow_phase():
         loss_metrics = config.needs.metrics if given.objective is None else None
-        check_eval_settings(config, datasets, loss_metrics, ["reward", *rewards.scorers] if rewards else [])
+        check_eval_settings(config, datasets, loss_metrics, ["reward", *rewards.names] if rewards else [])
         inputs = _with_config(inputs, config.replace(algorithm.check(inputs)))
-        scoring, sample_prompts = _open_evaluation(inputs)
+        scoring, sample_prompts = _open_evaluation(inputs, files)
 
     # The layout. A plan that cannot fit is refused before the base's embeddings are downloaded and read.
     if inputs.spec is None:
@@ -323,7 +341,9 @@ def _check_ranks_agree(inputs: Inputs, world: World) -> None:
         "eval.metrics": list(map(scorer_name, config.eval.metrics)),
     }
     if inputs.rewards:
-        found[inputs.rewards.key] = list(inputs.rewards.scorers)
+        found[inputs.rewards.key] = inputs.rewards.names
+    if inputs.environment:
+        found["the tools"] = inputs.environment.schemas
     world.check_same(found)
 
 
@@ -338,7 +358,7 @@ def _describe_data(inputs: Inputs) -> None:
         )
 
 
-def _open_evaluation(inputs: Inputs) -> tuple[Scoring | None, SamplePrompts | None]:
+def _open_evaluation(inputs: Inputs, files: CodeFiles) -> tuple[Scoring | None, SamplePrompts | None]:
     """Read the prompts that evaluations answer: the held-out ones that are scored, and eval.prompts."""
     if inputs.spec is None:
         return None, None
@@ -347,7 +367,15 @@ def _open_evaluation(inputs: Inputs) -> tuple[Scoring | None, SamplePrompts | No
     tell_of_unscored_calls(inputs.spec.text, settings.metrics, held_out)
     scoring = None
     if held_out and (settings.metrics or inputs.rewards):
-        scoring = Scoring(inputs.spec.text, inputs.config, held_out, inputs.rewards, inputs.is_resumed)
+        scoring = Scoring(
+            inputs.spec.text,
+            inputs.config,
+            held_out,
+            inputs.rewards,
+            inputs.is_resumed,
+            inputs.environment,
+            files,
+        )
     if not settings.prompts:
         return scoring, None
     ids = [prompt.ids for prompt in read_prompts(inputs.spec.text, settings.prompts)]

@@ -13,6 +13,8 @@ from torchft.engine.evaluation import Evaluation, evaluate
 from torchft.engine.inference import InferenceEngine
 from torchft.engine.objective import Objective, has_prepare_pass
 from torchft.errors import DataError, UserError
+from torchft.generation.code_files import CodeFiles
+from torchft.generation.environments import open_environment
 from torchft.generation.prompts import prompt_reader
 from torchft.generation.scorers import Rewards
 from torchft.generation.scoring import Scoring
@@ -41,11 +43,16 @@ def evaluate_saved(saved: SavedModel, paths: list[str], ranks: Ranks) -> tuple[E
     spec.check_length(dataset.longest)
 
     needs = config.needs
-    rewards = Rewards(needs.rewards) if needs.rewards and needs.rewards.scorers else None
+    files = CodeFiles()
+    environment = open_environment(needs.episodes, config, files) if needs.episodes else None
+    of_environment = environment.reward_name if environment else None
+    rewards = None
+    if needs.rewards and (needs.rewards.scorers or of_environment):
+        rewards = Rewards(needs.rewards, None, files, of_environment)
     tell_of_unscored_calls(spec.text, config.eval.metrics, {"": dataset})
     scoring = None
     if config.eval.metrics or rewards:
-        scoring = Scoring(spec.text, config, {"": dataset}, rewards)
+        scoring = Scoring(spec.text, config, {"": dataset}, rewards, environment=environment, files=files)
     with_replies: Dataset | None = dataset
     if needs.form == "prompts":
         with_replies = None

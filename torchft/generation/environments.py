@@ -1,0 +1,96 @@
+"""What answers a model during an episode: the user's tools, and an environment in TRL's convention.
+
+An environment is a class, with one instance for each episode:
+
+    reset(**record)   starts the episode. A text that it returns is added to the last user's turn
+    get_reward()      optional: gives the episode's reward once it has ended
+    step(message)     optional: answers each reply that calls no tool, as a game or a simulated user does
+    any other public method is a tool
+
+Any of these, and any tool, may be `async`.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torchft.config import Config
+from torchft.config.objectives import EpisodeNeeds
+from torchft.errors import ConfigError
+from torchft.generation.code_files import CodeFiles
+from torchft.generation.concurrency import Caller
+from torchft.generation.tools import Schema, describe_tool
+
+_NOT_TOOLS = ("reset", "get_reward", "step")
+
+
+@dataclass(frozen=True)
+class Environment:
+    """All that episodes are run with, apart from the model: the user's code, and the limits."""
+
+    functions: dict[str, Callable[..., Any]]  # the tools that are no methods, by name
+    user_class: Callable[[], Any] | None
+    schemas: list[Schema]  # of the functions, and of the class's tools
+    max_turns: int
+    max_tool_tokens: int
+    caller: Caller
+    # Whether episodes go on in rounds, so that no bit of the result depends on when an async call ends.
+    lock_step: bool = False
+
+    @property
+    def reward_name(self) -> str | None:
+        """The name under which the class's own reward is logged, or None if it gives none."""
+        if self.user_class is None or not hasattr(self.user_class, "get_reward"):
+            return None
+        return f"reward_{self.user_class.__name__}"
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [schema["function"]["name"] for schema in self.schemas]
+
+
+def open_environment(needs: EpisodeNeeds, config: Config, files: CodeFiles) -> Environment:
+    """Run the files of the tools and the class that `needs` names, and describe each tool."""
+    named = [each for entry in needs.tools for each in _functions_of(entry, files)]
+    schemas = [describe_tool(name, function) for name, function in named]
+    user_class = None
+    if needs.environment:
+        user_class = files.find(needs.environment, "environment")
+        if not (inspect.isclass(user_class) and hasattr(user_class, "reset")):
+            raise ConfigError(
+                f"{needs.section}.environment: {needs.environment} is not a class with a method reset"
+            )
+        for name, method in inspect.getmembers(user_class, inspect.isfunction):
+            if not name.startswith("_") and name not in _NOT_TOOLS:
+                is_static = isinstance(inspect.getattr_static(user_class, name), staticmethod)
+                schemas.append(describe_tool(name, method, is_method=not is_static))
+
+    environment = Environment(
+        dict(named),
+        user_class,
+        schemas,
+        needs.max_turns,
+        needs.max_tool_tokens,
+        Caller(config.functions),
+        config.train.deterministic,
+    )
+    names = environment.tool_names
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"two tools are called {twice[0]}: rename one")
+    return environment
+
+
+def _functions_of(entry: str, files: CodeFiles) -> list[tuple[str, Callable[..., Any]]]:
+    """Return the function that FILE.py:NAME names, or each public one that FILE.py defines, with its name."""
+    if not entry.endswith(".py"):
+        return [(entry.rpartition(":")[2], files.find(entry, "tool"))]
+    module = files.module(entry, "tool")
+    functions: list[tuple[str, Callable[..., Any]]] = [
+        (name, value)
+        for name, value in vars(module).items()
+        if inspect.isfunction(value) and value.__module__ == module.__name__ and not name.startswith("_")
+    ]
+    if not functions:
+        raise ConfigError(f"{entry} defines no public function to use as a tool")
+    return functions
