@@ -21,7 +21,7 @@ from torchft.kernels.attention import (
 from torchft.kernels.compile import FIX, is_out_of_memory, summary
 from torchft.kernels.cuda_graph import CudaGraphs
 from torchft.kernels.efficient_attention import efficient_attention
-from torchft.kernels.flash_cache import FlashCache
+from torchft.kernels.flash_cache import WIDEST_HEAD, FlashCache
 from torchft.kernels.fused_adamw import fused_adamw
 from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import FEW_EXPERTS, BatchedMM, FusedExperts, GroupedMM, Groups, LoopedMM
@@ -34,8 +34,6 @@ from torchft.model.execution import BlockKernel, GraphRecorder, Kernels
 from torchft.model.targets import bare_model
 
 GRAPHS: dict[str, dict[str, Callable[[], GraphRecorder]]] = {"cuda": {"CUDA graph": CudaGraphs}}
-
-WIDEST_FLASH_HEAD = 256
 
 logger = logging.getLogger(__name__)
 
@@ -204,7 +202,7 @@ def _attention_kernels(checks: Checks, switch_flash: bool) -> dict[str, Attentio
     if checks.device.type == "cpu":
         return {"CPU flash": cpu_attention}
     kernels: dict[str, AttentionKernel] = {}
-    if checks.dtype != torch.float32 and checks.args.head_dim <= WIDEST_FLASH_HEAD:
+    if checks.dtype != torch.float32 and checks.args.head_dim <= WIDEST_HEAD:
         kernels = {name: flash_attention for name in FLASH_VERSIONS if switch_flash or flash_is_active(name)}
     return kernels | {"memory-efficient": efficient_attention}
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import cast
 
 import numpy as np
 import torch
@@ -22,11 +21,13 @@ from torchft.model.args import ModelArgs
 from torchft.model.attention import AttentionKernel, plain_attention
 from torchft.model.batch import Paths, make_batch, trace_paths
 from torchft.model.execution import BlockKernel, Execution, GraphRecorder, Kernels
+from torchft.model.gemma4 import Gemma4Block
 from torchft.model.head import Head
 from torchft.model.kv_cache import KVCache
 from torchft.model.linear import cast_weights, linears, use_float8
+from torchft.model.links import Links
 from torchft.model.mixer import Context
-from torchft.model.moe import Experts, MoE
+from torchft.model.moe import Experts
 from torchft.model.pages import PagePool, PageTable
 from torchft.model.replay import Recordings
 from torchft.model.rope import query_scale, rotation
@@ -115,8 +116,8 @@ class Checks:
             result = kernel(experts, inputs["the input"], chosen, inputs["the router's weights"])
             return _differentiate(result, grad, inputs | _trained(experts))
 
-        for block in self._kinds_of_block(args, lambda block: isinstance(block.mlp, MoE)):
-            experts = cast(MoE, block.mlp).experts
+        for block in self._kinds_of_block(args, lambda block: bool(_experts_in(block))):
+            (experts,) = _experts_in(block)
             if fault := self._compare(partial(run, experts, kernel), partial(run, experts, Experts.forward)):
                 return fault
         return None
@@ -133,6 +134,9 @@ class Checks:
         positions = torch.arange(tokens, device=self.device)
         cos, sin = rotation(args, positions)
         scale = query_scale(args, positions)
+        if scale is not None:  # Gemma 4's would make attention on random weights so sharp that rounding rules
+            scale = scale.clamp(max=2)
+        linked = _random_links(original, tokens, random)
 
         def run(kernel: BlockKernel | None, attention: AttentionKernel, dtype: torch.dtype) -> Results:
             """Run a copy of the block in `dtype` with these kernels, and return its results and gradients."""
@@ -141,8 +145,13 @@ class Checks:
             cast_weights(block, dtype)
             if dtype != self.dtype:  # the fp32 reference rounds nothing
                 use_float8(block, False)
-            (context,) = Execution(Kernels(attention, kernel)).schedule([Context(paths, cos, sin, scale)])
-            results = _differentiate(block(leaf, context), grad, {"the input": leaf} | _trained(block))
+            borrowed = tuple(_leaf(each, dtype) for each in linked.borrowed)
+            inputs = tuple(_leaf(each, dtype) for each in linked.inputs)
+            context = Context(paths, cos, sin, scale, links=Links(borrowed, inputs))
+            (context,) = Execution(Kernels(attention, kernel)).schedule([context])
+            leaves = {f"further input {i}": each for i, each in enumerate(borrowed + inputs)}
+            leaves |= {"the input": leaf} | _trained(block)
+            results = _differentiate(block(leaf, context), grad, leaves)
             if self.inference:
                 with torch.no_grad():
                     results["the result without gradients"] = block.eval()(leaf.detach(), context)
@@ -170,6 +179,7 @@ class Checks:
         hidden = random(rows, 16)
         weight = random(vocab_size, 16)
         grad = random(len(nodes))
+        softcap = 5.0 if self.args.logit_softcap else None  # low enough to bend these logits
 
         def run(kernel: FusedLoss | None, dtype: torch.dtype) -> Results:
             """Return the head's summed loss and log-probabilities in `dtype`, with their gradients."""
@@ -180,7 +190,7 @@ class Checks:
                 tokens = TokenRows(-lm_head.weight, np.unique(labels)[:3].tolist())
                 lm_head = HeadWithRows(lm_head, tokens)
                 leaves["the tokens' rows"] = tokens.rows
-            head = Head(leaves["the hidden states"], lm_head, batch, kernel)
+            head = Head(leaves["the hidden states"], lm_head, batch, kernel, softcap)
             summed = _differentiate(head.loss_sum(), grad[0], leaves)
             results = {f"{name} in loss_sum": value for name, value in summed.items()}
             return results | _differentiate(head.log_probs(), grad, leaves)
@@ -246,7 +256,8 @@ class Checks:
     def graph(self, recorder: Callable[[], GraphRecorder], kernels: Kernels) -> str | None:
         """Check that replays give what calls do, on new tokens and weights, with and without spare rows."""
         llama = self.build(replace(_shrink(self.args), vocab_size=256, padding_id=None))
-        _drop_repeated_blocks(llama)
+        if self.args.architecture == "llama":  # a Gemma 4's blocks depend on their places
+            _drop_repeated_blocks(llama)
         if self._has_token_rows:
             add_token_rows(llama, [1, 7])
         self._fill(llama, self._random())
@@ -338,7 +349,28 @@ def _with_math(plain: Callable[[torch.dtype], Results]) -> Callable[[torch.dtype
 def _shrink(args: ModelArgs) -> ModelArgs:
     """Narrow a model. For uncompiled kernels it runs the same code, and is much cheaper to check."""
     narrow = replace(args, dim=min(args.dim, 128), ffn_dim=min(args.ffn_dim, 256), n_heads=4, n_kv_heads=2)
+    if args.architecture == "gemma4":
+        narrow = replace(
+            narrow, global_kv_heads=1, borrowing_ffn_dim=None, per_layer_dim=min(args.per_layer_dim, 32)
+        )
     return replace(narrow, expert_ffn_dim=min(args.expert_ffn_dim, 64))
+
+
+def _experts_in(block: Block) -> list[Experts]:
+    """Find a block's experts: one module, or none."""
+    return [part for part in block.modules() if isinstance(part, Experts)]
+
+
+def _random_links(block: Block, tokens: int, random: Callable[..., Tensor]) -> Links:
+    """Draw what a block takes beside the residual stream, for that many tokens."""
+    if not isinstance(block, Gemma4Block):
+        return Links()
+    args = block.args
+    keys = (tokens, args.n_kv_heads, args.head_dim)
+    return Links(
+        borrowed=(random(*keys), random(*keys)) if block.self_attn.borrows else (),
+        inputs=(random(tokens, args.per_layer_dim),) if args.per_layer_dim else (),
+    )
 
 
 def _drop_repeated_blocks(llama: Llama) -> None:
@@ -403,4 +435,5 @@ def _differentiate(result: Tensor, grad: Tensor, leaves: Results) -> Results:
 
 def _errors(found: Results, expected: Results) -> dict[str, float]:
     """Measure each result's distance from its reference, relative to the reference's norm."""
-    return {name: float((found[name] - x).norm() / x.norm()) for name, x in expected.items()}
+    tiny = torch.finfo(torch.float32).tiny  # for a reference of zeros, such as a constant's gradient
+    return {name: float((found[name] - x).norm() / (x.norm() + tiny)) for name, x in expected.items()}

@@ -12,10 +12,11 @@ import torch
 from torchft.checkpoint.snapshot import pinned_size
 from torchft.kernels.attention import cpu_backward_kv_heads
 from torchft.kernels.efficient_attention import workspace_rows
+from torchft.kernels.flash_cache import WIDEST_HEAD
 from torchft.kernels.fused_block import can_fuse
 from torchft.kernels.fused_experts import FEW_EXPERTS, batch_shape
 from torchft.kernels.fused_loss import chunk_rows
-from torchft.kernels.selection import WIDEST_FLASH_HEAD, has_grouped_matmul
+from torchft.kernels.selection import has_grouped_matmul
 from torchft.memory.frozen import teacher_args, teacher_pass_bytes
 from torchft.memory.gemma4 import between_blocks, saved_by_extras
 from torchft.memory.job import Job, Layout, trainable
@@ -212,7 +213,7 @@ class Activations:
         # The operators have the keys' and values' gradients for each query head.
         repeated = 2 * path_keys * heads.queries // heads.keys if heads.queries > heads.keys else 0
         row = heads.queries * heads.width * _FP32  # of the sums of the queries' gradient
-        if not (job.since_ampere and self._itemsize < _FP32 and heads.width <= WIDEST_FLASH_HEAD):
+        if not (job.since_ampere and self._itemsize < _FP32 and heads.width <= WIDEST_HEAD):
             # The memory-efficient operator is given repeated keys and values too.
             return workspace_rows(self._nodes) * row + 2 * repeated
         sequences = max(self._nodes // job.longest, 1)

@@ -18,13 +18,14 @@ from torchft.model.adapter_call import CURRENT_ADAPTER, AdapterCall
 from torchft.model.args import ModelArgs
 from torchft.model.batch import MicroBatch
 from torchft.model.execution import Execution, run_by_execution
+from torchft.model.kv_cache import BorrowedKVCache, KVCache
 from torchft.model.layers import activate, make_norm
 from torchft.model.linear import Linear
 from torchft.model.links import BlockOutput, Links
 from torchft.model.mixer import Context, Cost, Stages
 from torchft.model.moe import CURRENT_EXPERT_LOAD, ExpertLoad, Experts, Router
 from torchft.model.rope import rotate
-from torchft.model.state import BoundState
+from torchft.model.state import BoundState, LayerState
 from torchft.model.transformer import MLP, Attention, Block, Decoder, Llama
 
 
@@ -63,6 +64,10 @@ class Gemma4Attention(Attention):
         if self.borrows:
             return [self.q_proj]
         return [self.q_proj, self.k_proj] if self.keys_as_values else super().input_layers()
+
+    def new_state(self, kv_cache: type[KVCache], earlier: Sequence[LayerState]) -> LayerState:
+        lender = self.args.kv_lender(self.layer)
+        return super().new_state(kv_cache, earlier) if lender is None else BorrowedKVCache(earlier[lender])
 
     def cost(self, itemsize: int, ranks: int = 1) -> Cost:
         """State attention's memory for one token. Borrowed keys and values count where they were made."""
