@@ -61,9 +61,12 @@ class Checks:
     adapter_off: bool = False  # whether some of those are without the adapter, which is one more graph
 
     def attention(self, kernel: AttentionKernel, against_math: bool = False) -> str | None:
-        """Check an attention kernel's result and gradients, with the model's heads and any window.
+        """Compare an attention kernel's result and gradients with plain attention's, on random inputs.
 
-        `against_math` is for the memory-efficient kernel, which plain attention would call too.
+        Returns what differs, or None. The inputs have the model's heads, and are sequences that share
+        prefixes (`paths`). Any window is also tried on sequences that share none. `against_math` makes the
+        reference use SDPA's math backend: it is for the memory-efficient kernel, which plain attention would
+        call too.
         """
         args = self.args
         random = self._random()
@@ -71,6 +74,7 @@ class Checks:
         if against_math:
             tokens = min(tokens, _MOST_MATH_TOKENS)
         paths = self._paths(tokens)
+        # Two sequences with no tokens in common. 37 is arbitrary, but longer than the window.
         unshared = trace_paths([37, tokens - 37], [0, 0])[0].to(self.device)
         heads = {"queries": args.n_heads, "keys": args.n_kv_heads, "values": args.n_kv_heads}
         inputs = {name: random(tokens, count, args.head_dim) for name, count in heads.items()}
@@ -90,7 +94,10 @@ class Checks:
         return self._compare(partial(run, kernel), _with_math(reference) if against_math else reference)
 
     def block(self, kernel: FusedBlock, attention: AttentionKernel) -> str | None:
-        """Check the block kernel on one block of each kind that the model has and the kernel accepts."""
+        """Check the block kernel on one block of each kind that the model has and the kernel accepts.
+
+        Returns the first difference from the plain block, in words, or None.
+        """
         args = self.args if kernel.compiled else _shrink(self.args)
         tokens = self.tokens if kernel.compiled else FEW_TOKENS
         if args.n_experts:  # every token takes both, or rounding would decide which
@@ -100,7 +107,11 @@ class Checks:
         return next(filter(None, faults), None)
 
     def experts(self, kernel: FusedExperts) -> str | None:
-        """Check the experts' kernel. Its experts get unequal numbers of tokens, and one gets none."""
+        """Check the experts' kernel. Its experts get unequal numbers of tokens, and one gets none.
+
+        Returns what differs from plain `Experts.forward`, or None. The handicaps lower five experts' random
+        scores, and 99 rules one out.
+        """
         args = replace(_shrink(self.args), n_experts=5, experts_per_token=2)
         random = self._random()
         x = random(FEW_TOKENS, args.dim)
@@ -125,7 +136,10 @@ class Checks:
     def _block(
         self, original: Block, tokens: int, kernel: FusedBlock, attention: AttentionKernel
     ) -> str | None:
-        """Check one block, forward and backward, and in each other mode that the run will use."""
+        """Check one block, forward and backward, and in each other mode that the run will use.
+
+        Returns what differs from the plain block, or None.
+        """
         args = original.args
         random = self._random(seed=1)
         paths = self._paths(tokens)
@@ -164,7 +178,11 @@ class Checks:
         return self._compare(partial(run, kernel, attention), partial(run, None, plain_attention))
 
     def loss(self, kernel: FusedLoss) -> str | None:
-        """Check the loss kernel over two chunks. Some rows have several labels, or one label twice."""
+        """Check the loss kernel over two chunks. Some rows have several labels, or one label twice.
+
+        Returns what differs from the plain loss and its gradients, or None. A row is a token that predicts
+        something, and the hidden width of 16 is arbitrary.
+        """
         # Only the logits go into the compiled graph, so a narrow output layer will do.
         vocab_size = self.args.vocab_size if kernel.compiled else 500
         rows = self.tokens if kernel.compiled else FEW_TOKENS
@@ -198,7 +216,10 @@ class Checks:
         return self._compare(partial(run, kernel), partial(run, None))
 
     def adamw(self, weight_dtype: torch.dtype, state_dtype: torch.dtype) -> str | None:
-        """Check the fused AdamW against torch's in fp32. It must round to a neighbour, without bias."""
+        """Check the fused AdamW against torch's in fp32. It must round to a neighbour, without bias.
+
+        Returns which tensors are wrong, or None. Both take the third step from the same random state.
+        """
         random = self._random()
         dtypes = (weight_dtype, weight_dtype, state_dtype, state_dtype)
         grad, *stored = ((0.5 + random(2**20).abs()).bfloat16().to(dtype) for dtype in dtypes)
@@ -221,7 +242,10 @@ class Checks:
         return None
 
     def cache(self, kernel: type[KVCache]) -> str | None:
-        """Compare a KV cache with the plain one, for each shape of attention that the model has."""
+        """Compare a KV cache with the plain one, for each shape of attention that the model has.
+
+        Returns what differs, or None. Both caches get the same random prompts and decoding steps.
+        """
         llama = self.build(self.args)
         shapes = dict.fromkeys(
             (
@@ -254,7 +278,11 @@ class Checks:
 
     @torch.no_grad()
     def graph(self, recorder: Callable[[], GraphRecorder], kernels: Kernels) -> str | None:
-        """Check that replays give what calls do, on new tokens and weights, with and without spare rows."""
+        """Check that decoding by recorded CUDA graphs gives the logits of plain calls, in a small model.
+
+        Returns what differs, or None. Tokens and weights change between the replays. A recording is for a
+        power of two of sequences, so three of them leave a spare row.
+        """
         llama = self.build(replace(_shrink(self.args), vocab_size=256, padding_id=None))
         if self.args.architecture == "llama":  # a Gemma 4's blocks depend on their places
             _drop_repeated_blocks(llama)
@@ -306,7 +334,11 @@ class Checks:
         return lambda *shape: torch.randn(shape, generator=generator, dtype=self.dtype, device=self.device)
 
     def _paths(self, nodes: int) -> Paths:
-        """Make a prefix tree of sequences of unequal lengths, two of which share a prefix with another."""
+        """Make a prefix tree of sequences of unequal lengths, two of which share a prefix with another.
+
+        It is the checks' test input, of `nodes` tokens in all. The lengths are arbitrary: 55 is the sum of
+        the other three.
+        """
         own = np.array([37, nodes - 55, 9, 9])
         shared = np.array([0, 30, 12, 0])  # with the sequence before
         paths, _ = trace_paths((own + shared).tolist(), shared.tolist())
@@ -374,7 +406,10 @@ def _random_links(block: Block, tokens: int, random: Callable[..., Tensor]) -> L
 
 
 def _drop_repeated_blocks(llama: Llama) -> None:
-    """Keep a model's first two blocks, and after those only the first of each other kind."""
+    """Keep a model's first two blocks, and after those only the first of each other kind.
+
+    That makes the model cheap to check, and leaves every kind of block in it.
+    """
     kinds = [(type(block.mixer), type(block.mlp)) for block in llama.blocks]
     for index in reversed(range(2, len(kinds))):
         if kinds[index] in kinds[:index]:
@@ -409,7 +444,11 @@ def _cache_passes(window: int | None, device: torch.device) -> Iterator[tuple[st
 
 
 def _fold(shape: tuple[int, ...], *operands: Tensor) -> Tensor:
-    """Sum all of each row's operands, [rows, ...], into a tensor [rows, *shape] that depends on each."""
+    """Stand in for a layer's KV cache or state, when recorded decoding is checked.
+
+    Each row's operands, [rows, ...], are summed into [rows, *shape]. The values mean nothing, but depend on
+    every operand.
+    """
     flat = torch.cat([operand.reshape(len(operand), -1).float() for operand in operands], 1)
     padded = F.pad(flat, (0, -flat.shape[1] % math.prod(shape)))
     return padded.view(len(flat), -1, *shape).sum(1).to(operands[0].dtype)
