@@ -28,6 +28,7 @@ from torchft.kernels.fused_experts import BatchedMM, FusedExperts, GroupedMM, Lo
 from torchft.kernels.selection import select_kernels
 from torchft.model.moe import ExpertLoad, Experts
 from torchft.model.policy import refuse_unfit_policy
+from torchft.model.quantization import NF4
 from torchft.precision import DtypePolicy, DtypeSupport
 
 GROUPED = replace(FUSED, block=FusedBlock(groups=GroupedMM))
@@ -49,6 +50,15 @@ def test_kernels_equal_the_modules_also_where_experts_get_no_token(options, kern
     load = ExpertLoad()
     fast(batch, expert_load=load)
     assert 0 < load.tokens[0].count_nonzero() < 24
+
+
+def test_decoding_unpacks_only_the_chosen_experts(monkeypatch):
+    experts = random_llama({}, quantize=True, **GPT_OSS).blocks[0].mlp.experts
+    x, chosen, weights = torch.randn(1, 64), torch.tensor([[3, 1]]), torch.tensor([[0.7, 0.3]])
+    expected, rows, unpack = experts(x, chosen, weights), [], NF4.unpack
+    monkeypatch.setattr(NF4, "unpack", lambda *args: rows.append(len(args[1])) or unpack(*args))
+    assert_near([FusedExperts()(experts, x, chosen, weights)], [expected])
+    assert rows == [2 * 2 * 24, 2 * 64]  # of two experts' gate and up, and of their down
 
 
 @pytest.mark.parametrize("options", METHODS.values(), ids=METHODS)

@@ -317,10 +317,14 @@ class _Plan(NamedTuple):
             return torch.stack([gate, up], 2).flatten(1)
         return torch.cat([gate, up], 1)
 
+    def expert_of_row(self) -> Tensor:
+        """List each row's expert, [rows]."""
+        return self.chosen.flatten()[self.order]
+
     def owners(self, dtype: torch.dtype) -> Tensor:
         """Make a matrix, [rows, experts], that is 1 at each row's expert and 0 elsewhere."""
         experts = torch.arange(self.args.n_experts, device=self.chosen.device)
-        return (self.chosen.flatten()[self.order, None] == experts).to(dtype)
+        return (self.expert_of_row()[:, None] == experts).to(dtype)
 
     def spread(self, x: Tensor) -> Tensor:
         """Copy each token to its rows: [tokens, width] -> [rows, width]."""
@@ -346,11 +350,24 @@ class _Plan(NamedTuple):
 
     def forward(self, layer: Layer, x: Tensor) -> Tensor:
         """Project each row with its expert's matrix and adapter: [rows, inputs] -> [rows, outputs]."""
-        y = self.groups.matmul(x, self.matrices(layer, x.shape[1], x.dtype).mT)
+        if layer.format is not None and len(x) <= self.args.n_experts // 2:
+            y = self._with_own_matrices(layer, x)
+        else:
+            y = self.groups.matmul(x, self.matrices(layer, x.shape[1], x.dtype).mT)
         if layer.lora_A is not None:
             hidden = self.groups.matmul(x, layer.lora_A.mT).mul_(layer.scale)
             y += self.groups.matmul(hidden, layer.lora_B.mT)
         return y
+
+    def _with_own_matrices(self, layer: Layer, x: Tensor) -> Tensor:
+        """Multiply each row by a matrix that is unpacked for it alone: [rows, inputs] -> [rows, outputs].
+
+        With far fewer rows than experts, as in decoding, that spares unpacking those that nobody chose.
+        """
+        by_expert = layer.weight.unflatten(0, (self.args.n_experts, -1))  # [experts, outputs, words]
+        packed = by_expert.index_select(0, self.expert_of_row())  # [rows, outputs, words]
+        weights = dense_weight(packed.flatten(0, 1), layer.format, layer.code_book, x.shape[1], x.dtype)
+        return torch.bmm(x[:, None], weights.unflatten(0, packed.shape[:2]).mT)[:, 0]
 
     def backward(
         self, layer: Layer, grad: Tensor, make_x: Callable[[], Tensor], columns: int, weight_trains: bool
