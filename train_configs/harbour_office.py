@@ -12,13 +12,21 @@ class HarbourOffice:
         self._berth = berth
 
     def find_ship(self, captain: str) -> str:
-        """Give a captain's ship."""
+        """Give the name of the ship that a captain commands.
+
+        Args:
+            captain: The captain's first name.
+        """
         if captain != self._captain:
             raise KeyError(captain)
         return self._ship
 
     def find_berth(self, ship: str) -> int:
-        """Give a ship's berth."""
+        """Give the number of the berth where a ship lies.
+
+        Args:
+            ship: The ship's name.
+        """
         if ship != self._ship:
             raise KeyError(ship)
         return self._berth

@@ -17,16 +17,25 @@ QUESTIONS = ["Where is captain {}?", "Where do I find captain {}?", "I am lookin
 SIZES = {"berths_chats": 96, "berths_train": 160, "berths_eval": 32}
 
 
-def tool(name, description, parameter, result):
+def tool(name, description, parameter, meaning, result):
     """Describe a method of harbour_office.py as torchft does."""
-    arguments = {"type": "object", "properties": {parameter: {"type": "string"}}, "required": [parameter]}
+    properties = {parameter: {"type": "string", "description": meaning}}
+    arguments = {"type": "object", "properties": properties, "required": [parameter]}
     function = {"name": name, "description": description, "parameters": arguments, "return": {"type": result}}
     return {"type": "function", "function": function}
 
 
 TOOLS = [
-    tool("find_berth", "Give a ship's berth.", "ship", "integer"),
-    tool("find_ship", "Give a captain's ship.", "captain", "string"),
+    tool(
+        "find_berth", "Give the number of the berth where a ship lies.", "ship", "The ship's name.", "integer"
+    ),
+    tool(
+        "find_ship",
+        "Give the name of the ship that a captain commands.",
+        "captain",
+        "The captain's first name.",
+        "string",
+    ),
 ]
 
 
