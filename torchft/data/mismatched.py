@@ -23,7 +23,10 @@ class Mismatched(Dataset):
         self._most_tokens = most_tokens
 
     def example(self, id_: int) -> Example:
-        """Return the prompt of example `id_` with its neighbour's completion, cut to `most_tokens`."""
+        """Return the prompt of example `id_` with its neighbour's completion, cut to `most_tokens`.
+
+        KTO measures on such pairs how far the model has drifted from its reference, whatever the prompt.
+        """
         own = super().example(id_)
         prompt, _, _ = _split(own.sequences[0])
         position = int(np.searchsorted(self.ids, id_))

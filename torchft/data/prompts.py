@@ -308,6 +308,7 @@ class _OptionalReplyReader(RecordReader):
 def _with_user_turn(content: Content, pattern: ColumnPattern, fields: Fields) -> Content:
     """Return a record's content with `pattern`, filled from its columns, in place of the last user turn.
 
+    That makes a teacher's richer prompt, for distill.teacher_prompt.
     Unless the record has a text in a column of that name, {prompt} stands for the turn that is replaced.
     Text with no turns is replaced whole. So is a chat, by a pattern that is one column of turns.
     """

@@ -61,7 +61,7 @@ def fsdp_groups(
     if host_embedding:
         weights.remove(model.get_parameter(cast(Llama, model).args.movable_embedding))
     frozen = {weight for weight in weights if not weight.requires_grad}
-    if frozen and keeps_base_whole(policy, mesh, offload):
+    if frozen and keeps_base_whole(policy, mesh, offload):  # on one shard, a frozen base needs no FSDP
         return Groups(weights - frozen, [])
     # What is not in the blocks' groups goes in the root's. In the first two cases, that is the adapter.
     if packed:

@@ -108,7 +108,10 @@ class Scoring:
         check_stop: Callable[[], None] = lambda: None,
         on_progress: OnProgress | None = None,
     ) -> list[Reply]:
-        """Return the model's greedy reply to each held-out prompt, or its episode's last reply."""
+        """Return the model's greedy reply to each held-out prompt, or its episode's last reply.
+
+        After one for each record come those that the scorer tool_calls asks for, which are single turns.
+        """
         replies: list[Reply] = []
         if self._environment:
             seeds = [0] * len(self._prompts)

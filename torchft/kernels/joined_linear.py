@@ -312,7 +312,8 @@ def joined_linears(
     """Compute each layer's output for the input `make_input(source, factor)`, as `fused_linears` does.
 
     `joined` has the layers' frozen weights stacked in one matrix, with room for their adapters. The input is,
-    say, the norm of `source` with the weight `factor`.
+    say, the norm of `source` with the weight `factor`. It comes as a function so that backward can make it
+    again, and need not keep it.
     """
     # The tensors that need gradients must be the function's direct arguments.
     frozen = joined._replace(biases=[], lora_A=[], lora_B=[])
