@@ -22,10 +22,11 @@ from cuda_builds import (
 # release in turn uses names that CuTe DSL 4.6 has dropped.
 FLASH_4_PINS = ["nvidia-cutlass-dsl==4.5.2", "quack-kernels==0.5.0", "apache-tvm-ffi==0.1.11"]
 FLASH_4_VERSION = "4.0.0b15"
+FLA_VERSION = "0.6.2"  # of flash-linear-attention's kernels, whose package is fla-core
 
 
 def main() -> None:
-    """Print pip's arguments for torch under "torch", and for each FlashAttention under "attention"."""
+    """Print pip's arguments for torch under "torch", and for each optional kernel under its kind."""
     driver = None if gpus_are_hidden() else find_driver()
     try:
         installed = metadata.version("torch")
@@ -34,6 +35,7 @@ def main() -> None:
     needs = {
         "torch": torch_to_install(driver, installed) if driver else [],
         "attention": attention_to_install(driver, installed) if driver and installed else {},
+        "linear-attention": linear_attention_to_install(driver, installed) if driver and installed else {},
     }
     print(json.dumps(needs))
 
@@ -78,6 +80,15 @@ def attention_to_install(driver: Driver, installed: str) -> dict[str, list[str]]
         # Naming the installed torch makes pip fail rather than replace it.
         versions["FlashAttention 4"] = [f"{name}=={FLASH_4_VERSION}", *FLASH_4_PINS, f"torch=={installed}"]
     return versions
+
+
+def linear_attention_to_install(driver: Driver, installed: str) -> dict[str, list[str]]:
+    """pip's arguments for flash-linear-attention, which DeltaNet layers use on Ampere and newer GPUs."""
+    build = build_of(installed)
+    if build is None or not any(gpu >= (8, 0) and build.runs_on(driver, gpu) for gpu in driver.capabilities):
+        return {}
+    # It is a few megabytes of Python, and without its extras it asks for neither torch nor Triton.
+    return {"flash-linear-attention": [f"fla-core=={FLA_VERSION}"]}
 
 
 if __name__ == "__main__":

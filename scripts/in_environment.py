@@ -1,7 +1,7 @@
 """Becomes `python ARGUMENTS...` in an environment that can run this clone of torchft.
 
 That is this interpreter's if it has the dependencies, and otherwise .venv, which is made if need be.
-A .venv that was made here is also given the build of torch and the FlashAttention that suit the node's GPUs.
+A .venv that was made here is also given the build of torch and the optional kernels that suit the node's GPUs.
 Only the standard library may be used here, and a Python that is too old must get as far as saying so.
 """
 
@@ -23,7 +23,8 @@ VENV_PYTHON = VENV / "bin" / "python"
 LOCK = VENV / ".lock"
 UNFINISHED = VENV / ".unfinished"  # exists while an install runs, and after one was interrupted
 MADE_HERE = VENV / ".made-by-run-train"  # without it, .venv is the user's own
-TRIED_ATTENTION = VENV / ".tried-flash-attention"
+# For each kind of optional kernel in gpu_packages.py, the file that exists once installing it has been tried.
+TRIED = {"attention": VENV / ".tried-flash-attention", "linear-attention": VENV / ".tried-linear-attention"}
 OLDEST_PYTHON = (3, 11)
 PIP_INSTALL = [VENV_PYTHON, "-m", "pip", "--disable-pip-version-check", "--quiet", "install"]
 CONSTRAINTS = ["--constraint", ROOT / "constraints.txt"]
@@ -117,7 +118,7 @@ def install(lock: int) -> None:
         base = os.path.realpath(sys.executable)
         for folder in ("bin", "lib"):
             shutil.rmtree(VENV / folder, ignore_errors=True)
-        TRIED_ATTENTION.unlink(missing_ok=True)
+        forget_tried_kernels()
         run(lock, base, "-m", "venv", VENV)
         MADE_HERE.touch()
         torch = gpu_needs()["torch"]
@@ -126,21 +127,31 @@ def install(lock: int) -> None:
 
 
 def fit_to_gpus() -> None:
-    """Install the torch and the FlashAttention that this node's GPUs need, if .venv was made here.
+    """Install the torch and the optional kernels that this node's GPUs need, if .venv was made here.
 
     No failure here is fatal: the launcher refuses a torch that cannot run, and names what to install.
     """
     if not (MADE_HERE.exists() and os.access(VENV, os.W_OK) and os.access(LOCK, os.W_OK)):
         return
     needs = gpu_needs()
-    if not (needs["torch"] or (needs["attention"] and not TRIED_ATTENTION.exists())):
+    if not (needs["torch"] or untried_kernels(needs)):
         return
     with locked() as lock:
-        # Asked anew each time, since another node may have gone first, and attention depends on torch.
+        # Asked anew each time, since another node may have gone first, and the kernels depend on torch.
         if torch := gpu_needs()["torch"]:
             replace_torch(lock, torch)
-        if (versions := gpu_needs()["attention"]) and not TRIED_ATTENTION.exists():
-            install_attention(lock, versions)
+        for kind, versions in untried_kernels(gpu_needs()).items():
+            install_kernel(lock, versions, TRIED[kind])
+
+
+def untried_kernels(needs: dict) -> "dict[str, dict[str, list[str]]]":
+    """The optional kernels among `needs` that no earlier start has tried to install, by their kind."""
+    return {kind: needs[kind] for kind, tried in TRIED.items() if needs.get(kind) and not tried.exists()}
+
+
+def forget_tried_kernels() -> None:
+    for tried in TRIED.values():
+        tried.unlink(missing_ok=True)
 
 
 def replace_torch(lock: int, torch: "list[str]") -> None:
@@ -150,14 +161,14 @@ def replace_torch(lock: int, torch: "list[str]") -> None:
     try:
         # NVIDIA's libraries for CUDA 12 and 13 overwrite each other's files, so all are installed again.
         run(lock, *PIP_INSTALL, "--force-reinstall", *torch, *CONSTRAINTS)
-        TRIED_ATTENTION.unlink(missing_ok=True)
+        forget_tried_kernels()
     except subprocess.CalledProcessError:
         say(f"could not install {torch[0]}, for the reason above")
     UNFINISHED.unlink()
 
 
-def install_attention(lock: int, versions: "dict[str, list[str]]") -> None:
-    """Install the first of `versions` that pip can install, and record that this was tried."""
+def install_kernel(lock: int, versions: "dict[str, list[str]]", tried: Path) -> None:
+    """Install the first of `versions` that pip can install, and record that in the file `tried`."""
     for name, arguments in versions.items():
         say(f"installing {name}, which is faster on this node's GPUs")
         try:
@@ -166,14 +177,14 @@ def install_attention(lock: int, versions: "dict[str, list[str]]") -> None:
         except subprocess.CalledProcessError:
             say(f"could not install {name}, for the reason above")
     else:
-        say(f"going on with torch's own FlashAttention. To try again, delete {TRIED_ATTENTION}")
-    TRIED_ATTENTION.touch()
+        say(f"going on with torch's own kernels. To try again, delete {tried}")
+    tried.touch()
 
 
 def gpu_needs() -> dict:
     """What .venv lacks for this node's GPUs: see gpu_packages.py."""
     if not shutil.which("nvidia-smi"):
-        return {"torch": [], "attention": {}}
+        return {"torch": []}
     command = [str(VENV_PYTHON), str(ROOT / "scripts" / "gpu_packages.py")]
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "torchft" / "distributed")}
     return json.loads(subprocess.check_output(command, env=environment))

@@ -13,6 +13,7 @@ from torchft.distributed.cuda_builds import TORCH_VERSION
 
 pytestmark = pytest.mark.slow
 
+FLA = "fla-core=="
 PIP = """
 import os, pathlib, sys, sysconfig
 arguments = sys.argv[sys.argv.index("install") + 1 :]
@@ -65,23 +66,22 @@ def torch_of(clone):
 
 
 @pytest.mark.parametrize(
-    ("gpus", "build", "attention"),
+    ("gpus", "build", "kernels"),
     [
-        (("580.65", "8.9"), "", None),
-        (("580.65", "9.0", "9.0"), "", r"flash-attn-3\S+ --no-deps .* --index-url \S+/cu130"),
-        (("550.54.15", "9.0"), "+cu126", r"flash-attn-3\S+ --no-deps .* --index-url \S+/cu126"),
-        (("580.65", "10.0"), "", rf"flash-attn-4\[cu13\]==.* torch=={TORCH_VERSION} "),
-        (("570.86", "10.0"), "+cu129", rf"flash-attn-4==.* torch=={TORCH_VERSION}\+cu129 "),
-        (("580.65", "7.0"), "+cu126", None),
-        (("580.65", "6.1", "12.0"), "", None),
-        (("470.82", "8.0"), "", None),
+        (("580.65", "8.9"), "", [FLA]),
+        (("580.65", "9.0", "9.0"), "", [r"flash-attn-3\S+ --no-deps .* --index-url \S+/cu130", FLA]),
+        (("550.54.15", "9.0"), "+cu126", [r"flash-attn-3\S+ --no-deps .* --index-url \S+/cu126", FLA]),
+        (("580.65", "10.0"), "", [rf"flash-attn-4\[cu13\]==.* torch=={TORCH_VERSION} ", FLA]),
+        (("570.86", "10.0"), "+cu129", [rf"flash-attn-4==.* torch=={TORCH_VERSION}\+cu129 ", FLA]),
+        (("580.65", "7.0"), "+cu126", []),
+        (("580.65", "6.1", "12.0"), "", [FLA]),
+        (("470.82", "8.0"), "", []),
     ],
 )
-def test_a_new_environment_suits_the_driver_and_the_gpus(on, gpus, build, attention):
+def test_a_new_environment_suits_the_driver_and_the_gpus(on, gpus, build, kernels):
     _, *later = on(*gpus)
     assert torch_of(on.clone) == TORCH_VERSION + build
-    assert len(later) == (attention is not None)
-    assert all(re.search(attention, line) for line in later)
+    assert all(re.search(kernel, line) for kernel, line in zip(kernels, later, strict=True))
     assert on(*gpus) == []
 
 
@@ -89,7 +89,7 @@ def test_a_build_that_cannot_run_is_replaced_and_one_that_can_is_kept(on):
     assert len(on("550.54.15", "9.0", CUDA_VISIBLE_DEVICES="")) == 1
     on("550.54.15", "9.0", PIP_LACKS="cu126")
     assert torch_of(on.clone) == TORCH_VERSION
-    torch, attention = on("550.54.15", "9.0", PYTHON=str(on.clone / ".venv/bin/python"))
+    torch, attention, _ = on("550.54.15", "9.0", PYTHON=str(on.clone / ".venv/bin/python"))
     assert "--force-reinstall" in torch and "flash-attn-3" in attention
     assert torch_of(on.clone) == f"{TORCH_VERSION}+cu126"
     assert on("580.65", "9.0") == []
@@ -101,8 +101,8 @@ def test_a_build_for_cpus_is_replaced(on):
 
 
 def test_a_failure_to_install_attention_is_not_fatal_and_not_repeated(on):
-    _, third, fourth = on("580.65", "9.0", PIP_LACKS="flash-attn")
-    assert "flash-attn-3" in third and "flash-attn-4" in fourth
+    _, third, fourth, linear = on("580.65", "9.0", PIP_LACKS="flash-attn")
+    assert "flash-attn-3" in third and "flash-attn-4" in fourth and FLA in linear
     assert on("580.65", "9.0") == []
 
 
