@@ -245,6 +245,7 @@ def main(argv=None):
     parser.add_argument(
         "--trl-batch", type=int, nargs="+", default=[1], help="micro-batch sizes; TRL's fastest counts"
     )
+    parser.add_argument("--cpu-seconds", action="store_true", help="in place of wall time; use one thread")
     parser.add_argument("--held-out", type=int, default=32, help="examples, for result")
     parser.add_argument("--longest", type=int, default=1024, help="tokens in a sequence, for dpo")
     args = parser.parse_args(argv)
@@ -262,7 +263,11 @@ def main(argv=None):
 
     records = read_records(args.data)
     system = system_prompt(args.model, records, args.system_tokens) if args.system_tokens else None
-    settings = {"system": system, "micro_batch_tokens": args.micro_batch_tokens}
+    settings = {
+        "system": system,
+        "micro_batch_tokens": args.micro_batch_tokens,
+        "cpu_seconds": args.cpu_seconds,
+    }
     for work in args.works:
         print(
             f"{work}: {args.model}, fp32, {torch.get_num_threads()} threads, torch {torch.__version__}",

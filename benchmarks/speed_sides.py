@@ -41,6 +41,7 @@ class Job:
     share: bool = True  # torchft's train.share_prefixes
     short_turns: bool = False  # torchft pauses before each micro-batch too
     trl_batch: int = 1  # examples in one of TRL's micro-batches
+    cpu_seconds: bool = False  # time a turn by its process's CPU seconds, as a busy machine needs
     reuse_memory: bool = True  # glibc's thresholds as `torchft train` sets them
 
     @property
@@ -79,7 +80,11 @@ class Side:
         line = self._process.stdout.readline()
         if not line:
             raise RuntimeError(f"{self.name} failed:\n{self._log.read_text()[-3000:]}")
-        self.turns.append(json.loads(line) | {"seconds": time.perf_counter() - started})
+        report = json.loads(line)
+        seconds = time.perf_counter() - started
+        if self.job.cpu_seconds:
+            seconds = report["cpu"] - (self.turns[-1]["cpu"] if self.turns else 0)
+        self.turns.append(report | {"seconds": seconds})
         return self.turns[-1]
 
     def values(self, key: str, event: str = "step") -> list:
@@ -250,7 +255,8 @@ def _serve(name: str, job: Job) -> None:
     os.dup2(2, 1)
 
     def pause(event: str, **facts: object) -> None:
-        print(json.dumps({"event": event, "peak": _peak_resident_bytes(), **facts}), file=reports, flush=True)
+        report = {"event": event, "peak": _peak_resident_bytes(), "cpu": time.process_time(), **facts}
+        print(json.dumps(report), file=reports, flush=True)
         if not sys.stdin.readline():
             sys.exit()
 
