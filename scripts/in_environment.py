@@ -1,7 +1,7 @@
 """Becomes `python ARGUMENTS...` in an environment that can run this clone of torchft.
 
 That is this interpreter's if it has the dependencies, and otherwise .venv, which is made if need be.
-A .venv that was made here is also given the build of torch and the optional kernels that suit the node's GPUs.
+A .venv that was made here is also given the build of torch and the kernels that suit the node's GPUs.
 Only the standard library may be used here, and a Python that is too old must get as far as saying so.
 """
 

@@ -27,6 +27,8 @@ ARCHITECTURES = {
     **dict.fromkeys(["olmo2", "olmo3"], "OLMO2"),
     **dict.fromkeys(["mistral3", "ministral3"], "MISTRAL3"),
     "qwen3_moe": "QWEN3MOE",
+    **dict.fromkeys(["qwen3_5", "qwen3_5_text"], "QWEN35"),
+    **dict.fromkeys(["qwen3_5_moe", "qwen3_5_moe_text"], "QWEN35MOE"),
 }
 SCALED = {
     "rsLoRA": {"use_rslora": True},
@@ -40,6 +42,7 @@ def read_json(file):
 
 def as_looked_up(name):
     """The converter stacks the experts' matrices first, and names Mixtral's as Mistral's files do."""
+    name = name.replace(".dt_bias", ".dt_proj.bias")
     name = re.sub(r"\.experts\.\d+", ".experts", name.replace("language_model.", ""))
     return re.sub(r"model\.(.*)block_sparse_moe\.experts", r"\1feed_forward.experts", name)
 

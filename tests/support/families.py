@@ -26,6 +26,18 @@ QWEN_MOE = {
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 24,
 }
+QWEN_3_5 = {
+    "model_type": "qwen3_5_text",
+    "head_dim": 16,
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+}
+QWEN_3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+QWEN_3_5 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12}
+QWEN_3_5_MOE = QWEN_3_5 | QWEN_MOE | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 40}
+QWEN_3_5_MOE |= {"num_hidden_layers": 2, "linear_num_key_heads": 4}
+QWEN_VISION = {"depth": 1, "num_heads": 2, "hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 64}
+QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION |= {"image_size": 28, "patch_size": 14}
 
@@ -49,6 +61,10 @@ FAMILIES = {
     "mixtral": MIXTRAL | {"sliding_window": WINDOW},
     "gemma3": {"model_type": "gemma3", "text_config": GEMMA | {"tie_word_embeddings": True}},
     "mistral3": {"model_type": "mistral3", "text_config": MINISTRAL},
+    "qwen3_5_text": QWEN_3_5 | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": QWEN_3_5_MOE,
+    "qwen3_5": {"model_type": "qwen3_5", "text_config": QWEN_3_5, "vision_config": QWEN_VISION},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe", "text_config": QWEN_3_5_MOE, "vision_config": QWEN_VISION},
 }
 ON_EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]  # as PEFT's target_parameters
 
@@ -96,7 +112,7 @@ def write_family(folder, settings, dtype=torch.float32, **saving):
         text = shape | settings["text_config"]
         outer = {
             "text_config": text,
-            "vision_config": dict(VISION),
+            "vision_config": settings.get("vision_config", dict(VISION)),
             "tie_word_embeddings": text["tie_word_embeddings"],
         }
         model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**settings | outer))

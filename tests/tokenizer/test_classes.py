@@ -59,7 +59,7 @@ def test_each_model_type_gets_auto_tokenizers_ids_with_each_class(tmp_path, is_b
         for name in classes:
             (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name}))
             reference = AutoTokenizer.from_pretrained(tmp_path)
-            if type(reference).__name__ == ("GemmaTokenizer" if is_byte_level else "Qwen2Tokenizer"):
+            if type(reference).__name__.startswith("Gemma" if is_byte_level else "Qwen"):
                 continue  # a class for the other kind of vocabulary garbles the text
             ids = TextEncoder(open_tokenizer(tmp_path)).encode(TEXT)[0].tolist()
             assert ids == reference.encode(TEXT, add_special_tokens=False), (model_type, name)

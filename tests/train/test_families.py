@@ -68,10 +68,11 @@ def test_every_gradient_equals_transformers(family, name):
     loss.backward()
     expected = {"loss": loss}
     for key, weight in theirs.named_parameters():
+        key = key.replace("language_model.", "")
         if ".experts." in key:
             expected[f"{key}.weight"] = weight.grad.flatten(0, 1)
         elif weight.grad is not None:  # a vision tower has none
-            expected[key.replace("language_model.", "")] = weight.grad
+            expected[key] = weight.grad
     examples = [example(i, ids.tolist()) for i, ids in enumerate(SEQUENCES)]
     batch = build_micro_batch(examples, share=True, seed=0, long_after=ours.args.long_rope_after)
     for kernels in Kernels(), FUSED:
@@ -89,9 +90,12 @@ def test_steps_and_exports_equal_transformers_and_peft(family, tmp_path, method)
         if method == "full":
             references[name] = reference_model(source)
         else:
-            targets = {"target_modules": r"(?!.*vision).*_proj"}
+            targets = {"target_modules": r"(?!.*vis(ion|ual)).*_proj(_\w+)?"}
             if name in ("qwen3_moe", "mixtral"):
                 targets = {"target_modules": ["q_proj", "o_proj"], "target_parameters": ON_EXPERTS}
+            if name.startswith("qwen3_5_moe"):
+                modules = ["q_proj", "in_proj_qkv", "shared_expert.up_proj", "shared_expert_gate"]
+                targets = {"target_modules": modules, "target_parameters": ON_EXPERTS}
             references[name] = write_adapter(tmp_path / name / "start", source, **targets)
             options = {"adapter.init_from": str(tmp_path / name / "start")}
         configs[name] = run_config(tmp_path / name / "run", source, options)

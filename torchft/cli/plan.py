@@ -54,6 +54,7 @@ def run(args: argparse.Namespace) -> int:
     from torchft.memory.job import Job
     from torchft.memory.planner import Plan
     from torchft.model.policy import precision_settings, refuse_unfit_policy
+    from torchft.model.targets import with_default_targets
     from torchft.precision import DtypeSupport, resolve_policy
     from torchft.pretrained.spec import continued_settings
     from torchft.train.other_models import open_teacher
@@ -65,6 +66,8 @@ def run(args: argparse.Namespace) -> int:
     if config.adapter and config.adapter.init_from:
         settings = continued_settings(config.adapter, open_adapter(config.adapter.init_from), model)
         config = config.replace({"adapter": settings.model_dump()})
+    elif config.adapter:
+        config = config.model_copy(update={"adapter": with_default_targets(config.adapter, model)})
     if config.adapter and config.adapter.train_tokens is None and config.model.add_tokens:
         # Only their number counts here, and their ids would need the tokenizer.
         config = config.replace({"adapter.train_tokens": list(range(len(config.model.add_tokens)))})

@@ -25,12 +25,15 @@ SetName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 DtypeName = Literal["fp32", "bf16", "fp16"]
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _Gemma4Layer = Literal["per_layer_input_gate", "per_layer_projection", "per_layer_model_projection", "proj"]
-LayerKind = Literal[Projection, _Gemma4Layer, "qkv_proj", "gate_up_proj", "gate"]  # the last is a router
+DeltaNetProjection = Literal["in_proj_qkv", "in_proj_z", "out_proj"]
+_Gate = Literal["gate", "shared_expert_gate", "in_proj_a", "in_proj_b"]  # the first is a router
+LayerKind = Literal[Projection, DeltaNetProjection, _Gemma4Layer, _Gate, "qkv_proj", "gate_up_proj"]
 Rank = Annotated[int, Field(gt=0, le=2**14)]
 Epochs = Annotated[int, Field(gt=0, le=10**12)] | Annotated[float, Field(gt=0, le=10**12)]
 
 # Where data.max_seq_len is unset: the pieces of plain text, and the length to assume without data or a model.
 USUAL_SEQ_LEN = 2048
+_ALL_LINEAR = ("all-linear", ["all-linear"])
 
 
 def _check_pattern(pattern: str) -> str:
@@ -103,7 +106,7 @@ class AdapterConfig(Section):
     targets: Annotated[list[Pattern], Field(min_length=1), Traits(unordered=True, card="in_full")] = list(
         get_args(Projection)
     )
-    """Projections, layers such as "layers.3.mlp.up_proj", or regular expressions. Or "all-linear"."""
+    """Layers such as "q_proj" or "layers.3.mlp.up_proj", or patterns. By default Qwen3.5 adds DeltaNet's."""
     rank_pattern: Annotated[dict[Pattern, Rank], Traits(card="in_full")] = {}
     """Other ranks for some layers, as in { v_proj = 64 }. The first key that names a layer counts."""
     alpha_pattern: Annotated[dict[Pattern, PositiveFloat], Traits(card="in_full")] = {}
@@ -119,11 +122,22 @@ class AdapterConfig(Section):
     init_from: Annotated[Text | None, Traits(path="file_or_hub", resume="ask")] = None
     """A PEFT adapter (folder or hub name) to go on training. Its settings are the defaults here."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_all_linear_unset(cls, values: object) -> object:
+        """Take "all-linear" as the default, which is completed with the model's other projections.
+
+        Beside init_from it stays a list, so that it is compared with that adapter's targets.
+        """
+        if isinstance(values, dict) and values.get("targets") in _ALL_LINEAR and not values.get("init_from"):
+            return {key: value for key, value in values.items() if key != "targets"}
+        return values
+
     @field_validator("targets", mode="before")
     @classmethod
     def _expand(cls, targets: object) -> object:
         """Expand "all-linear", and split a list of names that was typed as one text."""
-        if targets in ("all-linear", ["all-linear"]):
+        if targets in _ALL_LINEAR:
             return list(get_args(Projection))
         if isinstance(targets, list) and len(targets) == 1 and isinstance(targets[0], str):
             names = targets[0].removeprefix("[").removesuffix("]")  # a flag's q_proj,v_proj is one text

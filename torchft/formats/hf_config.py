@@ -30,6 +30,7 @@ _HARMLESS = re.compile(
     | model_max_length | router_aux_loss_coef | id2label | label2id | num_labels | return_dict
     | output_(attentions|hidden_states|router_logits|scores|past) | task_specific_params | finetuning_task
     | (min|max)_length | max_new_tokens | do_sample | temperature | top_[kp] | typical_p | \w+_penalty
+    | mrope_(section|interleaved)  # for an image's three axes, on all of which text has the same position
     | num_beams | num_beam_groups | num_return_sequences | \w*no_repeat_ngram_size | \w*suppress_tokens""",
     re.VERBOSE,
 )

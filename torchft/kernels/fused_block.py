@@ -18,12 +18,13 @@ from torchft.kernels.compile import call_compiled
 from torchft.kernels.fused_experts import FusedExperts, Groups, LoopedMM
 from torchft.kernels.fused_linear import GATES, Identity, Input, Layer, RMSNorm, fused_linears
 from torchft.kernels.joined_linear import Joined, can_join, join, join_frozen, joined_linears
+from torchft.model.deltanet import GatedDeltaNet
 from torchft.model.layers import ZeroCenteredRMSNorm
 from torchft.model.linear import Linear
 from torchft.model.mixer import Context
 from torchft.model.moe import MoE
 from torchft.model.rope import rotate
-from torchft.model.transformer import MLP, Attention, Block
+from torchft.model.transformer import MLP, Attention, Block, MoEWithSharedExpert, split_gates
 
 Projections = list[Layer] | Joined  # the linear layers that read one input
 
@@ -38,6 +39,8 @@ _KNOWN_ARGS = {
     *("qkv_bias", "output_bias", "mlp_bias", "fused_projections", "activation", "residual_scale"),
     *("norm_eps", "pre_norm", "post_norm", "zero_centered_norm"),
     *("n_experts", "experts_per_token", "expert_ffn_dim", "normalize_router", "dense_layers"),
+    *("shared_expert_ffn_dim", "gated_attention"),
+    *("delta_key_heads", "delta_value_heads", "delta_key_dim", "delta_value_dim", "delta_conv_taps"),
     *("attention_sinks", "interleaved_experts", "swiglu_limit", "swiglu_alpha"),
 }
 
@@ -45,11 +48,11 @@ _KNOWN_ARGS = {
 def can_fuse(block: Block) -> bool:
     """Whether `FusedBlock` computes all that a block does. It declines whatever it does not know."""
     args = block.args
-    if own_class(block) is not Block or type(block.mixer) is not Attention:
+    if own_class(block) is not Block or type(block.mixer) not in (Attention, GatedDeltaNet):
         return False
     if any(getattr(args, each.name) != each.default for each in fields(args) if each.name not in _KNOWN_ARGS):
         return False
-    if type(block.mlp) is MoE:
+    if type(block.mlp) in (MoE, MoEWithSharedExpert):
         return args.residual_scale == 1 and not args.post_norm
     return type(block.mlp) is MLP
 
@@ -121,31 +124,38 @@ class FusedBlock:
         return kernel.after_mixing(block, x, attended, context)
 
     def before_mixing(self, block: Block, x: Tensor, context: Context) -> tuple[Tensor, ...]:
-        """Compute attention's operands from the block's input, [nodes, dim]."""
+        """Compute the mixer's operands, such as queries, keys and values, from `x`, [nodes, dim]."""
+        if isinstance(block.mixer, GatedDeltaNet):
+            layers = self._projections(block.mixer.input_layers(), x, context)
+            return self._run(before_deltanet, [x], [layers], Norm.of(block.input_layernorm))
         attention = cast(Attention, block.mixer)
-        q, k, v = self._run(
+        q, k, v, *gates = self._run(
             before_attention,
             [x, context.cos, context.sin, context.query_scale],
             [self._projections(attention.input_layers(), x, context)],
             [Norm.of(norm) for norm in (block.input_layernorm, attention.q_norm, attention.k_norm)],
             block.args.head_dim,
             block.args.qkv_widths,
+            block.args.gated_attention,
         )
-        return attention.with_sinks(q, k, v)
+        return *attention.with_sinks(q, k, v), *gates
 
     def after_mixing(self, block: Block, x: Tensor, mixed: Tensor, context: Context) -> Tensor:
         """Compute the block's output from its input and attention's result, [nodes, heads, head_dim]."""
         args = block.args
         mlp = block.mlp
         attended = mixed.flatten(1).contiguous()
-        o_proj = self._projections([cast(Attention, block.mixer).o_proj], x, context)
+        o_proj = self._projections(block.mixer.output_layers(), x, context)
         post_attention = Norm.of(block.post_attention_layernorm)
         if isinstance(mlp, MoE):
             x, normed = self._run(before_experts, [x, attended], [o_proj], post_attention)
             experts = FusedExperts(self.groups, self.compiled)
             scores = mlp.gate.compute(normed, context.adapter)
             chosen, weights = mlp.route(scores, context.expert_load)
-            return x + experts(mlp.experts, normed, chosen, weights, context.adapter)
+            x = x + experts(mlp.experts, normed, chosen, weights, context.adapter)
+            if isinstance(mlp, MoEWithSharedExpert):
+                x = self._add_shared_expert(mlp, x, normed, context)
+            return x
 
         gate_up = self._projections(mlp.input_layers(), x, context)
         down_proj = self._projections([mlp.down_proj], x, context)
@@ -164,6 +174,17 @@ class FusedBlock:
             for layers in joinable_layers(block):
                 join_frozen(layers)
             torch.cuda.empty_cache()  # or the allocator would come to hold the weights' old places too
+
+    def _add_shared_expert(
+        self, moe: MoEWithSharedExpert, x: Tensor, normed: Tensor, context: Context
+    ) -> Tensor:
+        """Add to `x` what the shared expert makes of the experts' input, `normed`. Both are [nodes, dim]."""
+        expert = moe.shared_expert
+        groups: list[list[Linear]] = [expert.input_layers(), [expert.down_proj], [moe.shared_expert_gate]]
+        layers: list[Projections] = [
+            [Layer.of(each, len(x), context.adapter) for each in of] for of in groups
+        ]
+        return self._run(add_shared_expert, [x, normed], layers, moe.args.activation)
 
     def _projections(self, layers: list[Linear], x: Tensor, context: Context) -> Projections:
         """Turn linear layers that read one input into the plain values that a compiled function takes.
@@ -196,20 +217,29 @@ def before_attention(
     norms: list[Norm | None],
     head_dim: int,
     widths: list[int],
+    gated: bool,
     fold_lora: bool,
 ) -> tuple[Tensor, ...]:
     """Compute the queries, keys and values, each [nodes, its heads, head_dim], from `x`, [nodes, dim].
 
     A node is a token. `widths` split a single qkv matrix's output. `fold_lora` lets adapters run inside the
-    base's matmul, which changes only speed.
+    base's matmul, which changes only speed. If attention is `gated`, its gates follow the values.
     """
     (qkv,) = layers
     input_norm, q_norm, k_norm = norms
     outputs = normed_linears(x, input_norm, qkv, fold_lora)
     q, k, v = outputs[0].split(widths, 1) if len(outputs) == 1 else outputs  # one matrix, or three
+    q, *gates = split_gates(q, head_dim) if gated else [q]
     q, k, v = (y.unflatten(1, (-1, head_dim)) for y in (apply_norm(q, q_norm), apply_norm(k, k_norm), v))
     # A view of the fused projection's output would keep all of that for backward.
-    return rotate(q, cos, sin, query_scale), rotate(k, cos, sin), v.contiguous()
+    return rotate(q, cos, sin, query_scale), rotate(k, cos, sin), v.contiguous(), *gates
+
+
+def before_deltanet(x: Tensor, layers: list[Projections], norm: Norm, fold_lora: bool) -> tuple[Tensor, ...]:
+    """Apply a DeltaNet's four input layers to the norm of `x`, [nodes, dim]."""
+    (input_layers,) = layers
+    # A view of joined layers' output would keep all of that for backward.
+    return tuple([y.contiguous() for y in normed_linears(x, norm, input_layers, fold_lora)])
 
 
 def after_attention(
@@ -243,6 +273,17 @@ def before_experts(
     (o_proj,) = layers
     x = x + apply_linears(o_proj, fold_lora, Identity, attended)[0]
     return x, apply_norm(x, norm)
+
+
+def add_shared_expert(
+    x: Tensor, normed: Tensor, layers: list[Projections], activation: str, fold_lora: bool
+) -> Tensor:
+    """Add to `x` the shared expert's output for `normed`, times that expert's gate."""
+    gate_up, down_proj, expert_gate = layers
+    gate, up = apply_linears(gate_up, fold_lora, Identity, normed)
+    (update,) = apply_linears(down_proj, fold_lora, GATES[activation], gate, up)
+    (share,) = apply_linears(expert_gate, fold_lora, Identity, normed)  # [nodes, 1]
+    return x + share.sigmoid() * update
 
 
 def apply_linears(

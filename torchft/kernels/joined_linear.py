@@ -80,7 +80,7 @@ def can_join(layers: Sequence[Linear]) -> bool:
     """Tell whether the layers' weights are frozen and dense, and their adapters plain LoRA at one scale.
 
     Only such layers can be joined: stacked into one matrix, so that one matmul serves them and their
-    adapters.
+    adapters. That matmul is in float8 for all of them or for none.
     """
     adapted = [layer for layer in layers if layer.lora_A is not None]
     scales = {layer.lora_scale for layer in adapted}
@@ -88,6 +88,7 @@ def can_join(layers: Sequence[Linear]) -> bool:
         not any(layer.weight.requires_grad or layer.format is not None for layer in layers)
         and not any(layer.lora_dropout or layer.lora_magnitude is not None for layer in adapted)
         and len(scales) <= 1
+        and len({layer.float8 for layer in layers}) <= 1
     )
 
 

@@ -321,6 +321,8 @@ def _saved_for_a_token(block: Block, itemsize: int, compiled: bool) -> int:
     if isinstance(block.mlp, MoE):
         saved += args.dim * norm + args.n_experts * _FP32  # the MLP's norm, and the router's scores
         saved += args.experts_per_token * (2 * args.expert_ffn_dim * itemsize + _ROUTING)
+        if args.shared_expert_ffn_dim:  # its gate and up, and its output, which another gate then scales
+            saved += (2 * args.shared_expert_ffn_dim + args.dim) * itemsize
     else:
         saved += 2 * args.ffn_dim * itemsize  # gate and up
     if isinstance(block, Gemma4Block):

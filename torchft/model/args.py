@@ -97,11 +97,19 @@ class ModelArgs:
     expert_ffn_dim: int = 0
     normalize_router: bool = True  # whether the weights of a token's experts are scaled to sum to 1
     dense_layers: tuple[int, ...] = ()  # those that have an MLP in place of experts
+    shared_expert_ffn_dim: int = 0  # the width of an expert that every token goes through; 0: there is none
     interleaved_experts: bool = False  # an expert's gate and up projections take turns, row by row
     swiglu_limit: float | None = None  # if set, the experts have moe.py's `clamped_swiglu`
     swiglu_alpha: float = 1.0  # which multiplies the input of that function's sigmoid
 
     mixers: tuple[str, ...] = ()  # each layer's kind, from transformer.py's MIXERS; empty: all are attention
+    gated_attention: bool = False  # q_proj also gives a sigmoid gate for each value of attention's result
+    # The sizes of the gated DeltaNet layers.
+    delta_key_heads: int = 0
+    delta_value_heads: int = 0
+    delta_key_dim: int = 0
+    delta_value_dim: int = 0
+    delta_conv_taps: int = 0
 
     architecture: Literal["llama", "gemma4"] = "llama"  # the model's class: see architectures.py
     # Only gemma4.py reads the next six. A global layer is one without the window.

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torchft.model.adapter_call import CURRENT_ADAPTER, AdapterCall
 from torchft.model.attention import AttentionKernel, Kept, plain_attention
 from torchft.model.batch import MicroBatch
+from torchft.model.delta_rule import DeltaRuleKernel, plain_delta_rule
 from torchft.model.head import Head, LossKernel
 from torchft.model.kv_cache import KVCache
 from torchft.model.linear import draw_masks
@@ -123,6 +124,7 @@ class Kernels:
     loss: LossKernel | None = None
     cache: type[KVCache] = KVCache  # with its attention, for generation
     graph: Callable[[], GraphRecorder] | None = None  # for decoding
+    delta_rule: DeltaRuleKernel = plain_delta_rule  # in DeltaNet's layers
 
 
 @dataclass
@@ -170,12 +172,17 @@ class Execution:
         """Complete the blocks' contexts for one forward pass, each with how its block is to be run."""
         offload = HostOffload() if self.offload_activations else None
         recomputed = recomputed_indices(self.recompute, len(contexts))
+        kernels = self.kernels
         scheduled = []
         for index, context in enumerate(contexts):
             run_block: Callable[..., BlockOutput] = self.run_block
             if index in recomputed and not context.generating:
                 run_block = partial(self._run_recomputed, offload)
-            scheduled.append(replace(context, attention=self.kernels.attention, run_block=run_block))
+            scheduled.append(
+                replace(
+                    context, attention=kernels.attention, delta_rule=kernels.delta_rule, run_block=run_block
+                )
+            )
         return scheduled
 
     def run_block(

@@ -17,6 +17,7 @@ from torchft.model.adapter_call import ADAPTER_ON, AdapterCall
 from torchft.model.args import ModelArgs
 from torchft.model.attention import AttentionKernel, Kept, plain_attention
 from torchft.model.batch import ContextSlice, Paths
+from torchft.model.delta_rule import DeltaRuleKernel, plain_delta_rule
 from torchft.model.kv_cache import KVCache
 from torchft.model.linear import Linear, linears
 from torchft.model.links import NO_LINKS, BlockOutput, Links
@@ -41,6 +42,7 @@ class Context:
 
     # The rest is filled in by execution.py. The defaults are plain PyTorch.
     attention: AttentionKernel = plain_attention
+    delta_rule: DeltaRuleKernel = plain_delta_rule
     kept: Kept = None  # where `mix` may leave results, which it is given back when it runs again in backward
     run_block: Callable[..., BlockOutput] | None = None
 

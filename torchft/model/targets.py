@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, get_args
 
 import regex
 
 from torchft.config import AdapterConfig
+from torchft.config.sections import DeltaNetProjection
 from torchft.errors import ConfigError
 from torchft.model.args import ModelArgs
 
@@ -90,6 +91,13 @@ def _unusable(pattern: str, cause: str) -> ConfigError:
 def first_match(patterns: Mapping[str, T], name: str, default: T) -> T:
     """Give the value of the first pattern that matches a layer's name, or else the default."""
     return next((value for pattern, value in patterns.items() if matches(pattern, name)), default)
+
+
+def with_default_targets(config: AdapterConfig, args: ModelArgs) -> AdapterConfig:
+    """Add DeltaNet's projections to an adapter whose targets are unset, if the model has such layers."""
+    if "targets" in config.model_fields_set or "deltanet" not in args.mixers:
+        return config
+    return config.model_copy(update={"targets": [*config.targets, *get_args(DeltaNetProjection)]})
 
 
 def adapted_layers(config: AdapterConfig, args: ModelArgs) -> dict[str, Lora]:

@@ -7,6 +7,7 @@ compute the same numbers are in execution.py. Gemma 4 has blocks of its own, in 
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, ClassVar, Self, cast
 
 import torch
@@ -16,6 +17,7 @@ from torchft.errors import ModelError, UserError
 from torchft.model.adapter_call import AdapterCall
 from torchft.model.args import ModelArgs
 from torchft.model.batch import MicroBatch, Paths, plain_batch
+from torchft.model.deltanet import GatedDeltaNet
 from torchft.model.execution import Execution, StagedBlock, run_by_execution
 from torchft.model.flops import count_flops
 from torchft.model.head import Head
@@ -23,7 +25,7 @@ from torchft.model.kv_cache import KVCache
 from torchft.model.layers import activate, make_norm
 from torchft.model.linear import Linear
 from torchft.model.mixer import Context, Cost, Heads, Mixer, Stages, heads_per_rank
-from torchft.model.moe import ExpertLoad, MoE
+from torchft.model.moe import ExpertLoad, MoE, Router
 from torchft.model.rope import query_scale, rotate, rotation
 from torchft.model.state import BoundState, LayerState
 
@@ -41,7 +43,7 @@ class Attention(Mixer):
         if args.fused_projections:
             self.qkv_proj = Linear(args.dim, width + 2 * kv_width, args.qkv_bias)
         else:
-            self.q_proj = Linear(args.dim, width, args.qkv_bias)
+            self.q_proj = Linear(args.dim, 2 * width if args.gated_attention else width, args.qkv_bias)
             self.k_proj = Linear(args.dim, kv_width, args.qkv_bias)
             self.v_proj = Linear(args.dim, kv_width, args.qkv_bias)
         self.o_proj = Linear(width, args.dim, args.output_bias)
@@ -50,7 +52,10 @@ class Attention(Mixer):
         self.sinks = nn.Parameter(torch.zeros(args.n_heads)) if args.attention_sinks else None
 
     def project(self, x: Tensor, context: Context) -> Sequence[Tensor]:
-        """Compute the queries, [nodes, heads, head_dim], and keys and values, [nodes, kv_heads, head_dim]."""
+        """Compute the queries, [nodes, heads, head_dim], and keys and values, [nodes, kv_heads, head_dim].
+
+        Gated attention's gates come last, in the shape of the queries.
+        """
         args = self.args
         if args.fused_projections:
             q, k, v = self.qkv_proj(x).split(args.qkv_widths, 1)
@@ -58,6 +63,8 @@ class Attention(Mixer):
             q = self.q_proj(x)  # [nodes, heads * head_dim]
             k = self.k_proj(x)  # [nodes, kv_heads * head_dim]
             v = self.v_proj(x)  # [nodes, kv_heads * head_dim]
+
+        q, *gates = split_gates(q, args.head_dim) if args.gated_attention else [q]
 
         by_head = (-1, args.head_dim)
         if args.qk_norm_across_heads:
@@ -69,7 +76,7 @@ class Attention(Mixer):
 
         q = rotate(q, context.cos, context.sin, context.query_scale)
         k = rotate(k, context.cos, context.sin)
-        return self.with_sinks(q, k, v.unflatten(1, by_head))
+        return *self.with_sinks(q, k, v.unflatten(1, by_head)), *gates
 
     def with_sinks(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         """List the operands of `mix`. Any sinks are a fourth one, [nodes, heads, 1] in fp32.
@@ -81,6 +88,13 @@ class Attention(Mixer):
         return q, k, v, self.sinks.float()[:, None].expand(len(q), -1, -1)
 
     def mix(self, projected: Sequence[Tensor], context: Context) -> Tensor:
+        """Attend, and in gated attention multiply by the gates: [nodes, heads, head_dim]."""
+        if not self.args.gated_attention:
+            return self._attend(projected, context)
+        *operands, gates = projected
+        return self._attend(operands, context) * gates
+
+    def _attend(self, projected: Sequence[Tensor], context: Context) -> Tensor:
         """Compute softmax(q k^T / sqrt(head_dim)) v along each node's path: [nodes, heads, head_dim]."""
         if context.state is not None:
             return context.state(*projected)
@@ -107,10 +121,11 @@ class Attention(Mixer):
         heads, kv_heads = heads_per_rank(args.n_heads, args.n_kv_heads, ranks)
         output = heads * args.head_dim * itemsize
         log_sum_exps = heads * torch.float32.itemsize  # of each query's scores
+        gates = output if args.gated_attention else 0
         return Cost(
-            operands=(heads + 2 * kv_heads) * args.head_dim * itemsize,
+            operands=(heads + 2 * kv_heads) * args.head_dim * itemsize + gates,
             output=output,
-            saved=log_sum_exps,
+            saved=log_sum_exps + gates,  # attention's result is kept before the gates too
             kept=output + log_sum_exps,
             normed_width=(args.n_heads + args.n_kv_heads) * args.head_dim if args.qk_norm else 0,
             attention=Heads(heads, kv_heads, args.head_dim),
@@ -120,8 +135,17 @@ class Attention(Mixer):
         return kv_cache(self.args.n_heads, self.args.n_kv_heads, self.args.head_dim, self.window)
 
 
+def split_gates(q: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
+    """Split gated attention's q_proj output, in which each head has its query and then its gate.
+
+    The results are the queries, [nodes, heads * head_dim], and sigmoid gates, [nodes, heads, head_dim].
+    """
+    queries, gates = q.unflatten(1, (-1, 2, head_dim)).unbind(2)
+    return queries.flatten(1), gates.sigmoid()
+
+
 # The kinds of layer, by the names that `ModelArgs.mixers` uses.
-MIXERS: dict[str, type[Mixer]] = {"attention": Attention}
+MIXERS: dict[str, type[Mixer]] = {"attention": Attention, "deltanet": GatedDeltaNet}
 
 
 class MLP(nn.Module):
@@ -150,6 +174,18 @@ class MLP(nn.Module):
         return [self.gate_up_proj] if self.args.fused_projections else [self.gate_proj, self.up_proj]
 
 
+class MoEWithSharedExpert(MoE):
+    """Routed experts, and beside them an MLP that every token goes through, under a gate of its own."""
+
+    def __init__(self, args: ModelArgs):
+        super().__init__(args)
+        self.shared_expert = MLP(replace(args, ffn_dim=args.shared_expert_ffn_dim))
+        self.shared_expert_gate = Router(args.dim, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) + self.shared_expert_gate(x).sigmoid() * self.shared_expert(x)
+
+
 class Block(StagedBlock):
     """One layer: x += mixer(norm(x)), and then x += mlp(norm(x))."""
 
@@ -165,7 +201,8 @@ class Block(StagedBlock):
         kind = mixer_class(args, layer)
         self._mixer_name = kind.module_name  # `self_attn`, for attention
         self.add_module(self._mixer_name, kind(args, layer))
-        self.mlp = MoE(args) if args.has_experts(layer) else MLP(args)
+        experts = MoEWithSharedExpert if args.shared_expert_ffn_dim else MoE
+        self.mlp = experts(args) if args.has_experts(layer) else MLP(args)
         self.input_layernorm = make_norm(args, args.dim, args.pre_norm)
         self.post_attention_layernorm = make_norm(args, args.dim)
         if args.post_norm:
@@ -211,6 +248,9 @@ class Block(StagedBlock):
             in_mlp = [[mlp.gate, mlp.experts.gate_up_proj], [mlp.experts.down_proj]]
         else:
             in_mlp = [mlp.input_layers(), [mlp.down_proj]]
+        if isinstance(mlp, MoEWithSharedExpert):
+            in_mlp[0] += [*mlp.shared_expert.input_layers(), mlp.shared_expert_gate]
+            in_mlp[1].append(mlp.shared_expert.down_proj)
         return Stages(self.input_layernorm, mixer.input_layers(), mixer, [mixer.output_layers(), *in_mlp])
 
 

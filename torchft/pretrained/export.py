@@ -215,7 +215,8 @@ def _write_model(folder: Path, saved: SavedModel, dtype: torch.dtype | None) -> 
         dtype = torch.float32
     weights = _cast(weights, dict.fromkeys(weights.shapes, dtype) if dtype else dict(saved.source_dtypes))
     dtype_name = str(main_dtype(weights)).removeprefix("torch.")
-    base_config = text_config(source.config)
+    # A config that promises layers for multi-token prediction cannot be served without their tensors.
+    base_config = {key: x for key, x in text_config(source.config).items() if not key.startswith("mtp_")}
     if spec.args.n_experts:
         weights = with_expert_layout(weights, source)
     if source.has_untrained_parts and spec.config.model.init == "pretrained":

@@ -16,7 +16,7 @@ from torchft.formats.peft import ADAPTER_CONFIG, PeftAdapter, open_adapter, with
 from torchft.formats.source import ModelSource, open_source
 from torchft.generation.text_spec import TextSpec
 from torchft.model.args import ModelArgs
-from torchft.model.targets import adapted_layers
+from torchft.model.targets import adapted_layers, with_default_targets
 from torchft.tokenizer.chat_masks import Chat
 from torchft.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
@@ -112,6 +112,8 @@ def open_spec(config: Config, *, trained_vocab_size: int = 0, begun: bool = Fals
         adapter = open_adapter(config.adapter.init_from)
         pins["adapter"] = continued_settings(config.adapter, adapter, source.args)
         trained_vocab_size = adapter.vocab_size
+    elif config.adapter:
+        pins["adapter"] = with_default_targets(config.adapter, source.args)
 
     rows = max(source.args.vocab_size, trained_vocab_size)
     if set(range(rows, tokenizer.vocab_size)) - set(tokenizer.added_ids):

@@ -17,10 +17,23 @@ _DEFAULT_CLASSES = {
     "smollm3": "",
     "qwen3": "Qwen2Tokenizer",
     "qwen3_moe": "Qwen2Tokenizer",
+    "qwen3_5_text": "Qwen3_5Tokenizer",
     "gemma3": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
     **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"), ""),
 }
+# The model types that get one class, whatever their files name.
+_FIXED_CLASSES = {
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3_5": "Qwen3_5Tokenizer",
+    "qwen3_5_moe": "Qwen3_5Tokenizer",
+    "qwen3_5_moe_text": "Qwen3_5Tokenizer",
+}
+# Qwen3.5 splits words as Qwen2 does, but keeps combining marks with their letters.
+_QWEN_3_5_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _END = "<|endoftext|>"
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 # A class's named tokens, where tokenizer_config.json has no such key.
@@ -28,6 +41,7 @@ _DEFAULT_TOKENS = {
     "GPT2Tokenizer": {"bos_token": _END, "eos_token": _END, "unk_token": _END},
     "GPTNeoXTokenizer": {"bos_token": _END, "eos_token": _END, "unk_token": _END, "pad_token": "<|padding|>"},
     "Qwen2Tokenizer": {"eos_token": _END, "unk_token": _END, "pad_token": _END},
+    "Qwen3_5Tokenizer": {"eos_token": _END, "unk_token": _END, "pad_token": _END},
     "LlamaTokenizer": _LLAMA_TOKENS,
     "CodeLlamaTokenizer": _LLAMA_TOKENS,
     "GemmaTokenizer": {
@@ -55,6 +69,8 @@ def apply_class(backend: tokenizers.Tokenizer, settings: Settings, config: Setti
             _split_bytes(backend, settings, normalizers.NFC())
         case "Qwen2Tokenizer", True:
             _split_bytes(backend, settings, normalizers.NFC(), QWEN_WORDS)
+        case "Qwen3_5Tokenizer", True:
+            _split_bytes(backend, settings, normalizers.NFC(), _QWEN_3_5_WORDS)
         case "LlamaTokenizer", False:
             mark_spaces(backend, settings)
         case "CodeLlamaTokenizer", False:
@@ -86,8 +102,8 @@ def _class_name(settings: Settings, config: Settings) -> str:
     """Return the class that AutoTokenizer loads, or an empty name where it follows tokenizer.json."""
     model_type = str(config.get("model_type") or "")
     named = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
-    if model_type == "qwen2":  # whatever it names
-        return "Qwen2Tokenizer"
+    if model_type in _FIXED_CLASSES:
+        return _FIXED_CLASSES[model_type]
     if model_type in _DEFAULT_CLASSES:
         return named or _DEFAULT_CLASSES[model_type]
     return ""

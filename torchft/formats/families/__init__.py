@@ -11,6 +11,7 @@ from torchft.formats.families.mistral import Ministral3Config, MistralConfig, Mi
 from torchft.formats.families.olmo import Olmo2Config, Olmo3Config
 from torchft.formats.families.phi import Phi3Config
 from torchft.formats.families.qwen import Qwen2Config, Qwen3Config, Qwen3MoeConfig
+from torchft.formats.families.qwen3_5 import Qwen35Config, Qwen35MoeConfig
 
 _GGUF_LLAMA = Gguf("LLAMA", interleaved_rope=True, llama3_rope=True, biases=True)
 
@@ -21,6 +22,8 @@ FAMILIES = {
     "qwen2": Family("Qwen2ForCausalLM", Qwen2Config, gguf=Gguf("QWEN2")),
     "qwen3": Family("Qwen3ForCausalLM", Qwen3Config, gguf=Gguf("QWEN3")),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", Qwen3MoeConfig, gguf=Gguf("QWEN3MOE")),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM", Qwen35Config),
+    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", Qwen35MoeConfig),
     "mixtral": Family(
         "MixtralForCausalLM",
         MixtralConfig,
@@ -44,4 +47,6 @@ FAMILIES = {
 MULTIMODAL = {
     "gemma3": Multimodal("Gemma3ForConditionalGeneration", text_family="gemma3_text"),
     "mistral3": Multimodal("Mistral3ForConditionalGeneration", text_family="mistral"),
+    "qwen3_5": Multimodal("Qwen3_5ForConditionalGeneration", text_family="qwen3_5_text"),
+    "qwen3_5_moe": Multimodal("Qwen3_5MoeForConditionalGeneration", text_family="qwen3_5_moe_text"),
 }
