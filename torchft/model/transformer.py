@@ -81,7 +81,7 @@ class Attention(Mixer):
     def with_sinks(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         """List the operands of `mix`. Any sinks are a fourth one, [nodes, heads, 1] in fp32.
 
-        As an operand, the sinks go wherever the queries do: into tiles, to other ranks and to the KV cache.
+        As an operand, the sinks go wherever the queries do, such as to other ranks and to the KV cache.
         """
         if self.sinks is None:
             return q, k, v
@@ -115,7 +115,7 @@ class Attention(Mixer):
         """State attention's memory for one token, on one of `ranks` that split its heads.
 
         The planner reads these bytes: of q, k and v (`operands`), of the `output`, of what else backward
-        needs (`saved`), and of what a recomputed block may keep to skip attention (`kept`).
+        needs (`saved`), and of what a block that runs twice may keep to skip attention (`kept`).
         """
         args = self.args
         heads, kv_heads = heads_per_rank(args.n_heads, args.n_kv_heads, ranks)
@@ -276,7 +276,7 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """Compute the final hidden states, [rows, dim], of the nodes that predict something.
 
-        A node is a token of the flat micro-batch. `execution` chooses kernels and activation checkpointing.
+        A node is a token of the flat micro-batch. `execution` chooses how each block is run.
         In generation, `states` has each layer's KV cache or the like.
         """
         adapter_call = AdapterCall(on=adapter, seed=batch.local.seed)
