@@ -10,6 +10,7 @@ import torch
 from tests.support.llamas import (
     EXPERTS,
     GEMMA,
+    GPT_OSS,
     PLAIN,
     assert_near,
     checks_for,
@@ -42,6 +43,8 @@ MODELS = {
     "windows": GEMMA | {"zero_centered_norm": False},
     # Every token takes every expert, or rounding would choose other ones.
     "experts": EXPERTS | {"experts_per_token": 5, "adapter": {}, "quantize": True},
+    # With the real limit, since rounding would also choose which values a low one clamps.
+    "gpt-oss": GPT_OSS | {"experts_per_token": 5, "swiglu_limit": 7.0},
 }
 
 
@@ -60,6 +63,16 @@ def test_the_gpu_is_in_sight_only_when_it_is_asked_for(request):
 def test_flash_attention_passes_its_check(head_dim, dtype, caplog):
     need_capability(8, 0)
     assert "FlashAttention" in select_kernels(checks_for(DEVICE, dtype, head_dim=head_dim)).names["attention"]
+    assert [record.message for record in caplog.records if record.levelno > logging.INFO] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_sinks_pass_their_checks_on_the_fastest_kernels(dtype, caplog):
+    need_capability(8, 0)
+    checks = checks_for(DEVICE, dtype, **MODELS["gpt-oss"])
+    names = select_kernels(checks, generates=True).names
+    assert names["attention"] != "SDPA" and names["blocks"] == "fused"
     assert [record.message for record in caplog.records if record.levelno > logging.INFO] == []
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.nn import attention as torch_attention
 
 from tests.support.flash import FlashOnTheCpu
-from tests.support.llamas import GEMMA, checks_for
+from tests.support.llamas import GEMMA, GPT_OSS, checks_for
 from tests.support.ranks import run_ranks
 from tests.support.runs import tiny_config, train
 from torchft import Trainer, TrainingError
@@ -63,6 +63,14 @@ def test_right_kernels_pass_and_leave_the_global_generator_alone(options, dtype,
     assert warnings_in(caplog) == [] and torch.get_rng_state().equal(state)
 
 
+@pytest.mark.parametrize("fault", ["merge_sinks", "sinks_gradient"])
+def test_a_kernel_that_gets_sinks_wrong_is_caught(fault, monkeypatch):
+    checks = checks_for(dtype=BF16, **GPT_OSS)
+    assert checks.attention(cpu_attention) is None
+    monkeypatch.setattr(f"torchft.kernels.attention.{fault}", lambda *_: None)
+    assert "differs" in checks.attention(cpu_attention)
+
+
 @pytest.mark.parametrize(
     "dtype, float8, factor", [(torch.float32, False, 1.01), (BF16, False, 1.05), (BF16, True, 1.3)]
 )
@@ -94,7 +102,9 @@ def test_each_kind_of_block_is_checked(monkeypatch):
 def test_a_wrong_gradient_in_the_loss_is_caught(monkeypatch, caplog):
     right = fused_loss.softmax_pass
     monkeypatch.setattr(
-        fused_loss, "softmax_pass", lambda x, factors: right(x, factors if factors is None else 1.1 * factors)
+        fused_loss,
+        "softmax_pass",
+        lambda x, factors, cap: right(x, factors if factors is None else 1.1 * factors, cap),
     )
     assert select_kernels(checks_for(dtype=BF16)).names == ALL_FUSED | {"loss": "plain"}
     assert "the gradient of the hidden states" in caplog.text

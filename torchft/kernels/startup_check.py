@@ -39,6 +39,8 @@ Results = dict[str, Tensor]
 
 # A kernel's relative error may be twice the plain implementation's in the same dtype, plus this.
 _SLACK = 2e-3
+# With fewer values, as in a router's bias, it is luck which of two gradients has the larger rounding error.
+_FEWEST_VALUES = 16
 FEW_TOKENS = 256
 _WINDOW = 25  # short enough to slide over the check's sequences
 _PAGE_SIZE = 16  # likewise, so that they have several pages
@@ -63,10 +65,10 @@ class Checks:
     def attention(self, kernel: AttentionKernel, against_math: bool = False) -> str | None:
         """Compare an attention kernel's result and gradients with plain attention's, on random inputs.
 
-        Returns what differs, or None. The inputs have the model's heads, and are sequences that share
-        prefixes (`paths`). Any window is also tried on sequences that share none. `against_math` makes the
-        reference use SDPA's math backend: it is for the memory-efficient kernel, which plain attention would
-        call too.
+        Returns what differs, or None. The inputs have the model's heads and any sinks, and are sequences that
+        share prefixes (`paths`). Any window is also tried on sequences that share none. `against_math` makes
+        the reference use SDPA's math backend: it is for the memory-efficient kernel, which plain attention
+        would call too.
         """
         args = self.args
         random = self._random()
@@ -79,10 +81,15 @@ class Checks:
         heads = {"queries": args.n_heads, "keys": args.n_kv_heads, "values": args.n_kv_heads}
         inputs = {name: random(tokens, count, args.head_dim) for name, count in heads.items()}
         grad = random(tokens, args.n_heads, args.head_dim)
+        # Large enough to take a good share of a softmax over hundreds of keys.
+        sinks = 3 + 2 * random(tokens, args.n_heads, 1) if args.attention_sinks else None
 
         def run(kernel: AttentionKernel, dtype: torch.dtype) -> Results:
             leaves = {name: _leaf(x, dtype) for name, x in inputs.items()}
             q, k, v = leaves.values()
+            if sinks is not None:
+                leaves["sinks"] = _leaf(sinks, torch.float32)
+                kernel = partial(kernel, sinks=leaves["sinks"])
             results = _differentiate(kernel(q, k, v, paths), grad, leaves)
             if args.sliding_window:  # one that slides here. It ends inside a shared prefix for some queries
                 for case, tree in ("under a window", paths), ("under a window, unshared", unshared):
@@ -164,7 +171,8 @@ class Checks:
             context = Context(paths, cos, sin, scale, links=Links(borrowed, inputs))
             (context,) = Execution(Kernels(attention, kernel)).schedule([context])
             leaves = {f"further input {i}": each for i, each in enumerate(borrowed + inputs)}
-            leaves |= {"the input": leaf} | _trained(block)
+            leaves["the input"] = leaf
+            leaves |= {name: x for name, x in _trained(block).items() if x.numel() >= _FEWEST_VALUES}
             results = _differentiate(block(leaf, context), grad, leaves)
             if self.inference:
                 with torch.no_grad():
@@ -253,7 +261,7 @@ class Checks:
                 state.kv_heads,
                 state.head_dim,
                 state.window and _WINDOW,
-                hasattr(block.mixer, "sinks"),
+                self.args.attention_sinks,
             )
             for block, state in zip(llama.blocks, llama.execution.new_states(llama.blocks), strict=True)
             if isinstance(state, KVCache)
