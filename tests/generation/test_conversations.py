@@ -5,10 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from tests.model.test_mixer import HYBRID, _toy_is_a_kind_of_layer  # noqa: F401
 from tests.support.llamas import GEMMA, random_llama
 from tests.support.pages import small_pages
+from tests.support.ranks import run_ranks
+from torchft.distributed.ranks import Ranks
 from torchft.generation import conversations
 from torchft.generation.cache import CacheBudget
 from torchft.generation.generator import Generator
@@ -133,13 +137,30 @@ def test_otherwise_a_slow_tool_holds_up_no_other_conversation_and_changes_no_tok
     assert replies_of(found) == replies_of(converse(llama, tool)[0])
 
 
-def test_a_rank_with_nothing_to_run_makes_the_passes_of_the_others():
+@MODELS
+def test_a_rank_with_no_conversation_makes_the_passes_of_the_others(layers):
     busy = iter([True, True, False])
     ranks = SimpleNamespace(any=lambda is_ready, is_paused: (next(busy), False))
-    assert converse(random_llama(), tool, [], ranks=ranks) == ([], [[0], [0]])
+    assert converse(random_llama(**layers), tool, [], ranks=ranks) == ([], [[0], [0]])
 
 
 def test_a_full_context_ends_a_conversation_and_the_same_prompt_gets_a_new_reply():
     prompts = iter([[9] * 14, [9] * 100])
     ((first, second),), _ = converse(random_llama(), lambda *_: next(prompts), [[9] * 14])
     assert first.reply != second.reply
+
+
+def sharded_conversations():
+    """Rank 0 has all but one of the conversations, and rank 1's tool is slow."""
+    llama, ranks = random_llama(), Ranks()
+    for module in *llama.blocks, llama:
+        fully_shard(module, mesh=init_device_mesh("cpu", (ranks.size,)), reshard_after_forward=True)
+    tools = SlowTools([1 + 20 * ranks.rank] * 3)
+    prompts = PROMPTS[: 1 if ranks.rank else 3]
+    return replies_of(converse(llama, tools, prompts, ranks=ranks, check_stop=tools.tick)[0])
+
+
+@pytest.mark.slow
+def test_a_sharded_models_ranks_stay_in_step_while_one_is_paused():
+    expected = replies_of(converse(random_llama(), tool)[0])
+    assert run_ranks(2, sharded_conversations) == [expected[:3], expected[:1]]
