@@ -20,7 +20,7 @@ AHEAD = 256  # tokens of a reply that get their pages at a time, so that these l
 
 # The states of fixed size that are kept beside the rows': one at each fork, and one of an unfinished prompt.
 _SPARE_STATES = MOST_FORKS + 1
-_MOST_ROWS = 2**20  # that a budget counts
+_MOST_ROWS = 2**12  # at which a budget stops counting. It is far more than ever run at a time
 
 Window = int | None  # how many tokens a layer sees, or None for all
 

@@ -74,7 +74,7 @@ class Generator:
             vocab_size=text_spec.tokenizer.vocab_size,
             matmul=matmul,
         )
-        self.tokens = 0  # of all replies so far
+        self.tokens = 0  # of all replies so far, apart from those of `converse`, which are not gathered
         self.cut = 0  # how many of those replies reached their limit on tokens
 
     def replies(

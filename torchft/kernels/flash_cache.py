@@ -13,15 +13,7 @@ import torch
 from torch import Tensor
 
 from torchft.kernels.attention import flash_window
-from torchft.model.kv_cache import (
-    GATHERED_TOKENS,
-    KVCache,
-    Reader,
-    Slots,
-    attention_weights,
-    weighted_sums,
-)
-from torchft.model.pages import Runs
+from torchft.model.kv_cache import GATHERED_TOKENS, KVCache, Reader, Slots, attention_weights, weighted_sums
 from torchft.model.state import Decoding, Prefill, StatePass
 
 WIDEST_HEAD = 256  # that flash can run. A layer with wider ones attends as the plain cache does
@@ -140,7 +132,7 @@ def _one_run_a_row(step: Decoding, window: int | None) -> _Reading | None:
 
 def _merging(step: Decoding, window: int | None, heads: int, kv_heads: int) -> _Merging:
     """Describe a decoding pass in which flash reads each distinct run once."""
-    visits: Runs = step.runs(window).joined(LONGEST_RUN)
+    visits = step.runs(window).joined(LONGEST_RUN)
     group = heads // kv_heads
     identities = visits.starts << 32 | visits.counts  # one number for each distinct run
     order = np.argsort(identities, kind="stable")
