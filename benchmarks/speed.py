@@ -72,13 +72,13 @@ def write_examples(job, **splits):
         Path(job.folder, f"{split}-trl.json").write_text(json.dumps(rows))
 
 
-def matrix_rate():
+def matrix_rate(clock=time.perf_counter):
     """FLOP/s of a large fp32 product, by the faster of torch.mm and the library that torchft picks."""
     left, right, seconds = torch.randn(2048, 2048), torch.randn(2048, 2048), {torch.mm: [], matmul: []}
     for multiply in list(seconds) * 5:
-        started = time.perf_counter()
+        started = clock()
         multiply(left, right)
-        seconds[multiply].append(time.perf_counter() - started)
+        seconds[multiply].append(clock() - started)
     return 2 * 2048**3 / min(map(median, seconds.values()))
 
 
@@ -122,7 +122,7 @@ def race(job, trl_batches, steps=None):
 
     def after_turn(side):
         if side is ours and side.turns[-1]["event"] == "step":
-            matrix_rates.append(matrix_rate())
+            matrix_rates.append(matrix_rate(time.process_time if job.cpu_seconds else time.perf_counter))
 
     take_turns([ours, *peers], steps, after_turn)
     return ours, peers, matrix_rates

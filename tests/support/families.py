@@ -1,6 +1,7 @@
 """A tiny model of each family, with every switch turned that its real models have."""
 
 import json
+import os
 import shutil
 
 import torch
@@ -62,10 +63,11 @@ FAMILIES = {
     "gemma3": {"model_type": "gemma3", "text_config": GEMMA | {"tie_word_embeddings": True}},
     "mistral3": {"model_type": "mistral3", "text_config": MINISTRAL},
     "qwen3_5_text": QWEN_3_5 | {"tie_word_embeddings": True},
-    "qwen3_5_moe_text": QWEN_3_5_MOE,
-    "qwen3_5": {"model_type": "qwen3_5", "text_config": QWEN_3_5, "vision_config": QWEN_VISION},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe", "text_config": QWEN_3_5_MOE, "vision_config": QWEN_VISION},
 }
+if os.environ.get("TORCHFT_TEST_ALL_FAMILIES"):  # these only combine what the others have
+    FAMILIES["qwen3_5_moe_text"] = QWEN_3_5_MOE
+    FAMILIES["qwen3_5"] = {"model_type": "qwen3_5", "text_config": QWEN_3_5, "vision_config": QWEN_VISION}
 ON_EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]  # as PEFT's target_parameters
 
 # They fork at 10 tokens, and two of each length again at 15.

@@ -27,9 +27,11 @@ from torchft.kernels.fused_block import FusedBlock
 from torchft.kernels.fused_experts import FEW_EXPERTS, BatchedMM, FusedExperts, GroupedMM, Groups, LoopedMM
 from torchft.kernels.fused_gemma4 import FusedGemma4Block
 from torchft.kernels.fused_loss import FusedLoss, chunk_rows
+from torchft.kernels.linear_attention import fla_delta_rule, has_fla
 from torchft.kernels.startup_check import Checks
 from torchft.model.args import ModelArgs
 from torchft.model.attention import AttentionKernel, plain_attention
+from torchft.model.delta_rule import DeltaRuleKernel, plain_delta_rule
 from torchft.model.execution import BlockKernel, GraphRecorder, Kernels
 from torchft.model.targets import bare_model
 
@@ -117,6 +119,7 @@ def select_kernels(
         of_global = replace(checks, args=checks.args.of_layer(checks.args.n_layers - 1))
         for_global = _choose_attention(of_global, chooser, "global attention", switch_flash=False)
         attention = _ByHeadWidth({checks.args.head_dim: attention} | {width: for_global})
+    delta_rule = _choose_delta_rule(checks, chooser)
 
     groups: Callable[[Tensor], Groups] | None = LoopedMM
     if checks.args.n_experts:
@@ -142,13 +145,30 @@ def select_kernels(
         )
 
     training_names = dict(chooser.names)  # these decide the weights, and generation's do not
-    kernels = Kernels(attention, block, loss)
+    kernels = Kernels(attention, block, loss, delta_rule=delta_rule)
     if generates:
         kernels = _add_generation_kernels(kernels, checks, chooser)
 
     logger.info("kernels: %s", "; ".join(f"{part}: {name}" for part, name in chooser.names.items()))
     _log_what_is_slow(checks, block, switch_flash and chooser.names["attention"] == "FlashAttention 2")
     return Selection(kernels, adamw is not None, training_names)
+
+
+def _choose_delta_rule(checks: Checks, chooser: _Chooser) -> DeltaRuleKernel:
+    """Choose flash-linear-attention for a model's DeltaNet layers, where it is installed and passes."""
+    if "deltanet" not in checks.args.mixers:
+        return plain_delta_rule
+    kernels: dict[str, DeltaRuleKernel] = {}
+    # It picks among its kernels by timing them, so two runs may round differently.
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    if checks.device.type == "cuda" and checks.dtype != torch.float32 and not is_deterministic:
+        kernels["flash-linear-attention"] = fla_delta_rule
+        if not has_fla():
+            logger.info("DeltaNet would be faster with flash-linear-attention: see docs/installation.md")
+    chosen = chooser.first_passing(
+        "delta rule", kernels, lambda _, kernel: checks.delta_rule(kernel) if has_fla() else _ABSENT
+    )
+    return chosen or plain_delta_rule
 
 
 def _add_generation_kernels(kernels: Kernels, checks: Checks, chooser: _Chooser) -> Kernels:

@@ -20,6 +20,7 @@ from torchft.model.adapter_call import AdapterCall
 from torchft.model.args import ModelArgs
 from torchft.model.attention import AttentionKernel, plain_attention
 from torchft.model.batch import Paths, make_batch, trace_paths
+from torchft.model.delta_rule import DeltaRuleKernel, Operands, plain_delta_rule
 from torchft.model.execution import BlockKernel, Execution, GraphRecorder, Kernels
 from torchft.model.gemma4 import Gemma4Block
 from torchft.model.head import Head
@@ -41,6 +42,8 @@ Results = dict[str, Tensor]
 _SLACK = 2e-3
 # With fewer values, as in a router's bias, it is luck which of two gradients has the larger rounding error.
 _FEWEST_VALUES = 16
+# The plain delta rule computes in fp32 whatever the dtype, so its error says nothing of a 16-bit kernel's.
+_DELTA_RULE_TOLERANCE = 0.03
 FEW_TOKENS = 256
 _WINDOW = 25  # short enough to slide over the check's sequences
 _PAGE_SIZE = 16  # likewise, so that they have several pages
@@ -99,6 +102,32 @@ class Checks:
 
         reference = partial(run, plain_attention)
         return self._compare(partial(run, kernel), _with_math(reference) if against_math else reference)
+
+    def delta_rule(self, kernel: DeltaRuleKernel) -> str | None:
+        """Check a delta rule and its gradients on the model's heads, with and without shared prefixes."""
+        args = self.args
+        random = self._random()
+        keys = (FEW_TOKENS, args.delta_key_heads, args.delta_key_dim)
+        values = (FEW_TOKENS, args.delta_value_heads, args.delta_value_dim)
+        operands = Operands(
+            q=random(*keys),
+            k=random(*keys),
+            v=random(*values),
+            log_decay=-0.02 * random(*values[:2]).float().abs(),  # slow, so that a wrong state would show
+            beta=random(*values[:2]).sigmoid(),
+        )
+        grad = random(*values)
+        unshared = trace_paths([37, FEW_TOKENS - 37], [0, 0])[0].to(self.device)
+
+        def run(kernel: DeltaRuleKernel, paths: Paths) -> Results:
+            leaves = {name: _leaf(x, x.dtype) for name, x in operands._asdict().items()}
+            return _differentiate(kernel(Operands(**leaves), paths), grad, leaves)
+
+        for paths in self._paths(FEW_TOKENS), unshared:
+            for name, error in _errors(run(kernel, paths), run(plain_delta_rule, paths)).items():
+                if not error <= _DELTA_RULE_TOLERANCE:
+                    return f"{name} differs from plain PyTorch's by {error:.1%}"
+        return None
 
     def block(self, kernel: FusedBlock, attention: AttentionKernel) -> str | None:
         """Check the block kernel on one block of each kind that the model has and the kernel accepts.
@@ -393,6 +422,9 @@ def _shrink(args: ModelArgs) -> ModelArgs:
         narrow = replace(
             narrow, global_kv_heads=1, borrowing_ffn_dim=None, per_layer_dim=min(args.per_layer_dim, 32)
         )
+    narrow = replace(
+        narrow, delta_key_heads=min(args.delta_key_heads, 1), delta_value_heads=min(args.delta_value_heads, 2)
+    )
     return replace(narrow, expert_ffn_dim=min(args.expert_ffn_dim, 64))
 
 
