@@ -38,6 +38,10 @@ SHAPES = {
     "google/gemma-3-4b-it": _sizes(2560, 10240, 34, 8)
     | {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"], "num_key_value_heads": 4}
     | {"vocab_size": 262208, "head_dim": 256, "sliding_window": 1024, "tie_word_embeddings": True},
+    "google/gemma-4-E4B-it": _sizes(2560, 10240, 42, 8)
+    | {"model_type": "gemma4_text", "architectures": ["Gemma4ForCausalLM"], "num_key_value_heads": 2}
+    | {"vocab_size": 262144, "head_dim": 256, "num_kv_shared_layers": 18, "final_logit_softcapping": 30.0}
+    | {"tie_word_embeddings": True},
 }
 
 

@@ -6,6 +6,7 @@ family's config.json and turns them into the switches of `ModelArgs`.
 
 from torchft.formats.families.family import ExpertNames, Family, Gguf, Multimodal
 from torchft.formats.families.gemma import Gemma3Config
+from torchft.formats.families.gemma4 import Gemma4Config, Gemma4UnifiedConfig
 from torchft.formats.families.llama import GraniteConfig, LlamaConfig, SmolLM3Config
 from torchft.formats.families.mistral import Ministral3Config, MistralConfig, MixtralConfig
 from torchft.formats.families.olmo import Olmo2Config, Olmo3Config
@@ -31,6 +32,8 @@ FAMILIES = {
         expert_names=ExpertNames(module="block_sparse_moe", gate="w1", up="w3", down="w2"),
     ),
     "gemma3_text": Family("Gemma3ForCausalLM", Gemma3Config),
+    "gemma4_text": Family("Gemma4ForCausalLM", Gemma4Config),
+    "gemma4_unified_text": Family("Gemma4UnifiedForCausalLM", Gemma4UnifiedConfig),
     "phi3": Family("Phi3ForCausalLM", Phi3Config),
     "olmo2": Family("Olmo2ForCausalLM", Olmo2Config, gguf=Gguf("OLMO2")),
     "olmo3": Family("Olmo3ForCausalLM", Olmo3Config),
@@ -46,6 +49,8 @@ FAMILIES = {
 
 MULTIMODAL = {
     "gemma3": Multimodal("Gemma3ForConditionalGeneration", text_family="gemma3_text"),
+    "gemma4": Multimodal("Gemma4ForConditionalGeneration", text_family="gemma4_text"),
+    "gemma4_unified": Multimodal("Gemma4UnifiedForConditionalGeneration", text_family="gemma4_unified_text"),
     "mistral3": Multimodal("Mistral3ForConditionalGeneration", text_family="mistral"),
     "qwen3_5": Multimodal("Qwen3_5ForConditionalGeneration", text_family="qwen3_5_text"),
     "qwen3_5_moe": Multimodal("Qwen3_5MoeForConditionalGeneration", text_family="qwen3_5_moe_text"),
