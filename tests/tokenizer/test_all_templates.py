@@ -3,8 +3,9 @@
 Run with -s to see the counts.
 """
 
+import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cache, partial
 from pathlib import Path
 
@@ -27,6 +28,7 @@ NAMES = sorted(
     for file in stock_template("").parent.glob("*.jinja")
     if not re.search("_training|^idefics|^llava|^smolvlm$", file.stem)
 )
+DROP_REASONING = ["qwen3", "qwen3_6", "glm4moe", "gptoss", "deepseekv3", "gemma4"]
 CONTROL = re.compile(
     r"<\|[^<>\s]+>|<\uff5c[^<>]+>|<\w+\|>|</?(?:think|s|assistant|user)>|<\w+_of_\w+>|\[/?[A-Z_]{4,}]"
 )
@@ -153,3 +155,42 @@ def test_each_template_is_right_or_refuses_with_its_cause(kind):
         print(f"  {len(names[cause])}, {cause}: {' '.join(names[cause])}")
         assert re.search("would drop|reasoning|refuses this conversation", cause)
     assert len(names["right"]) >= LEAST_RIGHT[kind] * len(NAMES)
+
+
+@pytest.mark.parametrize("in_field", [False, True])
+def test_each_reply_of_a_reasoning_chat_is_learned_after_its_own_prompt(in_field):
+    def reasoned(letter, text, **more):
+        if in_field:
+            return reply(text, reasoning_content=f"THOUGHT{letter}", **more)
+        return reply(f"<think>\nTHOUGHT{letter}\n</think>\n\n{text}", **more)
+
+    plain = [
+        user("A?"),
+        reasoned("A", "ONE."),
+        user("B?"),
+        reasoned("B", "TWO."),
+        user("C?"),
+        reasoned("C", "END."),
+    ]
+    with_call = [user("A?"), reasoned("A", "", tool_calls=[call(1)]), result(1), *plain[3:]]
+    for messages, tools in (plain, None), (with_call, TOOLS):
+        counts = Counter()
+        for name in NAMES if os.environ.get("TORCHFT_TEST_ALL_FAMILIES") else DROP_REASONING:
+            tokenizer, chat, _ = open_template(name, True)
+            try:
+                branches = chat.encode_branches(Conversation(read_turns(messages), tools), "assistant")
+            except DataError:
+                counts["refused"] += 1
+                continue
+            counts[f"{len(branches)} branches"] += 1
+            learned = [
+                (tokenizer.decode(ids), span)
+                for ids, mask, _ in branches
+                for span in supervised_texts(TokenSequence(ids, mask), tokenizer)
+            ]
+            assert [re.findall(r"THOUGHT(\w)", span) for _, span in learned] == [["A"], ["B"], ["C"]], name
+            for (text, span), turn in zip(learned, (1, 3, 5), strict=True) if len(branches) > 1 else ():
+                prompt, _ = chat.encode_prompt(Conversation(read_turns(messages[:turn]), tools))
+                assert text.startswith(tokenizer.decode(prompt) + span), name
+        print(f"\n{'with' if tools else 'without'} a call: {dict(counts)}")
+        assert counts["2 branches" if tools else "3 branches"] >= 3

@@ -151,13 +151,16 @@ def test_qwen3_keeps_reasoning_in_the_last_reply_alone():
     tokenizer = open_tokenizer(template=stock_template("qwen3"))
     record = chat("a", "<think>\nfirst\n</think>\n\nb", "c", "d")
     record["messages"][3]["reasoning_content"] = "second"
-    assert learned([record], tokenizer) == [["b<|im_end|>", "<think>\nsecond\n</think>\n\nd<|im_end|>"]]
+    first, second = texts([record], tokenizer)
+    assert "<think>\nfirst\n</think>\n\nb" in first
+    assert "first" not in second and "<think>\nsecond\n</think>\n\nd" in second
 
 
 def test_what_a_template_leaves_out_of_a_reply_is_counted_or_refused():
     qwen3, llama = (open_tokenizer(template=stock_template(name)) for name in ("qwen3", "llama3_1"))
     reasoned = "<think>hm</think>b"
-    assert tokenize([chat("a", reasoned), chat("a", reasoned, "c", "d")], qwen3).counts == {"abridged": 1}
+    records = [chat("a", reasoned), chat("a", reasoned, "c", "d")]
+    assert tokenize(records, qwen3, train_on="last_turn").counts == {"abridged": 1}
     with pytest.raises(DataError, match=r"index 1: .* drop the text beside the tool calls of turn 2"):
         tokenize([tool_chat({}), tool_chat({}, content="One moment.")], llama)
     assert tokenize([chat("a", ""), chat("a", reasoned)]).counts == {"blank_reply": 1}

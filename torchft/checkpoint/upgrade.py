@@ -22,8 +22,9 @@ _NEW_READINGS = {
     "table's cells are turns; and a JSON table is read by rows.",
     3: "Records with a blank prompt or reply, a weight of 0 or a label of bad are dropped; a column "
     "that carries the task must be read or ignored; an assistant's turn alone is plain text; a glob is read "
-    "as a folder is, with compressed files, spreadsheets and README chapters; and text that is rendered "
-    "already, or starts the reply, is used as it is.",
+    "as a folder is, with compressed files, spreadsheets and README chapters; text that is rendered "
+    "already, or starts the reply, is used as it is; and where a template leaves out earlier replies' "
+    "reasoning, each reply is learned with its reasoning, in a branch of its own.",
 }
 # For the built-in objective and optimizer, the first release stored these in place of the config's values.
 _CLASS_NAMES = {

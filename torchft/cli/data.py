@@ -16,6 +16,7 @@ from torchft.launcher import exit_codes
 
 if TYPE_CHECKING:
     from torchft.config import Config
+    from torchft.config.objectives import Form
     from torchft.data.dataset import Dataset, Datasets
     from torchft.data.examples import Example, TokenSequence
     from torchft.tokenizer.tokenizer import Tokenizer
@@ -57,18 +58,19 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         logger.info("train: %s", data.train.summary())
         for id_ in data.train.ids[: args.show]:
-            print(_as_json(data.train.example(id_)))
+            print(_as_json(data.train.example(id_), form))
         return exit_codes.FINISHED
     _print_counts(data, config)
     for id_ in data.train.ids[: _SHOWN if args.show is None else args.show]:
-        _print_example(data.train.example(id_), spec.tokenizer)
+        _print_example(data.train.example(id_), form, spec.tokenizer)
     return exit_codes.FINISHED
 
 
-def _as_json(example: Example) -> str:
+def _as_json(example: Example, form: Form) -> str:
     """An example as one line of JSON, with `input_ids` and `labels` as transformers takes them.
 
-    A preference pair has those under "chosen" and "rejected".
+    A preference pair has those under "chosen" and "rejected", and a chat with branches has a list
+    of them under "branches".
     """
     import numpy as np
 
@@ -83,7 +85,9 @@ def _as_json(example: Example) -> str:
     ]
     if "label" in example.extras:
         sides[0]["label"] = example.extras["label"].item()
-    return json.dumps(sides[0] if len(sides) == 1 else dict(zip(_SIDES, sides, strict=True)))
+    if form == "pairs":
+        return json.dumps(dict(zip(_SIDES, sides, strict=True)))
+    return json.dumps(sides[0] if len(sides) == 1 else {"branches": sides})
 
 
 def _print_counts(data: Datasets, config: Config) -> None:
@@ -113,11 +117,17 @@ def _print_dataset(name: str, dataset: Dataset) -> None:
     print("  tokens a sequence: " + ", ".join(f"{p} {n:,}" for p, n in zip(points, lengths, strict=True)))
 
 
-def _print_example(example: Example, tokenizer: Tokenizer) -> None:
+def _print_example(example: Example, form: Form, tokenizer: Tokenizer) -> None:
     """Print each sequence of an example under a heading, with its supervised tokens marked."""
-    sides = [f", {side}" for side in _SIDES] if len(example.sequences) == 2 else [""]
-    if "label" in example.extras:
+    count = len(example.sequences)
+    if form == "pairs":
+        sides = [f", {side}" for side in _SIDES]
+    elif form == "labelled":
         sides = [", good" if example.extras["label"].item() else ", bad"]
+    elif count > 1:
+        sides = [f", branch {number} of {count}" for number in range(1, count + 1)]
+    else:
+        sides = [""]
     for side, sequence in zip(sides, example.sequences, strict=True):
         counts = f"{len(sequence.tokens):,} tokens, {sequence.supervised.sum():,} ⟦supervised⟧"
         print(f"\n--- example {example.id + 1}{side}: {counts} ---")

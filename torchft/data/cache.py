@@ -36,7 +36,7 @@ from torchft.metrics.progress_bar import show_progress
 from torchft.permissions import OWNER_ONLY_FOLDER, is_public
 
 logger = logging.getLogger(__name__)
-_VERSION = 7  # raise it whenever the same records and options would give other files
+_VERSION = 8  # raise it whenever the same records and options would give other files
 
 _INDEX = np.dtype("<u4")
 _DTYPES = {
@@ -46,6 +46,8 @@ _DTYPES = {
     # The rest are the index, with an item for each sequence.
     "lengths": _INDEX,
     "supervised": _INDEX,  # how many of its tokens are supervised
+    "places": _INDEX,  # its place among its example's sequences. An example's are in a row
+    "history": _INDEX,  # of a chat's branch: the tokens that it has in common with the branch before
     "starts": np.dtype("<i8"),  # its offset among the tokens. One more item marks the end
     "rank": _INDEX,  # its place when all sequences are sorted by their tokens
     "shared": _INDEX,  # by rank: the length of its common prefix with the sequence before
@@ -55,6 +57,8 @@ _DTYPES = {
     "labels": _INDEX,  # this and the next are empty for most forms of record: see TokenizedChunk
     "record_checksums": _INDEX,
 }
+# The arrays that are written as a TokenizedChunk has them.
+_AS_IN_CHUNKS = ("tokens", "mask", "lengths", "supervised", "places", "history", "labels", "record_checksums")
 
 _FACTS = "facts"  # a line with its hash, then JSON
 
@@ -73,7 +77,6 @@ class TokenCache:
         self._encoder = encoder
         self.form = encoder.form
         self.limit = encoder.limit  # the most tokens in a sequence
-        self.width = 2 if self.form == "pairs" else 1  # the sequences in an example
         facts = [_VERSION, encoder.facts(), [[source.digest for source in entry] for entry in entries]]
         self._folder = _folder_for(facts, cache_dir)
         sources = [source for entry in entries for source in entry]
@@ -136,10 +139,15 @@ class TokenCache:
         self.counts: Counter[str] = Counter(facts["counts"])
         self.faults: list[str] = facts["faults"]
         self.refusals: list[str] = facts["refusals"]  # faults that only a whole entry shows
-        self.entry_sizes: list[int] = facts["entry_sizes"]  # the sequences of each entry of data.train
+        self.entry_sizes: list[int] = facts["entry_sizes"]  # the examples of each entry of data.train
         self.starts = index["starts"]
         self.lengths = index["lengths"]
         self.supervised = index["supervised"]
+        self.places = index["places"]
+        self.history = index["history"]
+        # Each example's first sequence. One more item marks the end.
+        self.example_starts = np.append(np.flatnonzero(self.places == 0), len(self.places))
+        self.width = int(self.places.max()) + 1  # the most sequences in an example
         self.rank = index["rank"]
         self.shared = index["shared"]
         self._checksums = index["checksums"]
@@ -264,10 +272,10 @@ class CacheWriter:
         self.refusals: list[str] = []
 
     def add_entry(self, chunks: Iterable[TokenizedChunk]) -> int:
-        """Append the chunks of one entry of data.train, and return how many sequences they held."""
+        """Append the chunks of one entry of data.train, and return how many examples they held."""
         size = 0
         for chunk in chunks:
-            for name in ("tokens", "mask", "lengths", "supervised", "labels", "record_checksums"):
+            for name in _AS_IN_CHUNKS:
                 self._append(name, np.asarray(getattr(chunk, name)))
             tokens = np.asarray(chunk.tokens).astype(TOKEN).data
             mask = memoryview(chunk.mask)
@@ -276,7 +284,7 @@ class CacheWriter:
             self._append("checksums", np.array([_checksum(tokens[span], mask[span]) for span in spans]))
             self._append("hashes", np.frombuffer(b"".join(_hash(tokens[span]) for span in spans), "<u8"))
             self._append("rows", np.asarray(chunk.rows) + self.counts["records"])
-            size += len(chunk.lengths)
+            size += chunk.places.count(0)
             self.counts += chunk.counts
             self.faults = (self.faults + chunk.faults)[:FAULTS_KEPT]
         self._entry_sizes.append(size)
@@ -288,8 +296,9 @@ class CacheWriter:
         The prefix index has each sequence's rank in sorted order, and its common prefix with the one before.
         The facts are the cache's JSON file of sizes, checksums and counts.
         """
-        starts = np.zeros(sum(self._entry_sizes) + 1, np.int64)
-        np.cumsum(np.fromfile(self._folder / "lengths", _INDEX), out=starts[1:])
+        lengths = np.fromfile(self._folder / "lengths", _INDEX)
+        starts = np.zeros(len(lengths) + 1, np.int64)
+        np.cumsum(lengths, out=starts[1:])
         rank, shared = sort_sequences(self._folder / "tokens", starts)
         for name, values in ("starts", starts), ("rank", rank), ("shared", shared):
             self._append(name, values)

@@ -17,6 +17,7 @@ import numpy as np
 
 from torchft.config.objectives import Form
 from torchft.config.sections import USUAL_SEQ_LEN, DataConfig
+from torchft.data.bundles import NO_BRANCHES, BranchSizes, Bundle, divide_into_bundles
 from torchft.data.cache import TokenCache
 from torchft.data.examples import COUNTS, LOST_THOUSANDTHS, Example, RecordEncoder, SequenceIndex
 from torchft.data.file_formats import Row
@@ -42,8 +43,8 @@ _ID_KEY = re.compile(
 class Dataset:
     """Some of a token cache's examples, and the order in which epochs take them.
 
-    An example's id is its position in the cache, and it has `width` sequences there. A dataset that is
-    `split_off` from another leaves the counts of dropped and changed records to that one.
+    An example's id is its position in the cache, and it has up to `width` sequences there. A dataset
+    that is `split_off` from another leaves the counts of dropped and changed records to that one.
     """
 
     def __init__(self, cache: TokenCache, order: Order, *, split_off: bool = False) -> None:
@@ -51,8 +52,9 @@ class Dataset:
         self._order = order
         self.form = cache.form
         self.width = cache.width
+        self.has_branches = cache.form == "single" and cache.width > 1
         self.is_private = cache.is_private
-        self.id_limit = len(cache.lengths) // self.width  # every id is below this
+        self.id_limit = len(cache.example_starts) - 1  # every id is below this
         self.ids = np.concatenate(order.parts)
         self.extras: dict[str, np.ndarray] = {}  # from the objective's `prepare`: [id_limit, width, ...]
         self.counts = {key: cache.counts[key] for key in COUNTS if cache.counts[key] and not split_off}
@@ -67,11 +69,35 @@ class Dataset:
 
     def example(self, id_: int) -> Example:
         """Read an example's sequences from the cache, with its rows of `extras` and any label."""
-        sequences = map(self._cache.sequence, range(int(id_) * self.width, (int(id_) + 1) * self.width))
-        extras = {name: rows[id_] for name, rows in self.extras.items()}
+        start, end = self._cache.example_starts[[id_, id_ + 1]].tolist()
+        return self.bundle_of(id_, range(end - start))
+
+    def bundle_of(self, id_: int, places: range) -> Example:
+        """Read only the sequences at `places` of an example, as `example` reads all."""
+        start = int(self._cache.example_starts[id_])
+        sequences = (self._cache.sequence(start + place) for place in places)
+        extras = {name: rows[id_, places.start : places.stop] for name, rows in self.extras.items()}
         if self.form == "labelled":
             extras["label"] = self._cache.labels[[id_]].astype(bool)
-        return Example(int(id_), tuple(sequences), extras)
+        return Example(int(id_), tuple(sequences), extras, places.start)
+
+    def bundles(self, id_: int, share: bool = True) -> list[Bundle]:
+        """Divide a chat's branches into bundles. Without `share`, each branch is a bundle of its own."""
+        own = slice(*self._cache.example_starts[[id_, id_ + 1]])
+        limit = self._cache.limit if share else 0
+        return list(
+            divide_into_bundles(self._cache.lengths[own].tolist(), self._cache.history[own].tolist(), limit)
+        )
+
+    @cached_property
+    def branch_sizes(self) -> BranchSizes:
+        """The largest sizes among the chats that have branches, for the planner."""
+        if not self.has_branches:
+            return NO_BRANCHES
+        sizes = NO_BRANCHES
+        for id_ in self.ids[np.diff(self._cache.example_starts)[self.ids] > 1]:
+            sizes = sizes.covering(BranchSizes.of_chat(self.bundles(id_)))
+        return sizes
 
     def count_good(self, ids: np.ndarray) -> int:
         """Return how many of these examples, which are labelled replies, are labelled as good."""
@@ -85,12 +111,25 @@ class Dataset:
 
     def index(self, ids: Sequence[int] | np.ndarray) -> SequenceIndex:
         """Return the lengths and shared prefixes of these examples' sequences, without reading tokens."""
-        sequences = self._sequences(ids)
+        starts = self._cache.example_starts
+        ids = np.asarray(ids, np.int64)
+        return self._index(starts[ids], starts[ids + 1])
+
+    def index_of_bundles(self, bundles: Sequence[tuple[int, range]]) -> SequenceIndex:
+        """Index bundles of chats, each given as `bundle_of` takes it, as if each were an example."""
+        ids, firsts, ends = np.array([(id_, places.start, places.stop) for id_, places in bundles]).T
+        starts = self._cache.example_starts[ids]
+        return self._index(starts + firsts, starts + ends)
+
+    def _index(self, starts: np.ndarray, ends: np.ndarray) -> SequenceIndex:
+        """Index examples, of which the i-th has the cache's sequences from starts[i] up to ends[i]."""
+        sequences = _joined_ranges(starts, ends)
+        owners = np.repeat(np.arange(len(starts)), ends - starts)
         ranks = self._cache.rank[sequences].astype(np.int64)
         order = np.argsort(ranks, kind="stable")
         lengths = self._cache.lengths[sequences[order]].astype(np.int64)
         return SequenceIndex(
-            example=order // self.width,
+            example=owners[order],
             length=lengths,
             supervised=self._cache.supervised[sequences[order]].astype(np.int64),
             shared=shared_with_previous(ranks[order], lengths, self._cache.shared),
@@ -104,7 +143,7 @@ class Dataset:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        """The length in tokens of every sequence: [examples * width]."""
+        """The length in tokens of every sequence: [sequences]."""
         return self._cache.lengths[self._sequences(self.ids)]
 
     @property
@@ -119,7 +158,7 @@ class Dataset:
 
     @property
     def mean_tokens(self) -> float:
-        """The mean number of tokens in an example."""
+        """The mean number of tokens in an example, with each of its sequences counted in full."""
         return int(self.lengths.sum()) / len(self.ids)
 
     @property
@@ -145,6 +184,8 @@ class Dataset:
         sample = self.ids[:: max(1, len(self.ids) // 256)]
         index = self.index(sample)
         common = int(index.shared[1:].min()) if len(sample) > 1 else 0
+        if self.has_branches:
+            return common, round(_mean_length(self._cache, sample)) - common
         return common, round(int((index.length - common).sum()) / len(sample))
 
     def summary(self) -> str:
@@ -163,8 +204,8 @@ class Dataset:
         return "; ".join([", ".join(sizes), *notes])
 
     def _sequences(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
-        """Return the cache's index of each sequence of these examples: [len(ids) * width]."""
-        return (np.asarray(ids, np.int64)[:, None] * self.width + np.arange(self.width)).ravel()
+        """Return the cache's index of each sequence of these examples: [sequences]."""
+        return _sequences_of(self._cache, np.asarray(ids, np.int64))
 
 
 @dataclass(frozen=True)
@@ -180,6 +221,11 @@ class Datasets:
     def longest(self) -> int:
         """The length in tokens of the longest sequence, for training or evaluation."""
         return max(self.train.longest, self.eval.longest if self.eval else 0)
+
+    @property
+    def branch_sizes(self) -> BranchSizes:
+        """The largest sizes among the chats that have branches, for training or evaluation."""
+        return self.train.branch_sizes.covering(self.eval.branch_sizes if self.eval else NO_BRANCHES)
 
     @property
     def is_private(self) -> bool:
@@ -243,7 +289,9 @@ def open_datasets(
         held_hashes = _hashes_to_hold_out(held_out, train_sources, are_named=bool(names), warn=not resuming)
     elif config.eval_fraction:
         candidates = np.arange(len(hashes)) if keeps_copies else first_copies(hashes)
-        records = candidates if keeps_copies else cache.rows[candidates * cache.width].astype(np.int64)
+        records = (
+            candidates if keeps_copies else cache.rows[cache.example_starts[candidates]].astype(np.int64)
+        )
         split_off = draw_held_out(candidates, records, config.eval_fraction, seed)
         held_out = Dataset(cache, Order([split_off]), split_off=True)
         held_hashes = hashes[split_off]
@@ -374,7 +422,7 @@ def _open(
     for fault in cache.faults:
         logger.warning("skipped %s", fault)
     _report_notes(cache.counts, _name(cache))
-    ends = np.cumsum(cache.entry_sizes) // cache.width
+    ends = np.cumsum(cache.entry_sizes)
     return cache, np.split(np.arange(ends[-1]), ends[:-1])
 
 
@@ -408,8 +456,24 @@ def _in_file_order(
 
 
 def _mean_length(cache: TokenCache, ids: np.ndarray) -> float:
-    """Return the mean number of tokens in the examples `ids`, or 0 if there are none."""
-    return int(cache.lengths.reshape(-1, cache.width)[ids].sum()) / max(len(ids), 1)
+    """Return the mean number of tokens in the examples `ids`, or 0 if there are none.
+
+    A chat's history counts once, however many branches repeat it.
+    """
+    sequences = _sequences_of(cache, ids)
+    return (int(cache.lengths[sequences].sum()) - int(cache.history[sequences].sum())) / max(len(ids), 1)
+
+
+def _sequences_of(cache: TokenCache, ids: np.ndarray) -> np.ndarray:
+    """Return the cache's index of each sequence of the examples `ids`, in order."""
+    return _joined_ranges(cache.example_starts[ids], cache.example_starts[ids + 1])
+
+
+def _joined_ranges(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Return the numbers from each of `starts` up to its end, in a row: [5, 0] and [7, 1] give 5, 6, 0."""
+    sizes = ends - starts
+    offsets = np.cumsum(sizes) - sizes  # where each range begins in the result
+    return np.repeat(starts - offsets, sizes) + np.arange(sizes.sum())
 
 
 def _report_notes(counts: Counter[str], name: str) -> None:

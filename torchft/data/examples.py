@@ -17,6 +17,7 @@ from torchft.config.sections import USUAL_SEQ_LEN, DataConfig
 from torchft.data.file_formats import record_of
 from torchft.data.files import Chunk
 from torchft.data.labels import read_label, take_label, take_weight
+from torchft.data.prefixes import common_tokens
 from torchft.data.prompts import PromptReader
 from torchft.data.records import (
     UNREAD_COLUMN,
@@ -29,10 +30,11 @@ from torchft.data.records import (
 )
 from torchft.data.task_columns import check_task_columns
 from torchft.errors import BadRecordError, DataError
+from torchft.tokenizer.branches import is_learned_reply
 from torchft.tokenizer.chat_masks import Chat, Encoded
 from torchft.tokenizer.chat_rendering import UNREAD
 from torchft.tokenizer.chat_template import reads_clock
-from torchft.tokenizer.messages import Conversation, Turn
+from torchft.tokenizer.messages import Conversation
 from torchft.tokenizer.tokenizer import Tokenizer
 
 # Each count's name, and how a report words it.
@@ -47,6 +49,7 @@ COUNTS = {
     "blank_prompt": "dropped for having a blank prompt",
     "skipped": "skipped as bad records",
     "empty_reply": "with an empty reply",
+    "branched": "learned in branches, since the template leaves out earlier replies' reasoning",
     "abridged": "with reasoning in an earlier reply that the template leaves out",
     "rebuilt": "with the last reply put after the generation prompt, where the template writes it otherwise",
     "spells_special": "with a special token's spelling, kept as text",
@@ -75,11 +78,16 @@ class TokenSequence:
 
 @dataclass(frozen=True)
 class Example:
-    """What a step counts: sequences that stay together. A pair has two, the chosen and then the rejected."""
+    """An `Example` is what a step counts: one sequence, a chosen and a rejected one, or a chat's branches.
+
+    The sequences of one `Example` are computed in one micro-batch. Where a chat is too large for that, each
+    bundle of its branches (see bundles.py) is an `Example` with the chat's id.
+    """
 
     id: int
     sequences: tuple[TokenSequence, ...]
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)  # a row for each sequence
+    first_place: int = 0  # of a bundle: the place of its first sequence among the chat's branches
 
 
 @dataclass(frozen=True)
@@ -106,6 +114,9 @@ class TokenizedChunk:
     mask: bytearray = field(default_factory=bytearray)
     lengths: array = field(default_factory=lambda: array("I"))
     supervised: array = field(default_factory=lambda: array("I"))
+    places: array = field(default_factory=lambda: array("I"))  # among its example's sequences, from 0
+    # For a chat's branch, the length of its common prefix with the branch before. Otherwise 0.
+    history: array = field(default_factory=lambda: array("I"))
     rows: array = field(default_factory=lambda: array("I"))  # the index in the chunk of each one's row
     labels: array = field(default_factory=lambda: array("I"))  # only of labelled replies: 1 if it is good
     # Only of prompts: the CRC-32 of the whole record. Scorers read its other columns, so that a change in
@@ -114,8 +125,10 @@ class TokenizedChunk:
     counts: Counter[str] = field(default_factory=Counter)  # how many records have each note
     faults: list[str] = field(default_factory=list)  # why the first few records were skipped
 
-    def add(self, ids: array, mask: bytearray) -> None:
-        """Append one sequence."""
+    def add(self, ids: array, mask: bytearray, place: int = 0, history: int = 0) -> None:
+        """Append one sequence. At `place` 0 it starts an example."""
+        self.places.append(place)
+        self.history.append(history)
         self.tokens += ids
         self.mask += mask
         self.lengths.append(len(ids))
@@ -200,12 +213,12 @@ class RecordEncoder:
     def _add_example(self, record: Any, tokenized: TokenizedChunk) -> None:
         """Append the sequences of a record that is to be learned from, and count its notes.
 
-        A record gives one sequence, two for a pair, several for a long text, or none if it is dropped. A note
+        A record gives one example, several for a long text, or none if it is dropped. A note
         is a string that says what the user should be told, such as why the record was dropped.
         """
         label = read_label(self._reader.columns_of(record)) if self.form == "labelled" else None
         contents, notes = self._reader.read(record)
-        sequences = []
+        examples: list[list[Encoded]] = []
         if not self._is_to_be_learned(contents, notes):
             notes.add("labelled_bad")
         elif label is not False and _has_blank_reply(contents[0], self._train_on):
@@ -213,15 +226,20 @@ class RecordEncoder:
         elif _has_blank_prompt(contents[0]):
             notes.add("blank_prompt")
         elif isinstance(contents[0], Document):
-            sequences = self._pieces(contents[0], notes)
-        else:
-            sequences = self._fit(contents, tokenized.counts)
-        for note in notes.union(*(sequence.notes for sequence in sequences)):
+            examples = [[piece] for piece in self._pieces(contents[0], notes)]
+        elif sequences := self._fit(contents, tokenized.counts):
+            examples = [sequences]
+            if len(sequences) > len(contents):
+                notes.add("branched")
+        for note in notes.union(*(sequence.notes for example in examples for sequence in example)):
             if len(tokenized.counts) < _MOST_NOTES or note in tokenized.counts or not note.startswith(UNREAD):
                 tokenized.counts[note] += 1
-        for ids, mask, _ in sequences:
-            mask[0] = 0  # nothing predicts the first token
-            tokenized.add(ids, mask)
+        for example in examples:
+            for place, (ids, mask, _) in enumerate(example):
+                mask[0] = 0  # nothing predicts the first token
+                is_later_branch = self.form == "single" and place > 0
+                history = _common_length(example[place - 1].ids, ids) if is_later_branch else 0
+                tokenized.add(ids, mask, place, history)
             if label is not None:
                 tokenized.labels.append(label)
 
@@ -246,14 +264,32 @@ class RecordEncoder:
         notes -= {UNREAD_COLUMN + key for key in self._reader.unread.keys() - unread.keys()}
         return is_good
 
+    @property
+    def _most_tokens(self) -> int | None:
+        """How far a long record must be tokenized. None means all of it, since the error tells its length."""
+        return None if self._config.overlong == "error" else self.limit
+
+    def _sequences(self, contents: list[Content]) -> list[Encoded]:
+        """Return an example's sequences: a chat's branches, or else one for each content.
+
+        Preferences and labels judge a whole sequence against another, so their chats do not branch.
+        """
+        if self.form == "single" and isinstance(contents[0], Conversation):
+            return self._chat.encode_branches(contents[0], self._train_on, self._most_tokens)
+        return [self._encode(content) for content in contents]
+
+    def _worth_learning(self, sequences: list[Encoded]) -> list[Encoded]:
+        """Return those of an example's sequences that have a supervised token. A pair needs both."""
+        supervised = [sequence for sequence in sequences if _is_supervised(sequence)]
+        return [] if self.form == "pairs" and len(supervised) < 2 else supervised
+
     def _encode(self, content: Content) -> Encoded:
         """Return the ids and mask of a content. They may be longer than the limit."""
-        limit = None if self._config.overlong == "error" else self.limit  # the error tells the whole length
         match content:
             case Conversation():
-                return self._chat.encode_conversation(content, self._train_on, limit)
+                return self._chat.encode_conversation(content, self._train_on, self._most_tokens)
             case PlainText(parts):
-                return self._chat.encode_plain(parts, limit)
+                return self._chat.encode_plain(parts, self._most_tokens)
             case Document(text):
                 return self._chat.encode_plain([(text, True)])
             case Tokenized(ids, supervised):
@@ -286,12 +322,12 @@ class RecordEncoder:
         What happened to it is added to `counts`. `LOST_THOUSANDTHS` counts what the limit on length takes, in
         thousandths of a record.
         """
-        sequences = [self._encode(content) for content in contents]
-        overlong = self._config.overlong
-        longest = max(len(sequence.ids) for sequence in sequences)
-        if not all(map(_is_supervised, sequences)):
+        sequences = self._worth_learning(self._sequences(contents))
+        if not sequences:
             counts["unsupervised"] += 1
             return []
+        overlong = self._config.overlong
+        longest = _longest(sequences)
         if longest <= self.limit:
             return sequences
         if overlong == "error":
@@ -299,32 +335,32 @@ class RecordEncoder:
         if overlong == "truncate":
             for ids, mask, _ in sequences:
                 del ids[self.limit :], mask[self.limit :]
-            is_kept = all(map(_is_supervised, sequences))
-            counts["truncated" if is_kept else "cut_off"] += 1
-            return sequences if is_kept else []
+            kept = self._worth_learning(sequences)
+            counts["truncated" if kept else "cut_off"] += 1
+            return kept
         # Where the last reply is what counts, as in a pair, an earlier one cannot stand in for it.
         may_shorten = overlong != "drop" and self.form == "single" and self._train_on != "last_turn"
         chat = contents[0]
         if may_shorten and isinstance(chat, Conversation) and (start := self._whole_turns(chat, counts)):
-            return [start]
+            return start
         counts.update({"overlong": 1, LOST_THOUSANDTHS: 1000})
         return []
 
-    def _whole_turns(self, chat: Conversation, counts: Counter[str]) -> Encoded | None:
-        """Encode the longest start of a chat that fits and ends with a reply to learn, if there is one.
+    def _whole_turns(self, chat: Conversation, counts: Counter[str]) -> list[Encoded]:
+        """Return the branches of a chat's longest start that fits and ends with a reply to learn, if any.
 
         Each start is rendered afresh, since a template may write the last reply unlike the others. `counts`
         gains the share of the replies that is lost, in thousandths of a record.
         """
 
-        def up_to(end: int) -> Encoded:
-            return self._encode(replace(chat, turns=chat.turns[:end]))
+        def up_to(end: int) -> list[Encoded]:
+            return self._sequences([replace(chat, turns=chat.turns[:end])])
 
-        ends = [end for end, turn in enumerate(chat.turns, 1) if _is_learned_reply(turn)]
+        ends = [end for end, turn in enumerate(chat.turns, 1) if is_learned_reply(turn)]
         # Starts grow longer with `end`, so a binary search counts those that fit.
-        kept = bisect_left(ends, True, key=lambda end: len(up_to(end).ids) > self.limit)
+        kept = bisect_left(ends, True, key=lambda end: _longest(up_to(end)) > self.limit)
         if not kept:
-            return None
+            return []
         counts.update({"shortened": 1, LOST_THOUSANDTHS: 1000 * (len(ends) - kept) // len(ends)})
         return up_to(ends[kept - 1])
 
@@ -336,21 +372,25 @@ class RecordEncoder:
         )
 
 
+def _longest(sequences: list[Encoded]) -> int:
+    return max(len(sequence.ids) for sequence in sequences)
+
+
+def _common_length(first: array, second: array) -> int:
+    """Return how many ids two sequences start with in common."""
+    return common_tokens(first.tobytes(), second.tobytes(), np.dtype(first.typecode))
+
+
 def _is_supervised(sequence: Encoded) -> bool:
     """Return whether a sequence has a supervised token after its first, which nothing predicts."""
     return sequence.mask.find(1, 1) >= 0
-
-
-def _is_learned_reply(turn: Turn) -> bool:
-    """Return whether a turn is the assistant's, and at least a part of it is learned."""
-    return turn.is_reply and (any(learned for _, learned in turn.parts) if turn.parts else turn.learned)
 
 
 def _has_blank_reply(content: Content, train_on: str) -> bool:
     """Return whether a reply to learn is blank, which would teach the model to end its turn at once."""
     match content:
         case Conversation(turns):
-            replies = [turn.message for turn in turns if _is_learned_reply(turn)]
+            replies = [turn.message for turn in turns if is_learned_reply(turn)]
             return any(
                 not (x["content"].strip() or x.get("reasoning_content", "").strip() or "tool_calls" in x)
                 for x in (replies[-1:] if train_on == "last_turn" else replies)

@@ -13,8 +13,8 @@ def example_hashes(cache: TokenCache) -> np.ndarray:
     """Return a hash of each example's tokens, [examples], which its copies share."""
     if cache.width == 1:
         return cache.hashes
-    chosen, rejected = cache.hashes.astype(np.uint64).reshape(-1, 2).T
-    return chosen + 3 * rejected  # their order counts
+    factors = 2 * cache.places.astype(np.uint64) + 1  # so that the order of an example's sequences counts
+    return np.add.reduceat(cache.hashes.astype(np.uint64) * factors, cache.example_starts[:-1])
 
 
 def draw_held_out(candidates: np.ndarray, records: np.ndarray, fraction: float, seed: int) -> np.ndarray:

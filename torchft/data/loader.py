@@ -74,22 +74,43 @@ class Loader:
 
     def make_step(self, examples: Sequence[Example], step: int = 0) -> Batch:
         """Build this rank's batch from a step's examples in memory. Every rank must give the same ones."""
-        return self._split(index_sequences(examples), examples.__getitem__, step)
+        index = self._as_shared(index_sequences(examples))
+        return _as_batch(self._split(index, examples.__getitem__, step), index)
 
     def read_step(self, dataset: Dataset, ids: np.ndarray, step: int = 0) -> Batch:
         """Build this rank's batch of the examples `ids`. It reads only its own from the token cache."""
-        return self._split(dataset.index(ids), lambda position: dataset.example(int(ids[position])), step)
+        index = self._as_shared(dataset.index(ids))
+        if not dataset.has_branches:
+            return _as_batch(self._split(index, lambda at: dataset.example(int(ids[at])), step), index)
+        # Chats are dealt to the micro-batches in bundles, but the step still counts whole ones.
+        share = self._shares(index)
+        bundles = [(id_, bundle.places) for id_ in ids.tolist() for bundle in dataset.bundles(id_, share)]
+        index_of_bundles = self._as_shared(dataset.index_of_bundles(bundles))
+        return _as_batch(
+            self._split(index_of_bundles, lambda at: dataset.bundle_of(*bundles[at]), step), index
+        )
 
-    def _split(self, index: SequenceIndex, example_at: Callable[[int], Example], step: int) -> Batch:
+    def _as_shared(self, index: SequenceIndex) -> SequenceIndex:
+        """Return an index in which sequences on either side of `long_after` have no prefix in common.
+
+        LongRoPE turns their tokens by other frequencies.
+        """
+        if not self.long_after:
+            return index
+        is_long = index.length > self.long_after
+        return replace(index, shared=np.where(is_long == np.roll(is_long, 1), index.shared, 0))
+
+    def _shares(self, index: SequenceIndex) -> bool:
+        return self.share and sharing_pays(index, self.device)
+
+    def _split(
+        self, index: SequenceIndex, example_at: Callable[[int], Example], step: int
+    ) -> list[MicroBatch]:
         """Plan a step from its `index`, and build this rank's micro-batches.
 
-        `example_at` gives the example at a position in the step. Sequences on either side of `long_after`
-        share no prefix, since LongRoPE turns their tokens by other frequencies.
+        `example_at` gives the example at a position in the step.
         """
-        if self.long_after:
-            is_long = index.length > self.long_after
-            index = replace(index, shared=np.where(is_long == np.roll(is_long, 1), index.shared, 0))
-        share = self.share and sharing_pays(index, self.device)
+        share = self._shares(index)
         build = partial(build_micro_batch, share=share, long_after=self.long_after)
         plan = plan_step(index, self.ranks, self.micro_batch_tokens, share)[self.rank]
         micro_batches = []
@@ -105,8 +126,13 @@ class Loader:
             # A new thread starts on device 0, where pinning would open a context for every rank.
             with torch.cuda.device(self.device):
                 micro_batches = [batch.pin_memory() for batch in micro_batches]
-        supervised = np.bincount(index.example, index.supervised).astype(np.int64)
-        return Batch(micro_batches, supervised, int(index.length.sum()))
+        return micro_batches
+
+
+def _as_batch(micro_batches: list[MicroBatch], index: SequenceIndex) -> Batch:
+    """Return this rank's micro-batches with the counts of the whole step, which `index` describes."""
+    supervised = np.bincount(index.example, index.supervised).astype(np.int64)
+    return Batch(micro_batches, supervised, int(index.length.sum()))
 
 
 def sharing_pays(index: SequenceIndex, device: torch.device) -> bool:
@@ -190,6 +216,11 @@ def build_micro_batch(
         multiplicities=torch.from_numpy(np.bincount(np.concatenate(routes))),
         example_ids=tuple(example.id for example in examples),
         sequences=len(sequences),
+        sequence_ids=tuple(
+            (example.id, example.first_place + offset)
+            for example in examples
+            for offset in range(len(example.sequences))
+        ),
         shared_tokens=sum(shared),
         seed=seed,
     )

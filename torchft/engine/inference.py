@@ -95,7 +95,7 @@ class InferenceEngine:
         prepare: HeadFunction = objective.prepare  # type: ignore[attr-defined]
         total = len(dataset.ids)
         logger.info("running %s examples through the starting model, for the objective", f"{total:,}")
-        found = []  # for each of this rank's micro-batches, its examples' ids and their rows by name
+        found = []  # for each of this rank's micro-batches, its sequences' ids and their rows by name
         done = 0
         reported_at = time.monotonic()
         with self.inference():
@@ -105,18 +105,19 @@ class InferenceEngine:
                     results = self.model(micro_batch.to(self.loader.device), prepare)
                     if micro_batch.example_ids:
                         rows_by_name = _rows_on_host(results, micro_batch.sequences)
-                        found.append((list(micro_batch.example_ids), rows_by_name))
+                        found.append((micro_batch.sequence_ids, rows_by_name))
                 done += len(batch.supervised_tokens)
                 if time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS:
                     logger.info("starting model: %d%% of the examples done", 100 * done // total)
                     reported_at = time.monotonic()
 
-        for ids, rows_by_name in chain(*self.ranks.all_gather(found)):
+        for sequence_ids, rows_by_name in chain(*self.ranks.all_gather(found)):
+            ids, places = np.array(sequence_ids).T
             for name, rows in rows_by_name.items():
-                example_shape = (dataset.width, *rows.shape[1:])  # an example has `width` sequences
+                example_shape = (dataset.width, *rows.shape[1:])  # an example has up to `width` sequences
                 if name not in dataset.extras:
                     dataset.extras[name] = np.zeros((dataset.id_limit, *example_shape), rows.dtype)
-                dataset.extras[name][ids] = rows.reshape(-1, *example_shape)
+                dataset.extras[name][ids, places] = rows
 
 
 def _rows_on_host(results: Any, sequences: int) -> dict[str, np.ndarray]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torchft.checkpoint.snapshot import pack_buffers, pinned_size
 from torchft.config import Config
+from torchft.data.bundles import NO_BRANCHES, BranchSizes
 from torchft.data.step_plan import UNSHARED_BUDGETS
 from torchft.distributed.fsdp import keeps_base_whole
 from torchft.distributed.mesh import Mesh
@@ -63,6 +64,7 @@ class Job:
     device_bytes: int = 0  # one rank's total memory, never what is free
     shared_prefix: int = 0  # tokens that all examples begin with
     own_tokens: int = 0  # how many an example has beyond those, if that is known
+    branches: BranchSizes = NO_BRANCHES  # of the chats that are learned in branches
     teacher: ModelRecipe | None = None
     capability: tuple[int, int] = (9, 0)  # the GPU's CUDA compute capability
     keeps_packed: bool = False  # `Plan.of` chooses it: see parallel.keep_packed
@@ -147,8 +149,23 @@ class Job:
 
     @property
     def longest_example(self) -> int:
-        """The most tokens in one example, over its sequences and any sampled completion."""
-        return self.longest * self.sequences_an_example + self.sampled_tokens
+        """The most tokens in one example, over its sequences and any sampled completion.
+
+        Of a chat with branches, this counts the largest bundle, since only that must fit in one micro-batch.
+        """
+        return max(self.longest * self.sequences_an_example + self.sampled_tokens, self.largest_bundle)
+
+    @property
+    def largest_bundle(self) -> int:
+        """The most tokens in a bundle: branches of a chat that are computed together. It is 0 without any."""
+        if not self.config.train.share_prefixes:
+            return 0
+        return min(self.branches.bundle_tokens, self._bundle_limit)
+
+    @property
+    def _bundle_limit(self) -> int:
+        """The limit on a bundle's tokens. The planner's advice may try a lower one than the data had."""
+        return self.config.data.max_seq_len or self.branches.bundle_tokens
 
     @property
     def sampled_tokens(self) -> int:
@@ -171,7 +188,8 @@ class Job:
     @property
     def most_tokens(self) -> int:
         """The most tokens that one rank, or one context group, can get in a step."""
-        return ceil(self.examples_a_step / self.mesh.data_parallel_size) * self.longest_example
+        of_one_example = max(self.longest_example, self.branches.chat_path_tokens)
+        return ceil(self.examples_a_step / self.mesh.data_parallel_size) * of_one_example
 
     @property
     def generated_rows(self) -> int:
@@ -217,7 +235,9 @@ class Job:
         sequences = (nodes - prefix) // max(own, 1)
         repeated = prefix * max(sequences - 1, 0)
         unshared = (nodes + repeated) * self.sequences_an_example  # a pair may have nearly all in common
-        return max(nodes, min(unshared, UNSHARED_BUDGETS * budget, self.most_tokens))
+        unshared = max(unshared, ceil(nodes * self.branches.repeats))  # branches repeat their chat's history
+        one_bundle = min(self.branches.bundle_path_tokens, UNSHARED_BUDGETS * self._bundle_limit)
+        return max(nodes, one_bundle, min(unshared, UNSHARED_BUDGETS * budget, self.most_tokens))
 
     def prefill_tokens(self, layout: Layout) -> int:
         """Return the most prompt tokens that generation reads in one pass. Longer prompts go in parts."""

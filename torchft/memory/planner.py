@@ -245,7 +245,7 @@ class Plan(Layout):
             yield {"parallel.cpu_offload": True}
         if config.adapter is None:
             yield from ({"adapter.rank": 16}, {"adapter.rank": 16, "model.quantize": "nf4"})
-        lengths = {"data.max_seq_len": job.longest}
+        lengths = {"data.max_seq_len": max(job.longest, job.largest_bundle)}
         if sampling := config.needs.sampling:
             lengths[f"{sampling.section}.max_tokens"] = sampling.max_tokens
         shorter = [(length, key) for key, longest in lengths.items() for length in _halvings(longest)]

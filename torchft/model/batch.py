@@ -218,6 +218,9 @@ class MicroBatch(Movable):
     host_tokens: Tensor | None = None  # `tokens`, so that an embedding on the host need not fetch them
     example_ids: tuple[int, ...] = ()
     sequences: int = 1
+    sequence_ids: tuple[
+        tuple[int, int], ...
+    ] = ()  # each one's example, and its place among that one's sequences
     shared_tokens: int = 0  # how many more nodes there would be without sharing
     seed: int = 0  # of the dropout masks
     extras: dict[str, Tensor] = field(default_factory=dict)  # extra per-example data, a row for each sequence

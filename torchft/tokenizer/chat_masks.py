@@ -1,16 +1,19 @@
 """Turns chats and plain text into token ids, with the mask of the tokens that the loss covers.
 
 A chat goes through three steps: chat_rendering.py makes its text, learned_spans.py picks the characters to
-learn, and text_encoder.py turns both into ids and a mask.
+learn, and text_encoder.py turns both into ids and a mask. Where the text lacks reasoning that is to be
+learned, branches.py makes several texts.
 """
 
 import itertools
 from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from torchft.errors import BadRecordError, DataError
+from torchft.tokenizer.branches import branches_of, loses_reasoning
 from torchft.tokenizer.chat_rendering import ChatRenderer
 from torchft.tokenizer.chat_template import Message
 from torchft.tokenizer.learned_spans import learned_spans
@@ -18,7 +21,7 @@ from torchft.tokenizer.messages import Conversation, Turn, read_turns
 from torchft.tokenizer.next_prompt import NextPrompt, PromptExtender
 from torchft.tokenizer.parsing import ReplyParser
 from torchft.tokenizer.rendered import Markers, unwrapped_results, without_listed_tools
-from torchft.tokenizer.reply_spans import OTHER_TEMPLATE
+from torchft.tokenizer.reply_spans import OTHER_TEMPLATE, Reply
 from torchft.tokenizer.text_encoder import Span, TextEncoder
 from torchft.tokenizer.tokenizer import Tokenizer
 
@@ -92,17 +95,55 @@ class Chat:
         A chat that is far longer than `most_tokens` is tokenized only to some way past that many.
         """
         notes = set[str]()
+        chat, text, replies = self._render(chat, notes)
+        return self._encode_whole(chat.turns, text, replies, train_on, most_tokens, notes)
+
+    def encode_branches(
+        self, chat: Conversation, train_on: str, most_tokens: int | None = None
+    ) -> list[Encoded]:
+        """Encode a chat so that no reply to learn loses its reasoning: see branches.py.
+
+        Where the template drops none, the one branch is `encode_conversation`'s result. No more branches
+        follow one that learns nothing within `most_tokens`, since their histories are longer still.
+        """
+        notes = set[str]()
+        chat, text, replies = self._render(chat, notes)
+        if not loses_reasoning(chat.turns, replies, train_on):
+            return [self._encode_whole(chat.turns, text, replies, train_on, most_tokens, notes)]
+        encoded = []
+        for branch in branches_of(chat, self._renderer, train_on, notes):
+            encoded.append(_encode(self._renderer.encoder, branch.text, branch.spans, most_tokens))
+            if most_tokens and encoded[-1].mask.find(1) >= most_tokens:
+                break
+        encoded[0].notes.update(notes)
+        return encoded
+
+    def _render(self, chat: Conversation, notes: set[str]) -> tuple[Conversation, str, list[Reply]]:
+        """Render a whole chat. Returns the chat as it was rendered, its text, and the replies' places."""
         if rendered := self._rendered_prompt(chat):
             prompt, turns = rendered
             text, replies = self._renderer.append_replies(prompt, turns, self._renderer.finder_for(chat))
+            chat = replace(chat, turns=turns)
         else:
             chat = self._without_repeats(chat)
-            turns = chat.turns
             text, replies = self._renderer.render_chat(chat, notes)
         if any(
-            turn.is_reply and not (turn.message["content"] or "tool_calls" in turn.message) for turn in turns
+            turn.is_reply and not (turn.message["content"] or "tool_calls" in turn.message)
+            for turn in chat.turns
         ):
             notes.add("empty_reply")
+        return chat, text, replies
+
+    def _encode_whole(
+        self,
+        turns: list[Turn],
+        text: str,
+        replies: list[Reply],
+        train_on: str,
+        most_tokens: int | None,
+        notes: set[str],
+    ) -> Encoded:
+        """Tokenize `text`, the rendering of `turns`, as one sequence. The result also gets the `notes`."""
         if not all(reply.has_reasoning for reply in replies):
             notes.add("abridged")
         spans = learned_spans(text, turns, replies, train_on, self._renderer.escape_reply)

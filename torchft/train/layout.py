@@ -44,6 +44,7 @@ def choose_layout(
         device_bytes=memory,
         shared_prefix=prefix,
         own_tokens=own_tokens,
+        branches=inputs.datasets.branch_sizes,
         teacher=teacher.recipe if teacher else None,
         capability=compute_capability(world.device),
     )
