@@ -176,6 +176,27 @@ def test_a_run_scores_held_out_calls_or_says_that_it_does_not(tiny_model, script
     assert scored == (SCORES if metrics else {})
 
 
+@pytest.mark.slow
+def test_calls_in_a_replys_text_are_scored_too(tiny_model, script, evaluate, caplog):
+    script["Any?"] = written(call(count=1.0))
+    chats = [{"messages": [user("Any?"), {"role": "assistant", "content": written(call(count=1))}]}]
+    assert evaluate(tiny_model, chats, "--eval.metrics", "tool_calls")["eval_tool_calls"] == 1
+    assert "not scored" not in caplog.text
+    evaluate(tiny_model, chats)
+    assert "not scored" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_call_that_follows_a_reply_is_asked_for_in_a_turn_of_its_own(tiny_model, script, evaluate):
+    script |= {"Any?": "I will look.", "I will look.": written(call())}
+    replies = [
+        {"role": "assistant", "content": "I will look."},
+        {"role": "assistant", "tool_calls": [call()]},
+    ]
+    options = ["--model.chat_template", "chatml-tools", "--eval.metrics", "tool_calls"]
+    assert evaluate(tiny_model, [{"messages": [user("Any?"), *replies]}], *options)["eval_tool_calls"] == 1
+
+
 def test_a_scorer_names_what_more_it_wants():
     turns = [{"role": "assistant", "content": "", "tool_calls": [call()]}]
     prompt = Prompt("", {}, [], "due", history=Conversation(read_turns([user("Any?")])), calls=[call()])
@@ -208,3 +229,4 @@ def test_built_in_scorers_compare_the_parsed_text():
     reply = Reply(text, turns=[{"role": "assistant", "content": "Four.", "reasoning_content": "Hm."}])
     scores = score_replies({"it": Scorer("exact_match")}, [Prompt("", {}, [], "Four.")], [reply], Ranks())
     assert scores == [{"it": 1}]
+    Scorer("tool_calls").check("", " to=functions.f<|channel|>commentary json<|message|>{}")  # it has a reply

@@ -264,7 +264,9 @@ class PromptReader:
                     whole = self._chat.encode_conversation(
                         replace(content, turns=[*turns[:-1], last]), "last_turn"
                     )
-                    _, reference = self._split_tokens(list(whole.ids), list(map(bool, whole.mask)))
+                    ids, reference = self._split_tokens(list(whole.ids), list(map(bool, whole.mask)))
+                    if turns[-2].is_reply:  # encoded alone, that reply would be the start of this one
+                        return ids, reference
                 return self._encode(replace(content, turns=turns[:-1])), reference or None
             case Conversation():
                 return self._encode(content), None

@@ -104,7 +104,8 @@ class Scorer:
 
     def check(self, place: str, reference: Reference) -> None:
         """Refuse the record at `place` if the scorer compares with its own reply, and it has none."""
-        if self.compares and not _answers(reference):
+        has_reply = reference if self.name == TOOL_CALLS else _answers(reference)  # a call may be no answer
+        if self.compares and not has_reply:
             raise DataError(
                 f"{place}: it has no reply of its own, which {self.name} compares with. Give it one, name "
                 "its columns in data.prompt and data.completion, or score it with a function of yours"

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchft.data.dataset import Dataset
 from torchft.data.prompts import Prompt
-from torchft.errors import BadRecordError, DataError
+from torchft.errors import DataError
 from torchft.generation.prompts import prompt_reader
 from torchft.generation.text_spec import TextSpec
 from torchft.tokenizer.call_forms import Call
@@ -64,23 +64,28 @@ def makes_calls(message: Message, expected: Sequence[Call]) -> bool:
 
 def tell_of_unscored_calls(text_spec: TextSpec, metrics: Sequence[str], sets: Mapping[str, Dataset]) -> None:
     """Warn if the held-out chats have tool calls, and `metrics`, which are eval.metrics, lack tool_calls."""
-    if TOOL_CALLS in metrics or "tool_calls" not in text_spec.chat.template_words:
-        return  # a template that never reads that key has refused all chats with calls
+    if TOOL_CALLS in metrics or not text_spec.tokenizer.templates:
+        return
     reader = prompt_reader(text_spec)
     count = 0
     for dataset in sets.values():
         for _, row in dataset.rows():
-            with suppress(BadRecordError):  # a record need not make a prompt, unless it is scored
+            with suppress(DataError):  # a record need not make a prompt, unless it is scored
                 if chat := reader.chat_of(row):
-                    count += sum(
-                        len(turn.message.get("tool_calls", [])) for turn in chat.turns if turn.learned
-                    )
+                    count += sum(_count_calls(turn.message) for turn in chat.turns if turn.learned)
     if count:
         why = ", since scorers see only a chat's last reply" if metrics else ""
         logger.warning(
             f"the held-out chats have {count:,} tool calls, which are not scored as calls{why}. To ask the "
             f"model for each, add {TOOL_CALLS} to eval.metrics"
         )
+
+
+def _count_calls(message: Message) -> int:
+    """Count the calls in a record's turn: as data, or else in a reply's text, as in Hermes's traces."""
+    if message["role"] != "assistant":
+        return 0
+    return len(message.get("tool_calls", [])) or message["content"].count("<tool_call>")
 
 
 def _comparable(value: Any) -> Any:
