@@ -376,7 +376,7 @@ class EvalConfig(Section):
     stop: list[Text] = []
     """Texts that end a reply, and are left out of it."""
     metrics: Annotated[list[Text], Traits(path="code")] = []
-    """Scorers of replies: exact_match, contains, last_number, math, valid_json or FILE.py:FUNCTION."""
+    """Scorers: exact_match, contains, last_number, math, valid_json, tool_calls or FILE.py:FUNCTION."""
     best: Text = "loss"
     """What decides the best step, for checkpoints and eval.patience: loss (GRPO: reward), or a metric."""
     patience: PositiveInt | None = None
