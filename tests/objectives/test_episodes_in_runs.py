@@ -98,7 +98,7 @@ def test_the_loss_and_gradients_are_trls_on_the_same_tokens(tmp_path, source, ga
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama"])
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
 def test_the_samplers_log_probabilities_are_the_trainers_in_every_turn(
     tmp_path, family, game, monkeypatch, name
 ):
@@ -111,7 +111,8 @@ def test_the_samplers_log_probabilities_are_the_trainers_in_every_turn(
 
     monkeypatch.setattr(GRPOObjective, "log_probs", compared)
     steps = train(
-        data.small_config(tmp_path / "run", family(name), game | {"grpo.beta": 0.1}), train_data=PROMPTS
+        data.small_config(tmp_path / "run", family(name), game | {"grpo.beta": 0.1, "grpo.max_tokens": 3}),
+        train_data=PROMPTS,
     )
     assert [each.extra["turns"] for each in steps] == [2, 2] and len(gaps) >= steps[0].supervised_tokens
     assert np.max(gaps[-steps[-1].supervised_tokens :]) < 1e-4
@@ -120,7 +121,8 @@ def test_the_samplers_log_probabilities_are_the_trainers_in_every_turn(
 @pytest.mark.slow
 def test_ranks_give_the_same_run_and_a_resume_is_exact(tmp_path, source, game, capsys):
     settings = game | {"optimizer.lr": 1e-3, "optimizer.eps": 1e-6, "adapter.rank": 4}
-    given = {"train_data": PROMPTS, "eval_data": [each | {"prompt": "Held?"} for each in PROMPTS]}
+    # The held-out records differ from the others only in what the environment is given.
+    given = {"train_data": PROMPTS, "eval_data": [each | {"number": 9} for each in PROMPTS]}
     configs = {
         name: data.small_config(tmp_path / name, source, settings) for name in ("one", "two", "resumed")
     }

@@ -54,7 +54,14 @@ def run(args: argparse.Namespace) -> int:
     config = spec.config
     form = config.needs.form
     context = spec.args.max_positions
-    data = open_datasets(config.data, spec.tokenizer, seed=config.run.seed, form=form, context=context)
+    data = open_datasets(
+        config.data,
+        spec.tokenizer,
+        seed=config.run.seed,
+        form=form,
+        context=context,
+        copies_by_record=config.needs.reads_whole_records,
+    )
     if args.json:
         logger.info("train: %s", data.train.summary())
         for id_ in data.train.ids[: args.show]:

@@ -97,6 +97,11 @@ class Needs:
         """The tools and the environment that sampling uses, if it uses any."""
         return self.sampling.episodes if self.sampling else None
 
+    @property
+    def reads_whole_records(self) -> bool:
+        """Whether any column may decide a record's task, as under an environment, and not just its prompt."""
+        return self.episodes is not None and self.episodes.environment is not None
+
 
 _PAIRS = "preference.Preference"
 _PREFERENCE_METRICS = ("loss", "reward_accuracy", "reward_margin")

@@ -154,6 +154,7 @@ class TokenCache:
         self.hashes = index["hashes"]
         self.rows = index["rows"]
         self.labels = index["labels"]
+        self.record_checksums = index["record_checksums"]
         return True
 
     def _open_or_build(self, opens: Callable[[], bool]) -> None:

@@ -146,10 +146,9 @@ class Dataset:
         """The length in tokens of every sequence: [sequences]."""
         return self._cache.lengths[self._sequences(self.ids)]
 
-    @property
-    def hashes(self) -> np.ndarray:
-        """A hash of each example's tokens, which its copies share: [examples]."""
-        return example_hashes(self._cache)[self.ids]
+    def hashes(self, by_record: bool) -> np.ndarray:
+        """Return a hash of each example, which its copies share: [examples]. See `example_hashes`."""
+        return example_hashes(self._cache, by_record)[self.ids]
 
     @property
     def longest(self) -> int:
@@ -251,12 +250,13 @@ def open_datasets(
     context: int = USUAL_SEQ_LEN,
     resuming: bool = False,
     left_out: Ranges | None = None,
+    copies_by_record: bool = False,
 ) -> Datasets:
     """Read the training and held-out data. Records that are given stand in for data.train and data.eval.
 
     `context` is the most tokens that the model attends to. A run that is `resuming` is not refused for what
     it began with, and keeps its split: `left_out` is that of its Datasets, or None if it began before copies
-    of held-out examples were looked for.
+    of held-out examples were looked for. With `copies_by_record`, such a copy is the same in every column.
     """
     if train_records is None and not config.train:
         raise ConfigError('data.train is missing: name the training data, as in train = "chats.jsonl"')
@@ -277,7 +277,7 @@ def open_datasets(
     eval_files = {Path(source.name).resolve() for source in chain(*eval_sources)}
     train_sources = sources(config.train, "train_data", train_records, held_out=eval_files)
     cache, parts = _open(train_sources, encoder, config, resuming)
-    hashes = example_hashes(cache)
+    hashes = example_hashes(cache, copies_by_record)
     keeps_copies = resuming and left_out is None
 
     # The held-out data comes from files of its own, or is split off from the training data.
@@ -286,7 +286,9 @@ def open_datasets(
     held_hashes = hashes[:0]
     if eval_sources:
         held_out = _in_file_order(eval_sources, encoder, config, resuming)
-        held_hashes = _hashes_to_hold_out(held_out, train_sources, are_named=bool(names), warn=not resuming)
+        held_hashes = _hashes_to_hold_out(
+            held_out, train_sources, are_named=bool(names), warn=not resuming, by_record=copies_by_record
+        )
     elif config.eval_fraction:
         candidates = np.arange(len(hashes)) if keeps_copies else first_copies(hashes)
         records = (
@@ -306,13 +308,15 @@ def open_datasets(
     train = _training_set(cache, parts, np.union1d(copies, split_off), config, seed)
     if len(copies):
         train.counts["held_out"] = len(copies)
-    if held_out and (seen := int(np.isin(held_out.hashes, train.hashes).sum())):
+    if held_out and (
+        seen := int(np.isin(held_out.hashes(copies_by_record), train.hashes(copies_by_record)).sum())
+    ):
         held_out.counts["trained_on"] = seen
     return Datasets(train, held_out, names, None if keeps_copies else as_ranges(copies))
 
 
 def _hashes_to_hold_out(
-    held_out: Dataset, train_sources: list[list[Source]], *, are_named: bool, warn: bool
+    held_out: Dataset, train_sources: list[list[Source]], *, are_named: bool, warn: bool, by_record: bool
 ) -> np.ndarray:
     """Return the hashes of the held-out examples, whose copies must be kept out of training.
 
@@ -327,7 +331,7 @@ def _hashes_to_hold_out(
     hashes = [np.zeros(0, np.uint64)]
     for dataset, sources in sets:
         if _digests(sources) != training:
-            hashes.append(dataset.hashes)
+            hashes.append(dataset.hashes(by_record))
         elif warn:
             logger.warning(
                 "%s is both the training and the evaluation data, so nothing is held out: its figures show "

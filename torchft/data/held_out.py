@@ -9,8 +9,14 @@ from torchft.data.order import permutation
 Ranges = list[tuple[int, int]]
 
 
-def example_hashes(cache: TokenCache) -> np.ndarray:
-    """Return a hash of each example's tokens, [examples], which its copies share."""
+def example_hashes(cache: TokenCache, by_record: bool = False) -> np.ndarray:
+    """Return a hash of each example's tokens, [examples], which its copies share.
+
+    With `by_record`, prompts are copies only if their whole records are: an environment makes the task from
+    the other columns, and all prompts may be the same.
+    """
+    if by_record:
+        return cache.hashes + cache.record_checksums
     if cache.width == 1:
         return cache.hashes
     factors = 2 * cache.places.astype(np.uint64) + 1  # so that the order of an example's sequences counts

@@ -1,5 +1,6 @@
 """`build` makes the parts of a resolved run, each by one call, with the weights that the run starts from."""
 
+import json
 import logging
 from dataclasses import dataclass
 from functools import partial
@@ -38,6 +39,7 @@ from torchft.pretrained.materialize import LiveModel, OnRanks, fingerprinting, m
 from torchft.pretrained.transforms import refuse_overflow
 from torchft.pretrained.untrained_tokens import report_token_rows
 from torchft.run_metadata import REPLACEABLE, BaseWeights, RunMetadata
+from torchft.seeds import derive_seed
 from torchft.train import other_models
 from torchft.train.compare import fingerprints
 from torchft.train.given import Given
@@ -281,7 +283,11 @@ def _load_other_models(
     load = partial(other_models.load_frozen, config=config, policy=resolved.policy, world=world)
     depends_on = {}
     if resolved.inputs.rewards:
-        depends_on["the rewards"] = ", ".join(resolved.inputs.rewards.scorers)
+        depends_on["the rewards"] = ", ".join(resolved.inputs.rewards.names)
+    if resolved.inputs.environment:  # their descriptions are a part of every prompt
+        depends_on["the tools' descriptions"] = (
+            f"{derive_seed(json.dumps(resolved.inputs.environment.schemas)):x}"
+        )
 
     teacher = None
     if resolved.teacher and needs.teacher:
