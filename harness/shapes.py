@@ -6,8 +6,10 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
+from torchft.formats.expert_layouts import experts_to_disk
 from torchft.formats.source import open_source
-from torchft.model.build import trainable_shapes
+from torchft.formats.weights import InMemoryWeights
+from torchft.model.targets import bare_model
 
 DEBUG_MODEL = Path(__file__).parents[1] / "train_configs/debug_model"
 
@@ -35,6 +37,9 @@ SHAPES = {
     | _sizes(2048, 6144, 48, 32)
     | {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "num_key_value_heads": 4}
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "openai/gpt-oss-20b": _sizes(2880, 2880, 24, 64)
+    | {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "num_key_value_heads": 8}
+    | {"vocab_size": 201088, "num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}},
     "google/gemma-3-4b-it": _sizes(2560, 10240, 34, 8)
     | {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"], "num_key_value_heads": 4}
     | {"vocab_size": 262208, "head_dim": 256, "sliding_window": 1024, "tie_word_embeddings": True},
@@ -56,11 +61,9 @@ def write_config(folder, shape):
 def write_model(folder, shape, dtype="BF16"):
     """Write a Hugging Face folder of that shape, whose weights are zeros: holes in sparse files."""
     write_config(folder, shape)
-    args = open_source(str(folder)).args
+    source = open_source(str(folder))
     files, tensors = {}, defaultdict(dict)
-    for name, size in trainable_shapes(args, None).items():
-        if ".experts." in name:  # as transformers stores them: [experts, rows, columns]
-            name, size = name.removesuffix(".weight"), (args.n_experts, size[0] // args.n_experts, size[1])
+    for name, size in _stored_shapes(source).items():
         # A file for each block, since the system refuses to map one that is larger than its memory.
         files[name] = "-".join(name.split(".")[:3]) + ".safetensors"
         tensors[files[name]][name] = size
@@ -70,12 +73,25 @@ def write_model(folder, shape, dtype="BF16"):
     return folder
 
 
+def _stored_shapes(source):
+    """Give the shape of each tensor on disk. Experts are stacked, and in MXFP4 they are codes and scales."""
+    weights = InMemoryWeights(dict(bare_model(source.args).named_parameters()))
+    shapes = dict(experts_to_disk(weights, source, stacked=True).shapes)
+    if source.args.quantization:
+        for name in [name for name, size in shapes.items() if len(size) == 3]:
+            experts, inputs, outputs = shapes.pop(name)
+            shapes[f"{name}_scales"] = (experts, outputs, inputs // 32)
+            shapes[f"{name}_blocks"] = (experts, outputs, inputs // 32, 16)
+    return shapes
+
+
 def _write_zeros(path, sizes, dtype):
-    """Write a safetensors file of 16-bit tensors as its header alone, and extend it to its full length."""
+    """Write a safetensors file as its header alone, and extend it to its full length. `dtype` has 16 bits."""
     header, end = {}, 0
     for name, size in sizes.items():
-        start, end = end, end + 2 * math.prod(size)
-        header[name] = {"dtype": dtype, "shape": size, "data_offsets": [start, end]}
+        stored_as, itemsize = ("U8", 1) if name.endswith(("_blocks", "_scales")) else (dtype, 2)
+        start, end = end, end + itemsize * math.prod(size)
+        header[name] = {"dtype": stored_as, "shape": size, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:

@@ -13,8 +13,8 @@ from simulated_gpu.environment import environment
 ROOT = Path(__file__).parents[2]
 CONFIGS = ROOT / "train_configs"
 
-_HARDWARE = re.compile(r"Planned for (\d+) GPUs? of (\d+) GB")
-_CARD_BY_GB = {80: "H100", 40: "A100-40", 24: "4090", 16: "T4"}
+_HARDWARE = re.compile(r"Planned for (\d+) GPUs? of (\d+ GB(?: with bf16)?)")
+_CARDS = {"80 GB": "H100", "40 GB": "A100-40", "24 GB": "4090", "16 GB with bf16": "4080", "16 GB": "T4"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Part:
 def config_part(file):
     """A config on the card and the number of ranks that its header names, or None if it names none."""
     match = _HARDWARE.search(Path(file).read_text())
-    return match and Part(str(file), _CARD_BY_GB[int(match[2])], int(match[1]))
+    return match and Part(str(file), _CARDS[match[2]], int(match[1]))
 
 
 _LORA = str(CONFIGS / "llama8b_lora.toml")

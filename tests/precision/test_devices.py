@@ -54,6 +54,11 @@ def test_auto_loads_gemma_in_fp32_and_a_llama_in_fp16(on, gemma, tiny_model):
     assert dtype_of(load_model(gemma)) == torch.bfloat16
 
 
+def test_auto_loads_gpt_oss_in_fp32(on, family):
+    on(T4)
+    assert dtype_of(load_model(family("gpt_oss"))) == torch.float32
+
+
 @pytest.mark.parametrize(
     ("support", "overrides", "message"),
     [

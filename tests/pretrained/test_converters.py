@@ -44,6 +44,9 @@ def as_looked_up(name):
     """The converter stacks the experts' matrices first, and names Mixtral's as Mistral's files do."""
     name = name.replace(".dt_bias", ".dt_proj.bias")
     name = re.sub(r"\.experts\.\d+", ".experts", name.replace("language_model.", ""))
+    name = name.replace("_proj_bias", "_proj.bias")
+    if name.endswith(("experts.gate_up_proj", "experts.gate_up_proj.bias")):  # it parts gpt-oss's
+        name = name.replace("gate_up_proj", "gate_proj")
     return re.sub(r"model\.(.*)block_sparse_moe\.experts", r"\1feed_forward.experts", name)
 
 

@@ -39,6 +39,10 @@ QWEN_3_5_MOE = QWEN_3_5 | QWEN_MOE | {"model_type": "qwen3_5_moe_text", "shared_
 QWEN_3_5_MOE |= {"num_hidden_layers": 2, "linear_num_key_heads": 4}
 QWEN_VISION = {"depth": 1, "num_heads": 2, "hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 64}
 QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4}
+# Its experts' matrices are square, as the real ones' are, and the limit clamps a good part of their outputs.
+GPT_OSS = {"model_type": "gpt_oss", "head_dim": 16, "sliding_window": WINDOW, "intermediate_size": 64}
+GPT_OSS |= {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5, "attention_bias": True}
+GPT_OSS |= {"rope_scaling": YARN | {"truncate": False}}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION |= {"image_size": 28, "patch_size": 14}
 
@@ -60,6 +64,7 @@ FAMILIES = {
     "ministral3": MINISTRAL,
     "qwen3_moe": QWEN_MOE | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
     "mixtral": MIXTRAL | {"sliding_window": WINDOW},
+    "gpt_oss": GPT_OSS,
     "gemma3": {"model_type": "gemma3", "text_config": GEMMA | {"tie_word_embeddings": True}},
     "mistral3": {"model_type": "mistral3", "text_config": MINISTRAL},
     "qwen3_5_text": QWEN_3_5 | {"tie_word_embeddings": True},

@@ -68,9 +68,11 @@ def test_every_gradient_equals_transformers(family, name):
     loss.backward()
     expected = {"loss": loss}
     for key, weight in theirs.named_parameters():
-        key = key.replace("language_model.", "")
-        if ".experts." in key:
-            expected[f"{key}.weight"] = weight.grad.flatten(0, 1)
+        key = key.replace("language_model.", "").replace(".mlp.router.", ".mlp.gate.")
+        if key.endswith("_proj_bias"):
+            expected[key.replace("_bias", ".bias")] = weight.grad.flatten()
+        elif ".experts." in key:
+            expected[f"{key}.weight"] = (weight.grad.mT if name == "gpt_oss" else weight.grad).flatten(0, 1)
         elif weight.grad is not None:  # a vision tower has none
             expected[key] = weight.grad
     examples = [example(i, ids.tolist()) for i, ids in enumerate(SEQUENCES)]
@@ -91,7 +93,7 @@ def test_steps_and_exports_equal_transformers_and_peft(family, tmp_path, method)
             references[name] = reference_model(source)
         else:
             targets = {"target_modules": r"(?!.*vis(ion|ual)).*_proj(_\w+)?"}
-            if name in ("qwen3_moe", "mixtral"):
+            if name in ("qwen3_moe", "mixtral", "gpt_oss"):
                 targets = {"target_modules": ["q_proj", "o_proj"], "target_parameters": ON_EXPERTS}
             if name.startswith("qwen3_5_moe"):
                 modules = ["q_proj", "in_proj_qkv", "shared_expert.up_proj", "shared_expert_gate"]

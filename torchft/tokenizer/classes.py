@@ -15,6 +15,7 @@ _DEFAULT_CLASSES = {
     "": "",  # a tokenizer with no config.json beside it
     "llama": "",
     "smollm3": "",
+    "gpt_oss": "",
     "qwen3": "Qwen2Tokenizer",
     "qwen3_moe": "Qwen2Tokenizer",
     "qwen3_5_text": "Qwen3_5Tokenizer",

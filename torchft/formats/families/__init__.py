@@ -7,6 +7,7 @@ family's config.json and turns them into the switches of `ModelArgs`.
 from torchft.formats.families.family import ExpertNames, Family, Gguf, Multimodal
 from torchft.formats.families.gemma import Gemma3Config
 from torchft.formats.families.gemma4 import Gemma4Config, Gemma4UnifiedConfig
+from torchft.formats.families.gpt_oss import GptOssConfig
 from torchft.formats.families.llama import GraniteConfig, LlamaConfig, SmolLM3Config
 from torchft.formats.families.mistral import Ministral3Config, MistralConfig, MixtralConfig
 from torchft.formats.families.olmo import Olmo2Config, Olmo3Config
@@ -30,6 +31,14 @@ FAMILIES = {
         MixtralConfig,
         gguf=_GGUF_LLAMA,
         expert_names=ExpertNames(module="block_sparse_moe", gate="w1", up="w3", down="w2"),
+    ),
+    "gpt_oss": Family(
+        "GptOssForCausalLM",
+        GptOssConfig,
+        expert_names=ExpertNames(
+            module="mlp", gate="gate_proj", up="up_proj", down="down_proj", router="router"
+        ),
+        experts_input_first=True,
     ),
     "gemma3_text": Family("Gemma3ForCausalLM", Gemma3Config),
     "gemma4_text": Family("Gemma4ForCausalLM", Gemma4Config),
