@@ -40,6 +40,10 @@ SHAPES = {
     "openai/gpt-oss-20b": _sizes(2880, 2880, 24, 64)
     | {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "num_key_value_heads": 8}
     | {"vocab_size": 201088, "num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}},
+    "Qwen/Qwen3.5-9B": _sizes(4096, 12288, 32, 16)
+    | {"model_type": "qwen3_5_text", "architectures": ["Qwen3_5ForCausalLM"], "num_key_value_heads": 4}
+    | {"vocab_size": 248320, "head_dim": 256, "rope_theta": 1e7}
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 32},
     "google/gemma-3-4b-it": _sizes(2560, 10240, 34, 8)
     | {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"], "num_key_value_heads": 4}
     | {"vocab_size": 262208, "head_dim": 256, "sliding_window": 1024, "tie_word_embeddings": True},
