@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 
-from tests.support.data import BYTE_TOKENIZER, stock_template, supervised_texts
+from tests.support.data import BYTE_TOKENIZER, learned, stock_template, supervised_texts
 from torchft.config.sections import ModelConfig
 from torchft.data.examples import TokenSequence
 from torchft.generation.scorers import Scorer
@@ -61,6 +61,11 @@ def test_just_the_replies_are_learned_with_their_channels(tokenizer, messages, e
     chat = Conversation(read_turns(messages), tools)
     ids, mask, _ = Chat(tokenizer, None).encode_conversation(chat, "assistant")
     assert supervised_texts(TokenSequence(ids, mask), tokenizer) == expected
+
+
+def test_an_earlier_reply_with_reasoning_is_learned_as_a_last_one_in_a_branch(tokenizer):
+    reply = f"{ANALYSIS}Hm.<|end|>{AGAIN}{FINAL}Noon.<|return|>"
+    assert learned([{"messages": [ASK, REPLY | THOUGHT] * 2}], tokenizer) == [[reply], [reply]]
 
 
 def test_a_reply_stops_at_an_answer_or_a_call_and_not_at_the_end_of_its_reasoning(tokenizer):
