@@ -50,6 +50,16 @@ def test_a_part_has_no_fault(name):
     assert "blocks: compiled; loss: compiled" in judge.chosen_kernels(result)
 
 
+def test_gemma_4_keeps_flash_attention_beside_its_heads_of_512():
+    """It is not compiled here, since its four kinds of block take a minute."""
+    part = shortened("gemma4_e4b_lora.toml", {"train.global_batch_size": 1, "parallel.compile": False})
+    result = run_part(part)
+    assert judge.faults(part, result) == [], "\n".join(result["log"])
+    assert "FlashAttention 2; global attention: memory-efficient; blocks: fused" in judge.chosen_kernels(
+        result
+    )
+
+
 def test_the_lora_steps_arithmetic_is_that_of_the_formula():
     """Forward, and backward to the inputs: each frozen weight is used twice a token."""
     tokens = 4 * 4095  # a record's last token predicts nothing

@@ -60,7 +60,9 @@ class Activations:
         self._tokens = job.tokens_held(layout)
         self._nodes = self._tokens * job.mesh.context  # a mixer sees the nodes of the whole context group
         self._tile = min(self._tokens, tile_size(layout.micro_batch_tokens, job.device_type))
-        self._costs = _block_costs(job.model, self._itemsize, job.mesh.context, job.compiles)
+        # torch's own RMSNorm is one kernel on a GPU, which keeps no more than a compiled one does.
+        lean_norms = job.compiles or (job.device_type == "cuda" and not job.args.zero_centered_norm)
+        self._costs = _block_costs(job.model, self._itemsize, job.mesh.context, lean_norms)
         self._recomputed = recomputed_indices(layout.recompute, job.args.n_layers)
         self._offloads = layout.offload_activations and job.device_type != "cpu"
         self.hidden = self._tokens * job.args.dim * self._itemsize  # one block's input, or its gradient
@@ -291,27 +293,27 @@ class Activations:
 
 
 @lru_cache(maxsize=8)
-def _block_costs(model: Llama, itemsize: int, context_ranks: int, compiled: bool) -> list[_BlockCost]:
+def _block_costs(model: Llama, itemsize: int, context_ranks: int, lean_norms: bool) -> list[_BlockCost]:
     """Work out the bytes that each block holds for a token. It is cached: the planner tries many layouts."""
     return [
         _BlockCost(
             mixer=block.mixer.cost(itemsize, context_ranks),
             exchanged=block.mixer.cost(itemsize).output if context_ranks > 1 else 0,
-            tokenwise=_saved_for_a_token(block, itemsize, compiled),
+            tokenwise=_saved_for_a_token(block, itemsize, lean_norms),
             masks=sum(each.in_features for each in block.stages.layers_after_mixing if each.lora_dropout),
         )
         for block in model.blocks
     ]
 
 
-def _saved_for_a_token(block: Block, itemsize: int, compiled: bool) -> int:
+def _saved_for_a_token(block: Block, itemsize: int, lean_norms: bool) -> int:
     """Count the bytes that a block's token-by-token stages save for one token, apart from its input."""
     args = block.args
     fused = can_fuse(block) or isinstance(block, Gemma4Block)
     # For each value, a norm that is not fused into a linear layer keeps its input in fp32, and if it trains
-    # its output too. Compiled, it keeps its input as it is.
+    # its output too. A lean one, which is a single kernel, keeps its input as it is.
     norm = 2 * _FP32 if trainable(block.post_attention_layernorm.parameters()) else _FP32
-    if compiled and fused:
+    if lean_norms and fused:
         norm = itemsize
 
     saved = block.mixer.cost(itemsize).normed_width * norm
