@@ -26,6 +26,7 @@ IN_CI = {
     "llama8b_qlora.toml": shortened("llama8b_qlora.toml", {"train.global_batch_size": 4}, lists_kernels=True),
     "llama8b_128k.toml": shortened("llama8b_128k.toml", {"train.global_batch_size": 1}),
     "gpt_oss_20b_lora.toml": shortened("gpt_oss_20b_lora.toml", {"train.global_batch_size": 2}),
+    "qwen3_5_9b_lora.toml": shortened("qwen3_5_9b_lora.toml", {"train.global_batch_size": 1}),
     "long": shortened("long"),
     "shared-prefix": shortened("shared-prefix"),
     "lora": shortened("lora"),
