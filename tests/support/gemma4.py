@@ -34,7 +34,8 @@ _SMALL = {
     "layer_types": [*_PAIR, "sliding_attention", *_PAIR],  # the first layer has two borrowers
     "num_kv_shared_layers": 3,
     "use_double_wide_mlp": True,
-    "hidden_size_per_layer_input": 8,
+    # At 8, a token's gates can all be near 0, and the norm after them then magnifies any rounding.
+    "hidden_size_per_layer_input": 24,
     "vocab_size_per_layer_input": _VOCAB_SIZE,
 }
 _EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 24}

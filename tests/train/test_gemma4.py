@@ -120,7 +120,7 @@ def test_steps_and_exports_equal_transformers_and_peft(gemma, tmp_path, variant,
             targets["target_parameters"] = ON_EXPERTS
         reference = write_adapter(tmp_path / "start", source, **targets)
         options = {"adapter.init_from": str(tmp_path / "start")}
-    # In fp32, three steps take transformers' own logits 4e-4 away from those that it has in fp64.
+    # In fp64, so that the reference's own rounding, which Adam magnifies, takes none of the tolerance.
     reference.double().set_experts_implementation("eager")
     config = run_config(tmp_path / "run", source, options | {"optimizer.lr": 1e-3})
     expected = pytest.approx(plain_loop(reference, config), rel=1e-4)
