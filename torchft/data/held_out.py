@@ -16,7 +16,7 @@ def example_hashes(cache: TokenCache, by_record: bool = False) -> np.ndarray:
     the other columns, and all prompts may be the same.
     """
     if by_record:
-        return cache.hashes + cache.record_checksums
+        return np.add(cache.hashes, cache.record_checksums, dtype=np.uint64)
     if cache.width == 1:
         return cache.hashes
     factors = 2 * cache.places.astype(np.uint64) + 1  # so that the order of an example's sequences counts
