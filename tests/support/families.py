@@ -34,9 +34,12 @@ QWEN_3_5 = {
     "full_attention_interval": 2,
 }
 QWEN_3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-QWEN_3_5 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12}
+QWEN_3_5 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 12}
+# DeltaNet norms what each head reads, which may be nearly 0. With the usual 1e-6, noise of 1e-7 in the
+# weights moves transformers' own third gradient norm by 1%.
+QWEN_3_5 |= {"rms_norm_eps": 1e-2}
 QWEN_3_5_MOE = QWEN_3_5 | QWEN_MOE | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 40}
-QWEN_3_5_MOE |= {"num_hidden_layers": 2, "linear_num_key_heads": 4}
+QWEN_3_5_MOE |= {"num_hidden_layers": 2, "linear_num_key_heads": 4, "linear_value_head_dim": 16}
 QWEN_VISION = {"depth": 1, "num_heads": 2, "hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 64}
 QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4}
 # Its experts' matrices are square, as the real ones' are, and the limit clamps a good part of their outputs.
