@@ -140,7 +140,7 @@ def test_otherwise_a_slow_tool_holds_up_no_other_conversation_and_changes_no_tok
 @MODELS
 def test_a_rank_with_no_conversation_makes_the_passes_of_the_others(layers):
     busy = iter([True, True, False])
-    ranks = SimpleNamespace(any=lambda is_ready, is_paused: (next(busy), False))
+    ranks = SimpleNamespace(any=lambda *flags: (False, next(busy), False))
     assert converse(random_llama(**layers), tool, [], ranks=ranks) == ([], [[0], [0]])
 
 

@@ -17,7 +17,7 @@ from tests.support.runs import assert_same_run, logged, tiny_config, train
 from torchft import DataError, Trainer
 from torchft.cli.main import main
 from torchft.generation.episodes import Episode
-from torchft.generation.scheduler import Request
+from torchft.generation.scheduler import Batch, Request
 from torchft.objectives import rollouts
 from torchft.objectives.grpo import GRPOObjective
 from torchft.tokenizer.tokenizer import load_tokenizer
@@ -153,7 +153,48 @@ def test_an_environment_that_fails_on_one_rank_fails_all(tmp_path, source):
 
 
 @pytest.mark.slow
-def test_a_slow_environment_does_not_hold_up_the_other_episodes(tmp_path, source):
+def test_on_a_cpu_no_pass_depends_on_when_an_environment_answers(tmp_path, source, monkeypatch):
+    code = """
+        class Slow(Game):
+            async def step(self, message):
+                await asyncio.sleep(SECONDS * (zlib.crc32(message["content"].encode()) % 2))
+                return await super().step(message)
+    """
+    passes, advance = [], Batch.advance
+
+    def recorded(batch):
+        ended = advance(batch)
+        passes[-1].append([request.length for request in batch._running + ended])
+        return ended
+
+    monkeypatch.setattr(Batch, "advance", recorded)
+    for seconds in "0", "0.1":
+        passes.append([])
+        file = write_code(tmp_path, code.replace("SECONDS", seconds))
+        settings = GRPO | {"grpo.environment": f"{file}:Slow", "train.steps": 1}
+        train(data.small_config(tmp_path / seconds, source, settings), train_data=PROMPTS)
+    assert passes[0] == passes[1]
+
+
+@pytest.mark.slow
+def test_a_stop_ends_a_plain_function_that_hangs(tmp_path, source):
+    code = """
+        import os, signal, time
+        class Hangs(Game):
+            def step(self, message):
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(60)
+                open(__file__ + ".went_on", "w").close()
+                raise KeyboardInterrupt
+    """
+    file = write_code(tmp_path, code)
+    config = data.small_config(tmp_path / "run", source, GRPO | {"grpo.environment": f"{file}:Hangs"})
+    assert train(config, 2, train_data=PROMPTS) == [] and not list(tmp_path.glob("*.went_on"))
+
+
+@pytest.mark.slow
+def test_without_lock_step_a_slow_environment_holds_up_no_other_episode(tmp_path, source, monkeypatch):
+    monkeypatch.setattr("torchft.generation.episodes.LOCK_STEP_DEVICES", set())  # as on a GPU
     code = """
         class Race(Game):
             first, finished = None, asyncio.Event()

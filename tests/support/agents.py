@@ -4,6 +4,8 @@ import json
 import textwrap
 from concurrent.futures import Future
 
+import torch
+
 from torchft.generation.scheduler import Request
 from torchft.metrics.replies import Reply
 
@@ -55,6 +57,8 @@ def call(name, **arguments):
 
 class Scripted:
     """Stands in for a generator. Each conversation's replies are given, and all take turns in rounds."""
+
+    device = torch.device("cpu")
 
     def __init__(self, tokenizer, scripts):
         self.tokenizer, self.scripts = tokenizer, scripts

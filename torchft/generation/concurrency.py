@@ -22,6 +22,10 @@ class CallTimedOut(Exception):
     """`CallTimedOut` says that a call outlasted its time limit. A function's own TimeoutError is not one."""
 
 
+class EndedCall(Future[Any]):
+    """An `EndedCall` is the future of a call that was over when it was handed out, whatever the timing."""
+
+
 class Caller:
     """A `Caller` calls users' functions under the limit on concurrency and the time limit of [functions].
 
@@ -75,9 +79,9 @@ class Caller:
         return task.result()
 
 
-def _call_now(call: Callable[[], Any]) -> Future[Any]:
+def _call_now(call: Callable[[], Any]) -> EndedCall:
     """Make a call on this thread, and return a finished future with its result or its exception."""
-    outcome: Future[Any] = Future()
+    outcome = EndedCall()
     try:
         outcome.set_result(call())
     except (Exception, SystemExit) as error:  # as from a reply's code, which a scorer may run

@@ -33,6 +33,7 @@ class Conversations:
         self._respond = respond
         self._lock_step = lock_step
         self._indexes: dict[Request, int] = {}  # of each unfinished turn's conversation
+        self._unanswered: list[Request] = []  # turns that the last pass has ended
         self._responses: dict[int, Future[NextPrompt] | NextPrompt] = {}  # by paused conversation
         for index, prompt in enumerate(prompts):
             self._add_turn(index, prompt)
@@ -42,19 +43,25 @@ class Conversations:
     def any_is_paused(self) -> bool:
         return bool(self._responses)
 
+    @property
+    def any_is_unanswered(self) -> bool:
+        return bool(self._unanswered)
+
     def is_ready(self) -> bool:
         """Take in the responses that are due, and return whether there is a forward pass to make."""
-        if not self._lock_step:
-            self._resume([index for index, response in self._responses.items() if _is_done(response)])
-        elif self._batch.is_ready():
-            return True
-        elif all(map(_is_done, self._responses.values())):
+        self._resume([index for index, response in self._responses.items() if self._is_due(response)])
+        if self._lock_step and not self._batch.is_ready() and all(map(_is_done, self._responses.values())):
             self._resume(sorted(self._responses))
         return self._batch.is_ready()
 
     def advance(self) -> None:
-        """Make a forward pass, and ask for a response to each turn that it ends."""
-        for turn in self._batch.advance():
+        """Make a forward pass. If it ends any turns, call `ask_for_responses` next."""
+        self._unanswered = self._batch.advance()
+
+    def ask_for_responses(self) -> None:
+        """Ask for a response to each turn that the last pass has ended."""
+        while self._unanswered:
+            turn = self._unanswered.pop(0)
             index = self._indexes.pop(turn)
             self._responses[index] = self._respond(index, turn)
             if self._responses[index] is None:  # its room is of use to others at once
@@ -66,6 +73,10 @@ class Conversations:
         done, _ = wait(pending, WAIT_SECONDS, FIRST_COMPLETED)
         if pending and not (done or self._lock_step):
             self._batch.evict_paused()
+
+    def _is_due(self, response: Future[NextPrompt] | NextPrompt) -> bool:
+        """Return whether a response is taken in while others decode. In lock step, no future is."""
+        return not isinstance(response, Future) if self._lock_step else _is_done(response)
 
     def _resume(self, indexes: Sequence[int]) -> None:
         """Give each of these paused conversations its next turn, or end it, as its response says."""

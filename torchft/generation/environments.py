@@ -35,8 +35,8 @@ class Environment:
     max_turns: int
     max_tool_tokens: int
     caller: Caller
-    # Whether episodes go on in rounds, so that no bit of the result depends on when an async call ends.
-    lock_step: bool = False
+    # Whether on a GPU, too, no bit of the result may depend on when an async call ends.
+    is_deterministic: bool = False
 
     @property
     def reward_name(self) -> str | None:

@@ -18,7 +18,7 @@ from typing import Any
 from torchft.data.prompts import Prompt
 from torchft.distributed.ranks import Ranks
 from torchft.errors import BadRecordError, UserError
-from torchft.generation.concurrency import CallTimedOut
+from torchft.generation.concurrency import CallTimedOut, EndedCall
 from torchft.generation.environments import Environment
 from torchft.generation.generator import Generator
 from torchft.generation.sampling import Sampling
@@ -29,6 +29,7 @@ from torchft.metrics.replies import Reply
 from torchft.tokenizer.chat_template import Message
 from torchft.tokenizer.messages import Conversation
 
+LOCK_STEP_DEVICES = {"cpu"}  # where every resume is bit-identical, and so must not depend on a tool's timing
 _MOST_CHARACTERS_A_TOKEN = 16  # on average. A tool's output is cut by this before it is tokenized
 
 
@@ -104,7 +105,7 @@ def run_episodes(
             sampling,
             seeds[mine],
             lambda index, turn: players[index].respond(turn),
-            lock_step=environment.lock_step,
+            lock_step=environment.is_deterministic or generator.device.type in LOCK_STEP_DEVICES,
         )
         call_stoppably(partial(finish_all, turns), ranks, check_stop)
     finally:
@@ -220,7 +221,9 @@ class _Player:
         else:
             return None
         next_prompt = partial(self._next_prompt, turn, added)
-        return next_prompt() if all(each.done() for each in futures) else _AfterAll(futures, next_prompt)
+        # Not by `done()`: whether a call in the background has ended by now is a matter of timing.
+        have_ended = all(isinstance(each, EndedCall) for each in futures)
+        return next_prompt() if have_ended else _AfterAll(futures, next_prompt)
 
     def start_reward(self) -> Future[Any] | None:
         """Start the environment's `get_reward`, if it has one, or raise the error that ended the episode."""
@@ -260,7 +263,7 @@ class _Player:
         if name in names and isinstance(arguments, Mapping):
             function = self._environment.functions.get(name) or getattr(self._instance, name)
             return self._call(function, **deepcopy(arguments))
-        refused: Future[Any] = Future()
+        refused = EndedCall()
         if name in names:
             refused.set_exception(TypeError("the arguments must be an object of names and values"))
         else:

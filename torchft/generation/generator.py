@@ -17,6 +17,7 @@ from torchft.generation.limits import USUAL_TOKENS
 from torchft.generation.sampling import Sampling
 from torchft.generation.scheduler import PREFILL_TOKENS, Batch, Request, Scheduler
 from torchft.generation.text_spec import TextSpec
+from torchft.generation.user_code import call_stoppably
 from torchft.kernels.matmul import matmul
 from torchft.metrics.replies import Reply
 from torchft.model.transformer import Llama
@@ -61,6 +62,7 @@ class Generator:
         prefill_tokens: int = PREFILL_TOKENS,
     ) -> None:
         self._model = model
+        self.device = device
         self._tokenizer = text_spec.tokenizer
         self._stop_ids = set(text_spec.stop_ids)
         self._context_length = text_spec.context_length
@@ -133,7 +135,8 @@ class Generator:
         next turn, or None to end the conversation, or a `concurrent.futures.Future` of either. After a tool
         call that prompt is `turn.prompt + turn.reply + result`, and only the new tokens are computed. Any
         other prompt reuses the common prefix, where the layers' states allow it. A prompt that fills the
-        model's context ends the conversation too. `sampling.max_tokens` limits each turn.
+        model's context ends the conversation too. `sampling.max_tokens` limits each turn. `respond` may run a
+        user's code: the other ranks wait however long it takes and share its error, and a stop ends it.
 
         A turn's random draws depend only on its conversation's seed, its number and its prompt. Its logits
         also depend, by rounding, on the other sequences in each pass. Under `lock_step`, futures are read
@@ -158,8 +161,13 @@ class Generator:
 
         conversations = Conversations(prompts, make_turn, make_batch, respond, lock_step)
         while True:
-            is_ready = conversations.is_ready()
-            any_is_ready, any_is_paused = self._ranks.any(is_ready, conversations.any_is_paused)
+            is_ready = not conversations.any_is_unanswered and conversations.is_ready()
+            any_is_unanswered, any_is_ready, any_is_paused = self._ranks.any(
+                conversations.any_is_unanswered, is_ready, conversations.any_is_paused
+            )
+            if any_is_unanswered:
+                call_stoppably(conversations.ask_for_responses, self._ranks, self._check_stop)
+                continue
             if not (any_is_ready or any_is_paused):
                 return conversations.turns
             self._check_stop()
