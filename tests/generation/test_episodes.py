@@ -11,9 +11,11 @@ from torchft import ConfigError, UserError
 from torchft.distributed.ranks import Ranks
 from torchft.generation.code_files import CodeFiles
 from torchft.generation.environments import open_environment
-from torchft.generation.episodes import run_episodes
+from torchft.generation.episodes import Episode, run_episodes
+from torchft.generation.generator import Generator
 from torchft.generation.prompts import read_prompts
 from torchft.generation.sampling import Sampling
+from torchft.generation.scheduler import Request
 from torchft.generation.tools import describe_tool
 from torchft.pretrained.spec import open_spec
 
@@ -133,6 +135,65 @@ def test_an_environment_may_answer_each_reply(play):
     (episode,) = play(["One", "Two", "Never"], environment="Game")
     assert [each["content"] for each in episode.reply.messages] == ["Go", "One", "Again", "Two"]
     assert episode.reply.reward is not None and not episode.is_truncated
+
+
+@pytest.mark.parametrize("parameter", ["action", "message"])
+def test_a_step_with_a_tools_parameters_is_a_tool_as_in_trl(play, parameter):
+    code = f'''
+        class Echo:
+            def reset(self, number):
+                return [{{"type": "text", "text": " on"}}]
+            def step(self, {parameter}: str) -> list:
+                """Echo."""
+                return [{{"type": "text", "text": {parameter}}}, {{"type": "text", "text": "!"}}]
+    '''
+    (episode,) = play([call("step", **{parameter: "Hi"}), "Done"], code=code, environment="Echo")
+    assert [each["content"] for each in episode.reply.messages] == ["Go on", "", "Hi!", "Done"]
+
+
+def test_a_whole_file_offers_its_cached_tools_and_not_its_scorers(tmp_path):
+    code = '''
+        import functools
+        @functools.cache
+        def find(word: str) -> str:
+            """Look up."""
+        def judge(text: str, row: dict) -> float:
+            """Score."""
+    '''
+    file = write_code(tmp_path, code)
+    settings = {"train.objective": "grpo", "grpo.tools": [file], "grpo.rewards": [f"{file}:judge"]}
+    config = tiny_config("run", None, settings)
+    assert open_environment(config.needs.episodes, config, CodeFiles()).tool_names == ["double", "find"]
+
+
+def test_files_of_tools_may_be_typed_with_commas():
+    config = tiny_config("run", None, {"train.objective": "grpo", "grpo.tools": "/a.py,/b.py:f"})
+    assert config.grpo.tools == ["/a.py", "/b.py:f"]
+
+
+def test_an_episode_is_truncated_if_any_turn_was_cut():
+    turns = [Request([1], 1, stopped=False), Request([1, 2], 1, stopped=True)]
+    assert Episode(turns, "").is_truncated and not Episode(turns[1:], "").is_truncated
+
+
+def test_a_stop_string_is_no_part_of_the_last_message(tmp_path):
+    class Stopping(Scripted):
+        text = Generator.text
+
+        def converse(self, prompts, sampling, seeds, respond, lock_step):
+            self._tokenizer, self._stop_ids = self.tokenizer, set()
+            turn = Request(prompts[0], 9, reply=self.tokenizer.encode("42 END"), stopped=True)
+            assert respond(0, turn) is None
+            return [[turn]]
+
+    settings = {"train.objective": "grpo", "grpo.tools": [f"{write_code(tmp_path)}:double"]}
+    config = tiny_config("run", None, settings | {"model.chat_template": "chatml-tools"})
+    text = open_spec(config).text
+    environment = open_environment(config.needs.episodes, config, CodeFiles())
+    prompts, sampling = read_prompts(text, ["Go"]), Sampling(9, stop=[" END"])
+    generator = Stopping(text.tokenizer, [])
+    (episode,) = run_episodes(generator, environment, text, prompts, sampling, [0], Ranks(alone=True))
+    assert episode.reply == episode.reply.message["content"] == "42"
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def split_scorers(metrics: object) -> object:
     """Split a list of scorers that was typed as one text. A comma inside a file's path is left alone."""
     match metrics:
         case str(text) | [str(text)]:
-            return re.findall(rf"\s*({'|'.join(SCORERS)}|.+?\.py:\w+|[^,]+?)\s*(?:,|$)", text) or [text]
+            return re.findall(rf"\s*({'|'.join(SCORERS)}|.+?\.py(?::\w+)?|[^,]+?)\s*(?:,|$)", text) or [text]
     return metrics
 
 

@@ -5,24 +5,26 @@ An environment is a class, with one instance for each episode:
     reset(**record)   starts the episode. A text that it returns is added to the last user's turn
     get_reward()      optional: gives the episode's reward once it has ended
     step(message)     optional: answers each reply that calls no tool, as a game or a simulated user does
-    any other public method is a tool
+    any other public method is a tool, and so is a `step` that has a tool's parameters
 
 Any of these, and any tool, may be `async`.
 """
 
 import inspect
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torchft.config import Config
 from torchft.config.objectives import EpisodeNeeds
+from torchft.config.section import scorer_name
 from torchft.errors import ConfigError
 from torchft.generation.code_files import CodeFiles
 from torchft.generation.concurrency import Caller
 from torchft.generation.tools import Schema, describe_tool
 
-_NOT_TOOLS = ("reset", "get_reward", "step")
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,17 @@ class Environment:
     def tool_names(self) -> list[str]:
         return [schema["function"]["name"] for schema in self.schemas]
 
+    @property
+    def answers_replies(self) -> bool:
+        """Whether the class has a `step` that answers the replies which call no tool."""
+        return _answers_replies(self.user_class)
+
 
 def open_environment(needs: EpisodeNeeds, config: Config, files: CodeFiles) -> Environment:
     """Run the files of the tools and the class that `needs` names, and describe each tool."""
-    named = [each for entry in needs.tools for each in _functions_of(entry, files)]
+    scorers = [*config.eval.metrics, *(config.needs.rewards.scorers if config.needs.rewards else [])]
+    scorer_names = {scorer_name(entry) for entry in scorers if ":" in entry}
+    named = [each for entry in needs.tools for each in _functions_of(entry, files, scorer_names)]
     schemas = [describe_tool(name, function) for name, function in named]
     user_class = None
     if needs.environment:
@@ -61,8 +70,11 @@ def open_environment(needs: EpisodeNeeds, config: Config, files: CodeFiles) -> E
             raise ConfigError(
                 f"{needs.section}.environment: {needs.environment} is not a class with a method reset"
             )
+        not_tools = {"reset", "get_reward"}
+        if _answers_replies(user_class):
+            not_tools.add("step")
         for name, method in inspect.getmembers(user_class, inspect.isfunction):
-            if not name.startswith("_") and name not in _NOT_TOOLS:
+            if not name.startswith("_") and name not in not_tools:
                 is_static = isinstance(inspect.getattr_static(user_class, name), staticmethod)
                 schemas.append(describe_tool(name, method, is_method=not is_static))
 
@@ -78,18 +90,51 @@ def open_environment(needs: EpisodeNeeds, config: Config, files: CodeFiles) -> E
     names = environment.tool_names
     if twice := [name for name in names if names.count(name) > 1]:
         raise ConfigError(f"two tools are called {twice[0]}: rename one")
+    if names:
+        logger.info("tools: %s", ", ".join(names))
     return environment
 
 
-def _functions_of(entry: str, files: CodeFiles) -> list[tuple[str, Callable[..., Any]]]:
-    """Return the function that FILE.py:NAME names, or each public one that FILE.py defines, with its name."""
+def _answers_replies(user_class: Any) -> bool:
+    """Return whether a class has a `step` that takes the model's message, and so is no tool.
+
+    In TRL, `step` is a tool like any other, and a tool's parameters all have type hints. So only a `step`
+    whose parameter has no hint, or is `message` and no text, takes the message.
+    """
+    if not hasattr(user_class, "step"):
+        return False
+    parameters = [x for x in inspect.signature(user_class.step).parameters.values() if x.name != "self"]
+    if not parameters:
+        return False
+    first = parameters[0]
+    return first.annotation is first.empty or (
+        first.name == "message" and first.annotation not in (str, "str")
+    )
+
+
+def _is_scorer(function: Callable[..., Any]) -> bool:
+    """Return whether a function's parameters start as a scorer's usually do."""
+    return list(inspect.signature(function).parameters)[:2] in (["reply", "record"], ["replies", "record"])
+
+
+def _functions_of(
+    entry: str, files: CodeFiles, scorer_names: set[str]
+) -> list[tuple[str, Callable[..., Any]]]:
+    """Return the function that FILE.py:NAME names, or each public one that FILE.py defines, with its name.
+
+    A whole file's scorers are left out, or the model could ask its own judge.
+    """
     if not entry.endswith(".py"):
         return [(entry.rpartition(":")[2], files.find(entry, "tool"))]
     module = files.module(entry, "tool")
     functions: list[tuple[str, Callable[..., Any]]] = [
         (name, value)
         for name, value in vars(module).items()
-        if inspect.isfunction(value) and value.__module__ == module.__name__ and not name.startswith("_")
+        if inspect.isfunction(
+            inspect.unwrap(value) if callable(value) else value
+        )  # also under functools.cache
+        and value.__module__ == module.__name__
+        and not (name.startswith("_") or name in scorer_names or _is_scorer(value))
     ]
     if not functions:
         raise ConfigError(f"{entry} defines no public function to use as a tool")

@@ -4,6 +4,7 @@ Each episode runs on one rank, with its own instance of the environment's class.
 were sampled, and only what the environment adds is tokenized.
 """
 
+import inspect
 import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,6 +22,7 @@ from torchft.errors import BadRecordError, UserError
 from torchft.generation.concurrency import CallTimedOut, EndedCall
 from torchft.generation.environments import Environment
 from torchft.generation.generator import Generator
+from torchft.generation.parsed_replies import with_message
 from torchft.generation.sampling import Sampling
 from torchft.generation.scheduler import Request
 from torchft.generation.text_spec import TextSpec
@@ -55,8 +57,8 @@ class Episode:
 
     @property
     def is_truncated(self) -> bool:
-        """Whether a limit ended the episode, or cut its last turn."""
-        return self.is_unfinished or not self.turns[-1].stopped
+        """Whether a limit ended the episode, or cut any of its turns."""
+        return self.is_unfinished or not all(turn.stopped for turn in self.turns)
 
     @property
     def sampled_tokens(self) -> int:
@@ -189,11 +191,15 @@ class _Player:
             raise self._fault("__init__", f"failed with {type(error).__name__}: {error}") from error
         record = deepcopy(self._prompt.record)
         record.setdefault("prompt", deepcopy(self._prompt.messages))  # TRL's classes may expect that column
-        return self._call(self._instance.reset, **record)
+        reset = self._instance.reset
+        parameters = inspect.signature(reset).parameters
+        if not any(each.kind == each.VAR_KEYWORD for each in parameters.values()):
+            record = {column: value for column, value in record.items() if column in parameters}
+        return self._call(reset, **record)
 
     def first_prompt(self, reset: Future[Any] | None) -> list[int]:
         """Wait for `reset`, and return the ids of the first turn's prompt."""
-        observation = reset and self._result("reset", reset)
+        observation = _parts_as_text(reset and self._result("reset", reset))
         if not isinstance(observation, str | None):
             raise self._fault("reset", f"gave {observation!r:.60}, and not a text or None")
         self._chat, ids = _opening(self._prompt, self._environment, self._text_spec, observation)
@@ -204,8 +210,11 @@ class _Player:
         """Answer a turn that has just ended. Returns the next prompt, or None, or a future of either."""
         self._turns_taken += 1
         message = self._text_spec.chat.parse(turn.reply, self._chat.tools, prompt=turn.prompt)
-        self._messages.append(message)
         calls = message.get("tool_calls", [])
+        if not calls:  # a stop string is then no part of the reply. It may be needed to close a call
+            shown = self._prompt._replace(ids=turn.prompt, history=self._chat)
+            message = with_message(self._text_spec, shown, turn, self._text_of(turn)).message
+        self._messages.append(message)
         # A call that the limit on tokens has cut in two is no mistake of the model's.
         malformed = message.get("malformed_calls", []) if turn.stopped else []
 
@@ -215,7 +224,7 @@ class _Player:
                 return None
             futures = [self._call_tool(**call["function"]) for call in calls]
             added = partial(self._tool_turns, calls, futures, malformed)
-        elif hasattr(self._instance, "step"):
+        elif self._environment.answers_replies:
             futures = [self._call(self._instance.step, deepcopy(message))]
             added = partial(self._step_turns, *futures)
         else:
@@ -277,7 +286,7 @@ class _Player:
         turns = []
         for call, future in zip(calls, futures, strict=True):
             try:
-                text = str(future.result())
+                text = str(_parts_as_text(future.result()))
             except (Exception, SystemExit) as error:
                 cause = "the call timed out" if isinstance(error, CallTimedOut) else type(error).__name__
                 text = f"Error: {cause}: {error}"
@@ -349,6 +358,17 @@ class _Player:
         """Return the error that says `what` a method of the environment's class did, and for which record."""
         assert self._environment.user_class
         return UserError(f"{self._prompt.place}: {self._environment.user_class.__name__}.{method} {what}")
+
+
+def _parts_as_text(given: Any) -> Any:
+    """Return a list of parts such as {"type": "text", "text": "Hi"} as one text, and all else as it is."""
+    if not (isinstance(given, list) and given):
+        return given
+    is_text = [
+        isinstance(part, Mapping) and part.keys() == {"type", "text"} and part["type"] == "text"
+        for part in given
+    ]
+    return "".join(str(part["text"]) for part in given) if all(is_text) else given
 
 
 class _AfterAll(Future[list[int] | None]):

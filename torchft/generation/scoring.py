@@ -126,6 +126,11 @@ class Scoring:
                 check_stop,
             )
             replies = [episode.reply for episode in episodes]
+            if unfinished := sum(episode.is_unfinished for episode in episodes):
+                logger.info(
+                    f"{unfinished:,} of the {len(episodes):,} held-out episodes were ended after "
+                    f"{self._environment.max_turns} turns (max_turns), or where the model's context ends"
+                )
         single_turns = self._all_prompts[len(replies) :]
         replies += parsed_replies(generator, self._text_spec, single_turns, self._sampling, 0, on_progress)
         if cut := sum(reply.is_cut for reply in replies):

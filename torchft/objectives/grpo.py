@@ -2,8 +2,7 @@
 
 A step samples a group of completions for each prompt, and scores them. A completion's advantage A is its
 reward minus its group's mean. With tools, a completion is a whole episode, of which the sampled tokens count.
- With r the ratio of a token's probability now to that when it was sampled, the
-token's loss is
+With r the ratio of a token's probability now to that when it was sampled, the token's loss is
 
     -min(r * A, clip(r, 1 - epsilon, 1 + epsilon_high) * A) + beta * KL(model, reference)
 """
