@@ -25,7 +25,9 @@ from torchft.engine.engine import StepResult
 from torchft.engine.inference import CheckStop
 from torchft.engine.other_models import OtherModel
 from torchft.errors import BadRecordError, DataError
+from torchft.generation.episodes import check_prompts
 from torchft.generation.sampling import Sampling
+from torchft.generation.text_spec import TextSpec
 from torchft.model.batch import MicroBatch
 from torchft.model.head import Head, soft_cap
 from torchft.model.transformer import Llama
@@ -61,7 +63,9 @@ class OnPolicyDistillation(Distillation):
             check_prompt_records(data, inputs)
             _, teachers = cls._prompt_sets(inputs, data)
             try:
-                teachers.read(data.ids)
+                prompts = teachers.read(data.ids)
+                if inputs.environment:  # whose tools make each prompt longer
+                    check_prompts(prompts, inputs.environment, cls._teachers_text(inputs))
             except BadRecordError as error:
                 raise DataError(f"the teacher's prompt cannot be made: {error}") from None
         return {} if inputs.config.is_set("distill.divergence") else {"distill.divergence": "reverse"}
@@ -71,10 +75,15 @@ class OnPolicyDistillation(Distillation):
         """Return a dataset's records as the student's prompts and the teacher's, in one chat template."""
         assert inputs.spec
         students = PromptSet(data, inputs.spec.text)
-        teachers_text = replace(inputs.spec.text, context_length=cls.teacher_spec(inputs).args.max_positions)
         pattern = inputs.config.distill.teacher_prompt
         user_turn = ColumnPattern("distill.teacher_prompt", pattern) if pattern else None
-        return students, students.read_as(teachers_text, user_turn)
+        return students, students.read_as(cls._teachers_text(inputs), user_turn)
+
+    @classmethod
+    def _teachers_text(cls, inputs: Inputs) -> TextSpec:
+        """Return the student's way of writing prompts, with the teacher's context."""
+        assert inputs.spec
+        return replace(inputs.spec.text, context_length=cls.teacher_spec(inputs).args.max_positions)
 
     def batches(self, steps: Iterator[Step]) -> Iterable[Step]:
         return steps  # nothing can be read ahead, since the examples depend on the weights
@@ -145,7 +154,10 @@ class OnPolicyDistillation(Distillation):
                     teacher = _after_other_prompt(student, shown.ids)
                 # Neither learns what lies past the teacher's context.
                 excess = max(len(teacher.tokens) - teachers_context, 0)
-                for_student.append(Example(len(for_student), (_without_last(student, excess),)))
+                student = _without_last(student, excess)
+                if not student.supervised.any():  # a late turn, in a sequence of its own
+                    continue
+                for_student.append(Example(len(for_student), (student,)))
                 for_teacher.append(Example(len(for_teacher), (_without_last(teacher, excess),)))
         batch = self.engine.loader.make_step(for_student, step)
 
