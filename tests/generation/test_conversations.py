@@ -1,5 +1,6 @@
 """Conversations of several turns, against the model run over each whole turn."""
 
+import threading
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from torchft.generation import conversations
 from torchft.generation.cache import CacheBudget
 from torchft.generation.generator import Generator
 from torchft.generation.sampling import Sampling
+from torchft.generation.user_code import Interrupted
 
 PROMPTS = [[9] * 11 + [10 + index // 2] * 3 for index in range(4)]
 SAMPLING = Sampling(5, temperature=1.0, measured=True)
@@ -148,6 +150,23 @@ def test_a_full_context_ends_a_conversation_and_the_same_prompt_gets_a_new_reply
     prompts = iter([[9] * 14, [9] * 100])
     ((first, second),), _ = converse(random_llama(), lambda *_: next(prompts), [[9] * 14])
     assert first.reply != second.reply
+
+
+def test_a_stop_ends_a_plain_tool_that_hangs():
+    events = []
+
+    def hangs(index, turn):
+        events.append("began")
+        threading.Event().wait(10)
+        events.append("went on")
+
+    def check_stop():
+        if events:
+            raise Interrupted
+
+    with pytest.raises(Interrupted):
+        converse(random_llama(), hangs, PROMPTS[:1], check_stop=check_stop)
+    assert events == ["began"]
 
 
 def sharded_conversations():

@@ -18,6 +18,7 @@ from torchft import DataError, Trainer
 from torchft.cli.main import main
 from torchft.generation.episodes import Episode
 from torchft.generation.scheduler import Batch, Request
+from torchft.metrics.replies import Reply
 from torchft.objectives import rollouts
 from torchft.objectives.grpo import GRPOObjective
 from torchft.tokenizer.tokenizer import load_tokenizer
@@ -177,22 +178,6 @@ def test_on_a_cpu_no_pass_depends_on_when_an_environment_answers(tmp_path, sourc
 
 
 @pytest.mark.slow
-def test_a_stop_ends_a_plain_function_that_hangs(tmp_path, source):
-    code = """
-        import os, signal, time
-        class Hangs(Game):
-            def step(self, message):
-                os.kill(os.getpid(), signal.SIGTERM)
-                time.sleep(60)
-                open(__file__ + ".went_on", "w").close()
-                raise KeyboardInterrupt
-    """
-    file = write_code(tmp_path, code)
-    config = data.small_config(tmp_path / "run", source, GRPO | {"grpo.environment": f"{file}:Hangs"})
-    assert train(config, 2, train_data=PROMPTS) == [] and not list(tmp_path.glob("*.went_on"))
-
-
-@pytest.mark.slow
 def test_without_lock_step_a_slow_environment_holds_up_no_other_episode(tmp_path, source, monkeypatch):
     monkeypatch.setattr("torchft.generation.episodes.LOCK_STEP_DEVICES", set())  # as on a GPU
     code = """
@@ -222,6 +207,51 @@ def test_on_policy_distillation_learns_on_every_turn(tmp_path, source, episodes)
     )
     assert step.extra["turns"] == 2 and step.loss > 0
     assert step.supervised_tokens == sum(len(turn.reply) for each in episodes[0] for turn in each.turns)
+
+
+@pytest.mark.slow
+def test_turns_beyond_the_teachers_context_are_left_out(tmp_path, source, monkeypatch):
+    def forked(*args):
+        """Each episode's second turn has another history, which is longer than the teacher's context."""
+        turns = [Request([5] * 9, 2, reply=[6, 7]), Request([8] * 70, 2, reply=[6, 7])]
+        return [Episode(turns, Reply("")) for _ in args[3]]
+
+    monkeypatch.setattr(rollouts, "run_episodes", forked)
+    teacher = write_tiny_model(tmp_path / "teacher", seed=1, max_position_embeddings=64)
+    settings = {"train.objective": "distill", "distill.on_policy": True, "distill.teacher": str(teacher)}
+    settings |= {"train.steps": 1, "train.micro_batch_tokens": 64, "distill.max_tokens": 2}
+    code = write_code(tmp_path)
+    config = data.small_config(tmp_path / "run", source, settings | {"distill.environment": f"{code}:Game"})
+    (step,) = train(config, train_data=PROMPTS)
+    assert step.supervised_tokens == 3 * 2 and step.computed_tokens < 64
+
+    settings |= {"distill.tools": [f"{code}:double"], "model.chat_template": "chatml-tools"}
+    with pytest.raises(DataError, match=r"teacher's prompt .* with its tools"):
+        Trainer(data.small_config(tmp_path / "tools", source, settings), train_data=PROMPTS)
+
+
+@pytest.mark.slow
+def test_eval_runs_what_it_is_given_and_an_environment_may_write_the_prompt(tmp_path, source, capsys):
+    code = write_code(tmp_path)
+    (file := tmp_path / "blank.jsonl").write_text('{"prompt": "", "number": 1}\n{"prompt": "", "number": 2}')
+    settings = GRPO | {"grpo.environment": f"{code}:Counter", "grpo.rewards": [f"{code}:scattered"]}
+    settings |= {"model.chat_template": "chatml-tools", "data.train": str(file), "train.steps": 1}
+    run = tmp_path / "run"
+    train(data.small_config(run, source, settings))
+    assert json.loads((run / "rollouts.jsonl").read_text().splitlines()[0])["messages"][0]["content"] == "!"
+
+    def rewards(model, *options):
+        assert main(["eval", str(model), "--data", str(file), "--json", *options]) == 0
+        return {name for name in json.loads(capsys.readouterr().out) if name.startswith("eval_reward_")}
+
+    assert rewards(run, "--grpo.environment", f"{code}:Counter") == {"eval_reward_Counter"}
+    before_training = rewards(
+        source, "--config", str(run / "config.toml"), "--model.chat_template", "chatml-tools"
+    )
+    assert before_training == {"eval_reward_Counter", "eval_reward_scattered"}
+
+    assert main(["generate", str(run), "--prompt", "Hi", "--max-tokens", "1"]) == 0
+    assert "answers without them" in capsys.readouterr().err
 
 
 def test_tools_that_the_template_cannot_write_are_refused_before_the_weights(tmp_path, source):

@@ -60,8 +60,10 @@ def run(args: argparse.Namespace) -> int:
         seed=config.run.seed,
         form=form,
         context=context,
-        copies_by_record=config.needs.reads_whole_records,
+        for_environment=config.needs.reads_whole_records,
     )
+    if config.needs.episodes:
+        logger.info("this command runs no code, so these prompts lack the tools and any text from reset()")
     if args.json:
         logger.info("train: %s", data.train.summary())
         for id_ in data.train.ids[: args.show]:

@@ -31,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="RUN_OR_MODEL", help="a run, checkpoint, adapter, folder or hub name"
     )
     parser.add_argument("--data", metavar="FILE", nargs="+", required=True, help="paths or globs")
-    parser.add_argument("--config", metavar="FILE", help="take the scorers that this TOML file names")
+    parser.add_argument(
+        "--config", metavar="FILE", help="take the scorers and tools that this TOML file names"
+    )
     parser.add_argument("--best", action="store_true", help="take the run's best checkpoint, not its newest")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--to", metavar="FILE", type=Path, help="keep each record with its reply and scores")
@@ -87,7 +89,10 @@ def _open_model(args: argparse.Namespace) -> "SavedModel":
         given = Config.from_toml(args.config, {"model.source": args.model})
         keys = keys_with(path="code")
         if given.needs.rewards:
-            keys.append(f"{given.needs.rewards.section}.reward_weights")
+            # With the objective, a model that has not had this stage yet can be measured too.
+            keys += ["train.objective", f"{given.needs.rewards.section}.reward_weights"]
+        if episodes := given.needs.episodes:
+            keys += [f"{episodes.section}.{key}" for key in ("max_turns", "max_tokens", "max_tool_tokens")]
         named = {key: given.get(key) for key in keys if given.is_set(key)} | named
     saved = open_saved(args.model, overrides=named, best=args.best)
 
@@ -112,10 +117,10 @@ def _without_unnamed_code(config: Config, named: dict[str, Any]) -> dict[str, An
             )
             changes[key] = [entry for entry in entries if entry in SCORERS] or None
     rewards = config.needs.rewards
-    if rewards and any(key.startswith(f"{rewards.section}.") for key in changes):
+    lacks_code = rewards and any(key.startswith(f"{rewards.section}.") for key in changes)
+    if rewards and lacks_code and f"{rewards.section}.rewards" not in named:
         # Without some of its scorers or tools, what is left would not be the run's reward.
-        keys = ["rewards", "reward_weights", "tools", "environment"]
-        changes |= {f"{rewards.section}.{key}": None for key in keys}
+        changes |= {f"{rewards.section}.{key}": None for key in ("rewards", "reward_weights")}
     return changes
 
 

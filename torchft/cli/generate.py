@@ -75,6 +75,11 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--to goes with --data, which names the records to answer")
     if args.tools and args.data:
         raise UserError("--tools is for --prompt and chats. For episodes on records, use `torchft eval --to`")
+    for entry in args.tools:
+        if not (entry.endswith(".py") or ".py:" in entry):
+            raise UserError(
+                f"--tools takes FILE.py:FUNCTION, or FILE.py for all its functions, and not {entry}"
+            )
     for key, flag in ("eval.max_tokens", "--max-tokens"), ("eval.stop", "--stop"):
         if key in args.overrides:
             raise UserError(f"--{key} is for evaluations. Write {flag}")
@@ -92,6 +97,12 @@ def run(args: argparse.Namespace) -> int:
     # Records that are only to be answered need no reply.
     no_reply = {"data.completion": " "} if args.overrides.get("data.prompt") else {}
     saved = open_saved(args.path, overrides=no_reply | args.overrides, best=args.best)
+    episodes = saved.spec.config.needs.episodes
+    if episodes and not args.tools:
+        logger.warning(
+            "this run was trained with tools or an environment, and answers without them here. Name "
+            "functions in --tools, or run its episodes with `torchft eval --config FILE --to FILE`"
+        )
     if args.data:
         answer_files(saved, args.data, args.to, sampling, args.seed, args.system)
     elif args.tools:
@@ -167,9 +178,15 @@ def _answer_with_tools(saved: "SavedModel", sampling: "Sampling", args: argparse
     for text in _typed_lines() if args.prompt is None else [args.prompt]:
         (prompt,) = read_prompts(text_spec, [[*history, {"role": "user", "content": text}]], args.system)
         seed = seeds.next_for(prompt.ids)
-        (episode,) = run_episodes(
-            generator, environment, text_spec, [prompt], sampling, [seed], Ranks(alone=True)
-        )
+        try:
+            (episode,) = run_episodes(
+                generator, environment, text_spec, [prompt], sampling, [seed], Ranks(alone=True)
+            )
+        except KeyboardInterrupt:  # in a chat, it ends only this episode, which the history then lacks
+            if not is_chat:
+                raise
+            print(flush=True)
+            continue
         assert isinstance(episode.reply, FinalReply)
         for message in episode.reply.turns[:-1]:
             _show_tool_use(message)

@@ -157,6 +157,8 @@ def closing_lines(config: Config, finished: bool, *, best: bool) -> str:
         return f"The run is in {_short(run)}. The same command resumes it."
     prompt = config.eval.prompts[0] if config.eval.prompts else "Hello"
     command = ["generate", _short(run), *(["--best"] if best else []), "--prompt", prompt]
+    if config.needs.episodes and (tools := config.needs.episodes.tools):
+        command += ["--tools", *(_short(Path(entry)) for entry in tools)]
     talk = f"To talk to it: {_program()} {shlex.join(command)}"
     if config.export.final:
         result = "Hugging Face model" if config.adapter is None else "PEFT adapter"

@@ -250,13 +250,14 @@ def open_datasets(
     context: int = USUAL_SEQ_LEN,
     resuming: bool = False,
     left_out: Ranges | None = None,
-    copies_by_record: bool = False,
+    for_environment: bool = False,
 ) -> Datasets:
     """Read the training and held-out data. Records that are given stand in for data.train and data.eval.
 
     `context` is the most tokens that the model attends to. A run that is `resuming` is not refused for what
     it began with, and keeps its split: `left_out` is that of its Datasets, or None if it began before copies
-    of held-out examples were looked for. With `copies_by_record`, such a copy is the same in every column.
+    of held-out examples were looked for. An environment makes its task from any of a record's columns, so
+    `for_environment` such a copy is the same in every column, and a prompt may be blank.
     """
     if train_records is None and not config.train:
         raise ConfigError('data.train is missing: name the training data, as in train = "chats.jsonl"')
@@ -266,7 +267,7 @@ def open_datasets(
         )
     if eval_records is not None and config.eval_fraction:
         raise ConfigError("give eval_data or set data.eval_fraction, not both")
-    encoder = _encoder(config, tokenizer, form, context)
+    encoder = _encoder(config, tokenizer, form, context, for_environment)
     sources = partial(_sources, strict=not resuming)
     if isinstance(config.eval, dict) and eval_records is None:
         names = list(config.eval)
@@ -277,7 +278,7 @@ def open_datasets(
     eval_files = {Path(source.name).resolve() for source in chain(*eval_sources)}
     train_sources = sources(config.train, "train_data", train_records, held_out=eval_files)
     cache, parts = _open(train_sources, encoder, config, resuming)
-    hashes = example_hashes(cache, copies_by_record)
+    hashes = example_hashes(cache, for_environment)
     keeps_copies = resuming and left_out is None
 
     # The held-out data comes from files of its own, or is split off from the training data.
@@ -287,7 +288,7 @@ def open_datasets(
     if eval_sources:
         held_out = _in_file_order(eval_sources, encoder, config, resuming)
         held_hashes = _hashes_to_hold_out(
-            held_out, train_sources, are_named=bool(names), warn=not resuming, by_record=copies_by_record
+            held_out, train_sources, are_named=bool(names), warn=not resuming, by_record=for_environment
         )
     elif config.eval_fraction:
         candidates = np.arange(len(hashes)) if keeps_copies else first_copies(hashes)
@@ -309,7 +310,7 @@ def open_datasets(
     if len(copies):
         train.counts["held_out"] = len(copies)
     if held_out and (
-        seen := int(np.isin(held_out.hashes(copies_by_record), train.hashes(copies_by_record)).sum())
+        seen := int(np.isin(held_out.hashes(for_environment), train.hashes(for_environment)).sum())
     ):
         held_out.counts["trained_on"] = seen
     return Datasets(train, held_out, names, None if keeps_copies else as_ranges(copies))
@@ -381,15 +382,20 @@ def open_dataset(
     *,
     form: Form = "single",
     context: int = USUAL_SEQ_LEN,
+    for_environment: bool = False,
 ) -> Dataset:
     """Open all the examples of `paths`, in file order, with nothing held out."""
-    return _in_file_order(_sources(paths), _encoder(config, tokenizer, form, context), config)
+    encoder = _encoder(config, tokenizer, form, context, for_environment)
+    return _in_file_order(_sources(paths), encoder, config)
 
 
-def _encoder(config: DataConfig, tokenizer: Tokenizer, form: Form, context: int) -> RecordEncoder:
+def _encoder(
+    config: DataConfig, tokenizer: Tokenizer, form: Form, context: int, for_environment: bool
+) -> RecordEncoder:
     """Return the encoder of records, with the template's date fixed so that all workers see the same."""
     date = config.template_date or datetime.date.today().isoformat()
-    return RecordEncoder(config.model_copy(update={"template_date": date}), tokenizer, form, context)
+    dated = config.model_copy(update={"template_date": date})
+    return RecordEncoder(dated, tokenizer, form, context, for_environment)
 
 
 def _sources(

@@ -20,6 +20,7 @@ from torchft.data.labels import read_label, take_label, take_weight
 from torchft.data.prefixes import common_tokens
 from torchft.data.prompts import PromptReader
 from torchft.data.records import (
+    BLANK,
     UNREAD_COLUMN,
     Content,
     Document,
@@ -138,14 +139,23 @@ class TokenizedChunk:
 class RecordEncoder:
     """Turns rows into sequences, for an objective that needs records of the given `form`.
 
-    `context` is the most tokens that the model attends to.
+    `context` is the most tokens that the model attends to. Prompts that are `for_environment` may be blank,
+    since an environment adds to them.
     """
 
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer, form: Form, context: int) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        tokenizer: Tokenizer,
+        form: Form,
+        context: int,
+        for_environment: bool = False,
+    ) -> None:
         self._config = config
         self._tokenizer = tokenizer
         self.form = form
         self._context = context
+        self._for_environment = for_environment
         # A prompt must leave room for a reply.
         self.limit = config.max_seq_len or (context - 1 if form == "prompts" else context)
         self._piece_size = config.max_seq_len or min(context, USUAL_SEQ_LEN)
@@ -157,7 +167,7 @@ class RecordEncoder:
 
     def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
         """Pickle only the arguments, for a worker process: compiled templates cannot be pickled."""
-        return type(self), (self._config, self._tokenizer, self.form, self._context)
+        return type(self), (self._config, self._tokenizer, self.form, self._context, self._for_environment)
 
     def facts(self) -> dict[str, Any]:
         """Return everything besides the rows that decides the result, for the token cache's key."""
@@ -166,7 +176,8 @@ class RecordEncoder:
         )
         options = self._config.model_dump(include=_OPTIONS)
         sizes = {"limit": self.limit, "piece_size": self._piece_size}
-        return options | sizes | {"form": self.form, "tokenizer": self._tokenizer.digest, "date": date}
+        purpose = {"form": self.form, "for_environment": self._for_environment}
+        return options | sizes | purpose | {"tokenizer": self._tokenizer.digest, "date": date}
 
     def encode(self, chunk: Chunk) -> TokenizedChunk:
         """Tokenize the rows of a chunk. A bad record is an error or is counted, as data.bad_records says."""
@@ -199,8 +210,9 @@ class RecordEncoder:
         """
         content, ids, _ = self._prompts.split(record)
         check_task_columns(self._reader.unnamed_columns(record), content, has_scorers=True)
-        tokenized.counts.update(self._prompts.notes)
-        if _has_blank_prompt(content):
+        no_faults = {BLANK + "prompt"} if self._for_environment else set()
+        tokenized.counts.update(self._prompts.notes - no_faults)
+        if _has_blank_prompt(content) and not self._for_environment:
             tokenized.counts["blank_prompt"] += 1
         elif len(ids) <= self.limit:
             tokenized.add(array("I", ids), bytearray(len(ids)))

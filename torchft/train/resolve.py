@@ -327,7 +327,7 @@ def _read_data(
         context=args.max_positions if args else USUAL_SEQ_LEN,
         resuming=saved is not None,
         left_out=saved.left_out if saved else None,
-        copies_by_record=config.needs.reads_whole_records,
+        for_environment=config.needs.reads_whole_records,
     )
     with world.ranks.slow_phase():
         return compare.read_again(read, saved, config) if saved else read(config.data)

@@ -38,7 +38,7 @@ def evaluate_saved(saved: SavedModel, paths: list[str], ranks: Ranks) -> tuple[E
     spec = saved.spec
     config = spec.config
     read = partial(open_dataset, paths, config.data, spec.tokenizer, context=spec.args.max_positions)
-    dataset = read(form=config.needs.form)
+    dataset = read(form=config.needs.form, for_environment=config.needs.reads_whole_records)
     logger.info("data: %s", dataset.summary())
     spec.check_length(dataset.longest)
 
