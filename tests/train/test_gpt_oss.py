@@ -29,7 +29,7 @@ from torchft.errors import ModelError
 from torchft.formats.expert_layouts import experts_to_disk
 from torchft.formats.source import open_source
 from torchft.formats.weights import InMemoryWeights
-from torchft.model.build import meta_model
+from torchft.model.build import initial_value, meta_model
 from torchft.model.rope import rotation
 
 pytestmark = pytest.mark.slow
@@ -119,6 +119,11 @@ def test_a_full_run_starts_from_the_unpacked_experts_and_exports_them(folders, t
     published, unpacked = folders
     train(run_config(tmp_path / "run", published, {"train.steps": 0}), train_data=RECORDS)
     assert_same_bits(tensors_in(export(tmp_path / "run", tmp_path / "export")), tensors_in(unpacked))
+
+
+def test_a_random_model_starts_with_neutral_sinks(family):
+    args = open_source(str(family("gpt_oss"))).args
+    assert not initial_value("model.layers.0.self_attn.sinks", (args.n_heads,), args, seed=0).any()
 
 
 def test_a_bias_of_another_shape_is_named(family, tmp_path):

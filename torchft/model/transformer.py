@@ -131,6 +131,11 @@ class Attention(Mixer):
             attention=Heads(heads, kv_heads, args.head_dim),
         )
 
+    @classmethod
+    def initial_value(cls, name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor | None:
+        """Start the sinks at 0, around which transformers draws them. Other vectors are scales."""
+        return torch.zeros(tuple(shape)) if name == "sinks" else None
+
     def new_state(self, kv_cache: type[KVCache], earlier: Sequence[LayerState]) -> LayerState:
         return kv_cache(self.args.n_heads, self.args.n_kv_heads, self.args.head_dim, self.window)
 
