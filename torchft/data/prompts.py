@@ -42,7 +42,7 @@ _REPLY_COLUMNS = {
 }
 _BLANK_REPLIES = {BLANK + column for column in _REPLY_COLUMNS.values()}  # no fault in a prompt's record
 INPUT_JOINED = "input joined"  # a note that `input` has joined a prompt, where it may be for the scorers
-_TAG_TOKENS = 16  # enough for a tag and the space after it, even at a token a byte
+_TAG_TOKENS = 24  # enough for a tag and the space after it, even at a token a byte
 
 
 class Prompt(NamedTuple):

@@ -3,8 +3,6 @@
 import re
 from typing import NamedTuple
 
-_OPENING_TAG = re.compile(r"<think>|<thinking>|\[THINK\]")
-_CLOSING_TAG = re.compile(r"</think>|</thinking>|\[/THINK\]")
 # Each way to open reasoning, with what closes it. These closing tags close nothing else.
 _TAGS = {
     "<think>": "</think>",
@@ -12,6 +10,8 @@ _TAGS = {
     "[THINK]": "[/THINK]",
     "<|channel>thought": "<channel|>",  # Gemma 4
 }
+_OPENING_TAG = re.compile("|".join(map(re.escape, _TAGS)))
+_CLOSING_TAG = re.compile("|".join(map(re.escape, _TAGS.values())))
 # Harmony, Inkling and Muse write reasoning as a message of its own, which ends as any other does.
 _MESSAGES = {
     "<|channel|>analysis<|message|>": "<|end|>",
@@ -41,7 +41,13 @@ def opens_reasoning(prompt: str) -> bool:
 
     DeepSeek-R1's chat template writes such prompts.
     """
-    return any(not prompt[tag.end() :].strip() for tag in _OPENING_TAG.finditer(prompt))
+    return closing_tag_due(prompt) is not None
+
+
+def closing_tag_due(prompt: str) -> str | None:
+    """Return the tag that closes the reasoning which a prompt's last tag opens, or None if it opens none."""
+    prompt = prompt.rstrip()
+    return next((closing for opening, closing in _TAGS.items() if prompt.endswith(opening)), None)
 
 
 def after_reasoning(text: str, starts_in_reasoning: bool = False) -> str:
