@@ -1,6 +1,7 @@
 """Where a template drops earlier reasoning, each reply is learned after the prompt that inference gives."""
 
 import json
+import shutil
 
 import pytest
 
@@ -14,10 +15,14 @@ from tests.support.data import (
     tokenize,
     write_jsonl,
 )
+from tests.support.models import DEBUG_MODEL
+from tests.support.runs import tiny_config
 from torchft import DataError
 from torchft.cli.main import main
 from torchft.config.sections import DataConfig
 from torchft.data.dataset import open_datasets
+from torchft.pretrained.spec import open_spec
+from torchft.tokenizer.reasoning import after_reasoning, has_reasoning_tag
 
 END = "<|im_end|>"
 USER = "<|im_start|>user\n"
@@ -121,3 +126,33 @@ def test_torchft_data_shows_the_branches(tmp_path, capsys):
     assert "example 1, branch 2 of 2" in shown and f"⟦{REPLIES[0]}⟧" in shown
     assert main([*command, "--json"]) == 0
     assert len(json.loads(capsys.readouterr().out)["branches"]) == 2
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_chat_branches_unless_generation_stops_at_the_ending_of_its_earlier_replies(tmp_path, is_listed):
+    """Olmo 3 ends earlier replies in another token than the last, and its published folders list both."""
+    source = shutil.copytree(DEBUG_MODEL, tmp_path / "source")
+    other = "<|endoftext|>"
+    template = tmp_path / "template.jinja"
+    template.write_text(stock_template("olmo3_instruct").read_text().replace(END, other))
+    if is_listed:
+        listed = {"eos_token_id": open_tokenizer().encode(other)}
+        (source / "generation_config.json").write_text(json.dumps(listed))
+    config = tiny_config(tmp_path, source, {"model.chat_template": str(template)})
+    expected = [[f"b{other}", f"d{END}"]] if is_listed else [[f"b{END}"], [f"d{END}"]]
+    assert learned([chat("a", "b", "c", "d")], open_spec(config).tokenizer) == expected
+
+
+def test_gemma_4_closes_the_reasoning_that_its_prompt_opens_after_a_result():
+    tokenizer = open_tokenizer(template=stock_template("gemma4_v10"), template_args={"enable_thinking": True})
+    record = chat("a", "", "42", "d")
+    record["messages"][1]["tool_calls"] = [{"name": "g", "arguments": {}}]
+    record["messages"][2]["role"] = "tool"
+    assert texts([record], tokenizer)[0].endswith("<|channel>thought\n<channel|>d<turn|>\n")
+    assert learned([record], tokenizer)[0][-1] == "<channel|>d<turn|>"
+
+
+def test_gemma_4s_thought_channel_counts_as_reasoning():
+    assert has_reasoning_tag(stock_template("gemma4_v10").read_text())
+    assert after_reasoning("<|channel>thought\n7?\n<channel|>8") == "8"
+    assert after_reasoning("<|channel>thought\n7?") == ""

@@ -68,6 +68,11 @@ def test_an_earlier_reply_with_reasoning_is_learned_as_a_last_one_in_a_branch(to
     assert learned([{"messages": [ASK, REPLY | THOUGHT] * 2}], tokenizer) == [[reply], [reply]]
 
 
+@pytest.mark.parametrize("messages, replies", [([ASK, REPLY] * 3, 3), ([ASK, REPLY, ASK], 1)])
+def test_every_reply_without_reasoning_learns_an_ending_that_stops_generation(tokenizer, messages, replies):
+    assert learned([{"messages": messages}], tokenizer) == [[f"{FINAL}Noon.<|return|>"]] * replies
+
+
 def test_a_reply_stops_at_an_answer_or_a_call_and_not_at_the_end_of_its_reasoning(tokenizer):
     assert [tokenizer.decode([id_]) for id_ in Chat(tokenizer, None).stop_ids] == ["<|return|>", "<|call|>"]
 

@@ -117,7 +117,7 @@ def test_distillation_learns_the_branches(tmp_path, tiny_model):
 def test_an_old_run_is_told_that_its_chats_now_branch(tmp_path, monkeypatch):
     config = config_of(tmp_path / "run", None, {"train.steps": 2})
     with monkeypatch.context() as old:
-        old.setattr(chat_masks, "loses_reasoning", lambda *_: False)
+        old.setattr(chat_masks, "needs_branches", lambda *_: False)
         train(config.replace({"data.cache_dir": str(tmp_path / "old")}), stop_at=1, train_data=CHATS)
     edit_manifest(tmp_path / "run", lambda manifest: manifest.metadata.update(data_version=2))
     with pytest.raises(

@@ -24,7 +24,7 @@ _NEW_READINGS = {
     "that carries the task must be read or ignored; an assistant's turn alone is plain text; a glob is read "
     "as a folder is, with compressed files, spreadsheets and README chapters; text that is rendered "
     "already, or starts the reply, is used as it is; and where a template leaves out earlier replies' "
-    "reasoning, each reply is learned with its reasoning, in a branch of its own.",
+    "reasoning or stop token, each reply is learned with those, in a branch of its own.",
 }
 # For the built-in objective and optimizer, the first release stored these in place of the config's values.
 _CLASS_NAMES = {

@@ -5,6 +5,7 @@ It does not import torch.
 
 import datetime
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -100,7 +101,7 @@ def open_spec(config: Config, *, trained_vocab_size: int = 0, begun: bool = Fals
     an earlier version ignored.
     """
     source = open_source(config.model.source, config.model.revision, strict=not begun)
-    tokenizer = open_tokenizer(config.model, _tokenizer_path(source))
+    tokenizer = open_tokenizer(config.model, _tokenizer_path(source), source.stop_ids)
     pins: dict[str, object] = {
         "model": config.model.model_copy(update={"revision": source.revision}),
         "data": config.data.model_copy(
@@ -140,10 +141,10 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model"))
 
 
-def open_tokenizer(model: ModelConfig, default: Path) -> Tokenizer:
-    """Load the tokenizer that model.tokenizer names, or else the one at `default`."""
+def open_tokenizer(model: ModelConfig, default: Path, stop_ids: Sequence[int] = ()) -> Tokenizer:
+    """Load the tokenizer that model.tokenizer names, or else the one at `default`, which has `stop_ids`."""
     if not model.tokenizer:
-        return load_tokenizer(default, model)
+        return load_tokenizer(default, model, stop_ids)
     given = Path(model.tokenizer)
     return load_tokenizer(given if given.is_file() else locate(model.tokenizer).folder, model)
 

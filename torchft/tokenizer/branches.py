@@ -10,6 +10,9 @@ brackets:
 
 The second reply's rendering extends the first's, so the two are *chained* in one branch. The third's does
 not, so it *forks*. What branches have in common is computed once, as any shared prefix is.
+
+A chat without reasoning needs branches too if its earlier replies end in a token that stops nothing. gpt-oss
+writes `<|end|>` after those, and generation stops at `<|return|>`.
 """
 
 from collections.abc import Iterator
@@ -36,12 +39,16 @@ def is_learned_reply(turn: Turn) -> bool:
     return turn.is_reply and (any(learned for _, learned in turn.parts) if turn.parts else turn.learned)
 
 
-def loses_reasoning(turns: list[Turn], replies: list[Reply], train_on: str) -> bool:
-    """Return whether a whole chat's rendering, with these `replies`, lacks reasoning to be learned."""
+def needs_branches(turns: list[Turn], replies: list[Reply], train_on: str) -> bool:
+    """Return whether a whole chat's rendering, with these `replies`, would teach one of them wrongly.
+
+    That is a reply to learn which has lost its reasoning, or whose ending would not stop generation.
+    """
     indices = [index for index, turn in enumerate(turns) if turn.is_reply]
     to_learn = _replies_to_learn(turns, train_on)
     return any(
-        index in to_learn and not reply.has_reasoning for index, reply in zip(indices, replies, strict=True)
+        index in to_learn and not (reply.has_reasoning and reply.stops)
+        for index, reply in zip(indices, replies, strict=True)
     )
 
 

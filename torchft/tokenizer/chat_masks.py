@@ -1,8 +1,8 @@
 """Turns chats and plain text into token ids, with the mask of the tokens that the loss covers.
 
 A chat goes through three steps: chat_rendering.py makes its text, learned_spans.py picks the characters to
-learn, and text_encoder.py turns both into ids and a mask. Where the text lacks reasoning that is to be
-learned, branches.py makes several texts.
+learn, and text_encoder.py turns both into ids and a mask. Where the text has a reply to learn
+without its reasoning or its stop token, branches.py makes several texts.
 """
 
 import itertools
@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from torchft.errors import BadRecordError, DataError
-from torchft.tokenizer.branches import branches_of, loses_reasoning
+from torchft.tokenizer.branches import branches_of, needs_branches
 from torchft.tokenizer.chat_rendering import ChatRenderer
 from torchft.tokenizer.chat_template import Message
 from torchft.tokenizer.learned_spans import learned_spans
@@ -101,14 +101,14 @@ class Chat:
     def encode_branches(
         self, chat: Conversation, train_on: str, most_tokens: int | None = None
     ) -> list[Encoded]:
-        """Encode a chat so that no reply to learn loses its reasoning: see branches.py.
+        """Encode a chat so that no reply to learn loses its reasoning or its stop token: see branches.py.
 
-        Where the template drops none, the one branch is `encode_conversation`'s result. No more branches
+        Where the template drops neither, the one branch is `encode_conversation`'s result. No more branches
         follow one that learns nothing within `most_tokens`, since their histories are longer still.
         """
         notes = set[str]()
         chat, text, replies = self._render(chat, notes)
-        if not loses_reasoning(chat.turns, replies, train_on):
+        if not needs_branches(chat.turns, replies, train_on):
             return [self._encode_whole(chat.turns, text, replies, train_on, most_tokens, notes)]
         encoded = []
         for branch in branches_of(chat, self._renderer, train_on, notes):

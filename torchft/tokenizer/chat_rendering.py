@@ -20,6 +20,7 @@ from typing import Any
 from torchft.errors import BadRecordError, DataError
 from torchft.tokenizer.chat_template import ChatTemplate, Message
 from torchft.tokenizer.messages import Conversation, Turn
+from torchft.tokenizer.reasoning import closing_tag_due
 from torchft.tokenizer.reply_spans import (
     OTHER_TEMPLATE,
     PROBE_TOOLS,
@@ -166,7 +167,8 @@ class ChatRenderer:
         tools = PROBE_TOOLS if has_tools else None
         arguments = json.loads(template_args)
         added = [token.content for token in self._tokenizer.backend.get_added_tokens_decoder().values()]
-        return ReplyFinder(partial(self._template(has_tools).render, tools=tools, arguments=arguments), added)
+        render = partial(self._template(has_tools).render, tools=tools, arguments=arguments)
+        return ReplyFinder(render, added, self._tokenizer.stop_tokens)
 
     def _template(self, has_tools: bool) -> ChatTemplate:
         """Choose among the tokenizer's named templates, as transformers does."""
@@ -326,6 +328,8 @@ def _reply_after_prefill(prefill: str, written: str, message: Message, has_reaso
             inside = written.lstrip().removeprefix("<think>")
             return inside.lstrip("\n") if prefill.endswith("\n") else inside
         return f"{thought}\n</think>\n\n{answer.lstrip()}"
+    if not thought and (closing := closing_tag_due(prefill)):  # Gemma 4's prompt, after a tool's result
+        return closing + written.lstrip()
     if thought and prefill.strip() and not (has_reasoning and written.startswith(prefill)):
         raise BadRecordError(
             "its last reply has reasoning, and the template's generation prompt turns reasoning off. Turn it "

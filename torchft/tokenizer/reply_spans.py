@@ -39,7 +39,7 @@ serves as one.
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torchft.errors import BadRecordError, DataError
@@ -92,6 +92,7 @@ class Reply(NamedTuple):
     start: int  # the first character to learn, which is after the prefill
     end: int  # after its ending
     has_reasoning: bool  # False if the template has dropped some of the reply's reasoning
+    stops: bool = True  # False if it has a history ending at which generation would go on
 
     @classmethod
     def covering(cls, start: int, end: int) -> "Reply":
@@ -103,16 +104,18 @@ class ReplyFinder:
     """What probing has shown of one template, with given arguments, and with or without tools.
 
     Making one runs the probes, and raises a DataError if the template's replies cannot be found. The module's
-    docstring defines the terms. `added_tokens` are the spellings of the tokenizer's added tokens.
+    docstring defines the terms. `added_tokens` are the spellings of the tokenizer's added tokens, and
+    `other_stops` those of the tokens at which the model's own files say that generation stops.
     """
 
-    def __init__(self, render: Render, added_tokens: list[str]) -> None:
+    def __init__(self, render: Render, added_tokens: list[str], other_stops: Sequence[str] = ()) -> None:
         """Render sample chats (probes) with a template, and note how it opens and ends the replies.
 
         That is what later locates the replies of a real chat, for the loss mask. The probes also show whether
         the template writes system turns, tools, calls and reasoning at all.
         """
         self._render = render
+        self._other_stops = other_stops
         added = re.compile(any_of(added_tokens))
         self._tag = re.compile(rf"{added.pattern}|<[^<>\s]+>|\[[A-Z_/]+\]")
         try:
@@ -143,7 +146,6 @@ class ReplyFinder:
         between = _between(text, _REPLY, _ASK_AGAIN) + _after(asked, _ASK) + self._header + self.ending
         self.marks = [self._header, self._result_header, self._call_ending, self.ending, self._history_ending]
         self.marks += filter(str.strip, added.findall(between))
-        self.stop_tokens = [self._last_tag(self.ending), self._last_tag(self._call_ending)]
 
         # What tells text that this template has rendered already: see rendered.py.
         self.sample = text
@@ -152,6 +154,11 @@ class ReplyFinder:
         # What it writes between the generation prompt and a reply's first word, such as Llama 2's space.
         up_to_reply = self._probe(_CHAT[:2]).partition(_REPLY)[0]
         self._before_reply = up_to_reply.removeprefix(prompt) if up_to_reply.startswith(prompt) else ""
+
+    @property
+    def stop_tokens(self) -> list[str]:
+        """The tags at which generation stops: the last of the ending, and the last of the call ending."""
+        return [self._last_tag(self.ending), self._last_tag(self._call_ending)]
 
     def find(self, text: str, messages: list[Message]) -> list[Reply]:
         """Return the place of each reply in `text`, which is the rendering of `messages`.
@@ -240,7 +247,17 @@ class ReplyFinder:
             raise BadRecordError(f"the chat template writes no end-of-turn token after turn {number}")
         if calls and locate(text[: ending.end()], answer, header_end) < 0:
             raise _dropped(f"the text beside the tool calls of turn {number}")
-        return Reply(header_end, header_end + len(prefill), ending.end(), has_reasoning=reasoning_end >= 0)
+        return Reply(
+            header_end,
+            start=header_end + len(prefill),
+            end=ending.end(),
+            has_reasoning=reasoning_end >= 0,
+            stops=ending[0] != self._history_ending or self._has_stop_token(ending[0]),
+        )
+
+    def _has_stop_token(self, ending: str) -> bool:
+        """Return whether generation would stop somewhere in an ending."""
+        return any(token in ending for token in (*self.stop_tokens, *self._other_stops))
 
     def _end_of_reasoning(self, text: str, thoughts: list[str], position: int) -> int:
         """Return where the `thoughts` of a reply at `position` end, or -1 if the template has dropped one."""

@@ -72,6 +72,7 @@ class Tokenizer:
         self.vocab_size: int = max(self._vocabulary.values()) + 1
         self.bos_id = self.named_id("bos_token")
         self.eos_id = self.named_id("eos_token")
+        self.listed_stop_ids: Sequence[int] = ()  # those that the model's own config files name
         self.specials: list[AddedToken] = [
             token for token in backend.get_added_tokens_decoder().values() if token.special
         ]
@@ -85,6 +86,13 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """Return the text of `ids`, with special tokens spelled out."""
         return self.backend.decode([int(id_) for id_ in ids], skip_special_tokens=False)
+
+    @property
+    def stop_tokens(self) -> list[str]:
+        """The tokens at which generation stops under any chat template: EOS, and those of the listed ids."""
+        ids = [*self.listed_stop_ids, self.eos_id]
+        tokens = [self.backend.id_to_token(id_) for id_ in ids if id_ is not None]
+        return [token for token in tokens if token]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -100,8 +108,8 @@ class Tokenizer:
     @cached_property
     def digest(self) -> str:
         """A hash of everything that can change an id, for the token cache's key."""
-        facts = json.dumps([self.templates, self.template_tokens, self.template_args, self.user_tokens])
-        return hashlib.sha256((facts + self.backend.to_str()).encode()).hexdigest()
+        facts = [self.templates, self.template_tokens, self.template_args, self.user_tokens, self.stop_tokens]
+        return hashlib.sha256((json.dumps(facts) + self.backend.to_str()).encode()).hexdigest()
 
     def save(
         self, folder: str | os.PathLike[str], eos_token: str | None = None, *, model_type: str | None = None
@@ -189,10 +197,14 @@ class Tokenizer:
         return self.backend.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None
 
 
-def load_tokenizer(path: Path, model: ModelConfig) -> Tokenizer:
-    """Read the tokenizer in a folder or a file, and apply model.chat_template and model.add_tokens."""
+def load_tokenizer(path: Path, model: ModelConfig, stop_ids: Sequence[int] = ()) -> Tokenizer:
+    """Read the tokenizer in a folder or a file, and apply model.chat_template and model.add_tokens.
+
+    `stop_ids` are those that the model's config files name, if this is the model's own tokenizer.
+    """
     file = _find_file(path)
     tokenizer = _read_tokenizer(file, model)
+    tokenizer.listed_stop_ids = stop_ids
     if model.tokenizer_version == 1:
         _tell_what_changed(tokenizer, model)
     elif model.template_args:  # a run of version 1 has begun with whatever arguments it has
