@@ -50,7 +50,7 @@ COUNTS = {
     "blank_prompt": "dropped for having a blank prompt",
     "skipped": "skipped as bad records",
     "empty_reply": "with an empty reply",
-    "branched": "learned in branches, since the template leaves out earlier replies' reasoning",
+    "branched": "learned in branches, since the template leaves out earlier replies' reasoning or stop token",
     "abridged": "with reasoning in an earlier reply that the template leaves out",
     "rebuilt": "with the last reply put after the generation prompt, where the template writes it otherwise",
     "spells_special": "with a special token's spelling, kept as text",
