@@ -198,6 +198,16 @@ def test_an_added_token_gets_a_row_in_both_tables(gemma, tmp_path, init):
 
 
 @pytest.mark.slow
+def test_the_cards_code_gives_an_adapters_added_token_its_per_layer_row(gemma, tmp_path):
+    options = {"model.add_tokens": ["<added>"], "adapter.rank": 4, "train.steps": 0}
+    train(run_config(tmp_path / "run", gemma("E2B"), options), train_data=RECORDS)
+    scope = {"folder": export(tmp_path / "run", tmp_path / "export")}
+    exec((scope["folder"] / "README.md").read_text().partition("```python")[2].partition("```")[0], scope)
+    ids = torch.cat([torch.tensor([scope["tokenizer"].convert_tokens_to_ids("<added>")]), TOKENS])
+    assert difference(load_model(tmp_path / "run", device="cpu"), scope["model"], ids) < 1e-5
+
+
+@pytest.mark.slow
 def test_a_model_has_nothing_to_learn_from_its_own_capped_logits(gemma, tmp_path):
     options = {"train.objective": "distill", "distill.on_policy": True, "distill.max_tokens": 3}
     options |= {"distill.teacher": str(gemma("12B")), "train.steps": 1}

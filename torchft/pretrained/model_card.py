@@ -150,8 +150,14 @@ def _usage(saved: SavedModel, as_adapter: bool) -> str:
             "name, revision = adapter.base_model_name_or_path, adapter.revision",
             f"base = {auto}.from_pretrained(name, revision=revision)",
         ]
-        if saved.spec.args.vocab_size > saved.spec.source.args.vocab_size:
+        old_size = saved.spec.source.args.vocab_size
+        if saved.spec.args.vocab_size > old_size:
             lines.append(f"base.resize_token_embeddings({saved.spec.args.vocab_size}, mean_resizing=False)")
+            if saved.spec.args.per_layer_dim:  # the adapter holds no rows of this table
+                lines += [
+                    "per_layer = base.get_per_layer_input_embeddings().weight.data",
+                    f"per_layer[{old_size}:] = per_layer[:{old_size}].mean(0)  # as in training",
+                ]
         lines += [
             "base.generation_config = GenerationConfig.from_pretrained(folder)",
             "model = PeftModel.from_pretrained(base, folder)",
