@@ -41,7 +41,7 @@ PHASES = {
     "evaluation": (trainer, "evaluate"),
     "saving": (manager, "save_snapshot"),
     "pruning": (store, "remove"),
-    "upload": (mirror.Mirror, "_sync"),
+    "upload": (mirror.Mirror, "_send_run"),
     "export": (trainer.Trainer, "_export"),
 }
 AIMS = {

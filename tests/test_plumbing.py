@@ -24,7 +24,11 @@ HOMES = {
     "a table of sizes": (r"[\"']GiB[\"']: ", set()),
     "a list of lazy names": (r"^\s*def __getattr__\(name", {"torch_private.py"}),
     "a staged file's name": (r"\}\.new[\"']", {"atomic_write.py"}),
-    "a call in a thread with a time limit": (r"\.set_exception\(", {"time_limit.py"}),
+    # One blocks its caller. The other is awaited, so that many of a user's calls can wait at once.
+    "a call in a thread with a time limit": (
+        r"\.set_exception\(error\)",
+        {"time_limit.py", "generation/concurrency.py"},
+    ),
     "a table of control characters": (r"(?i)[\\0]x9f|0xa0\b|range\(127, 160\)", {"errors.py"}),
     "a download from the hub": (r"\b(snapshot_download|repo_info)\b", {"hub_download.py"}),
 }

@@ -112,13 +112,20 @@ def test_marked_turns_and_parts_are_not_learned(case, train_on, caplog):
     [
         ("anthropic-tools", ['"name": "tide"', "At noon."]),
         ("llamafactory-parts", ["<think>\nLook it up.\n</think>\n\nAt noon."]),
-        ("think-before-call", ['"name": "tide"', "At noon."]),
         ("float-mask", ["editorial"]),
     ],
 )
 def test_record_forms_that_were_refused(case, name, parts):
     (spans,) = learned(*case(f"refused-record-forms/{name}.jsonl"))
     assert all(part in span for part, span in zip(parts, spans, strict=True)), spans
+
+
+def test_reasoning_before_a_call_is_learned_though_the_template_drops_it_from_the_history(case):
+    call = '[{"type": "function", "function": {"name": "tide", "arguments": {}}}]'
+    assert learned(*case("refused-record-forms/think-before-call.jsonl")) == [
+        [f"<think>\nAsk.\n</think>\n\n{call}{END}"],
+        [f"At noon.{END}"],
+    ]
 
 
 @pytest.mark.slow

@@ -63,7 +63,8 @@ def test_a_python_that_does_not_exist_is_a_mistake(clone):
 def test_the_constraints_pin_every_requirement_within_its_range():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines = (ROOT / "constraints.txt").read_text().splitlines()
-    pins = dict(line.split("==") for line in lines if not line.startswith("#"))
+    written = (line.split("==") for line in lines if not line.startswith("#"))
+    pins = {canonicalize_name(name): version for name, version in written}
     for group in [project["dependencies"], *project["optional-dependencies"].values()]:
         for requirement in map(Requirement, group):
             if requirement.name != project["name"]:

@@ -62,7 +62,7 @@ def test_starting_values_follow_the_seed_and_the_name():
     )
     assert 0.12 < value("mlp.up_proj.lora_A").abs().max() <= 1 / 8
     assert not value("mlp.up_proj.lora_B").any() and not value("self_attn.q_proj.bias").any()
-    assert value("input_layernorm.weight").eq(1).all()
+    assert initial_value("model.layers.0.input_layernorm.weight", (64,), ARGS, 0).eq(1).all()
 
 
 def test_the_levels_are_the_papers_normal_quantiles():

@@ -1,5 +1,6 @@
 """Training on episodes: beside TRL, on several ranks, across a resume, and through the commands."""
 
+import importlib
 import io
 import json
 from statistics import fmean
@@ -265,6 +266,7 @@ def test_tools_that_the_template_cannot_write_are_refused_before_the_weights(tmp
 def test_a_person_can_try_a_model_with_tools(tmp_path, source, capsys, monkeypatch):
     (file := tmp_path / "tools.py").write_text('def ten() -> int:\n    "Ten."\n    return 5 + 5\n')
     scripted = Scripted(load_tokenizer(source, tiny_config("run").model), [[call("ten"), "Ten"]])
+    importlib.import_module("torchft.pretrained.answering")  # imported later, it would keep the stand-in
     monkeypatch.setattr("torchft.pretrained.generate.generator_for", lambda _: scripted)
     monkeypatch.setattr("sys.stdin", io.StringIO("Five and five?\nAgain?\n"))
     assert (

@@ -69,11 +69,13 @@ def test_every_gradient_equals_transformers(family, name):
     expected = {"loss": loss}
     for key, weight in theirs.named_parameters():
         key = key.replace("language_model.", "").replace(".mlp.router.", ".mlp.gate.")
+        if weight.grad is None:  # a vision tower has none
+            continue
         if key.endswith("_proj_bias"):
             expected[key.replace("_bias", ".bias")] = weight.grad.flatten()
         elif ".experts." in key:
             expected[f"{key}.weight"] = (weight.grad.mT if name == "gpt_oss" else weight.grad).flatten(0, 1)
-        elif weight.grad is not None:  # a vision tower has none
+        else:
             expected[key] = weight.grad
     examples = [example(i, ids.tolist()) for i, ids in enumerate(SEQUENCES)]
     batch = build_micro_batch(examples, share=True, seed=0, long_after=ours.args.long_rope_after)

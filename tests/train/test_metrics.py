@@ -14,8 +14,8 @@ from torchft import ConfigError, DataError, EarlyStopping, Trainer, UserError
 from torchft.checkpoint.store import find_checkpoint
 from torchft.cli.main import main
 from torchft.generation.generator import Generator
+from torchft.generation.scheduler import Request
 from torchft.memory.planner import Plan
-from torchft.metrics.replies import Reply
 
 RECORDS = [{"prompt": "ab"[n % 2] * (1 + n // 2), "completion": "xy"[n % 2], "id": n} for n in range(5)]
 
@@ -251,11 +251,12 @@ def limits(monkeypatch):
     """Makes every reply "Oslo", and lists the limits on tokens that held-out records are answered with."""
     found = []
 
-    def replies(generator, prompts, options, *_):
+    def complete(generator, prompts, options, *_):
         found.extend([options.max_tokens] if prompts else [])
-        return [Reply("Oslo") for _ in prompts]
+        reply = generator._tokenizer.encode("Oslo")
+        return [Request(prompt, options.max_tokens, reply=reply, stopped=True) for prompt in prompts]
 
-    monkeypatch.setattr(Generator, "replies", replies)
+    monkeypatch.setattr(Generator, "complete", complete)
     return found
 
 
