@@ -65,6 +65,7 @@ def test_replicas_share_the_writing_and_any_sharded_dimension_loads(tmp_path):
     assert run_ranks(3, resume_and_go_on, tmp_path, (3,), 4)[0][0] == columns
 
 
+@pytest.mark.slow
 def test_stock_dcp_reads_the_files(tmp_path):
     saved = run_ranks(2, lambda: Job(mesh=all_ranks()).save(tmp_path, 1).contents())[0]
     state = {"model": {"embedding.weight": torch.empty(257, 6)}}

@@ -35,6 +35,7 @@ def test_a_layout_that_does_not_divide_is_refused_with_those_that_would():
     ("replicate", "shards"),
     [(1, [[0, 1, 2, 3]] * 4), (2, [[0, 1], [0, 1], [2, 3], [2, 3]]), (4, [[0], [1], [2], [3]])],
 )
+@pytest.mark.slow
 def test_neighbouring_ranks_share_a_copy(replicate, shards):
     def place():
         world = World(ParallelConfig(replicate=replicate))
@@ -144,6 +145,7 @@ def test_a_folder_that_is_not_shared_is_refused_on_every_rank(tmp_path):
     assert not list(tmp_path.rglob(".probe*"))
 
 
+@pytest.mark.slow
 def test_a_slow_phase_outlasts_the_timeout_and_shares_an_error():
     def prepare():
         dist.barrier()
@@ -158,6 +160,7 @@ def test_a_slow_phase_outlasts_the_timeout_and_shares_an_error():
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_a_lost_rank_ends_a_slow_phase_even_for_one_that_waits_for_a_lock(fault, tmp_path):
     def prepare():
         dist.barrier()

@@ -89,6 +89,7 @@ def test_recomputation_is_the_least_that_fits():
     ("name", "gpus", "gib", "tokens"),
     [("llama8b_qlora", 1, 24, 131_072), ("llama8b_qlora", 1, 80, 500_000), ("llama8b_128k", 8, 80, 10**6)],
 )
+@pytest.mark.slow
 def test_the_longest_sequence_fits_and_a_longer_one_does_not(name, gpus, gib, tokens):
     longest = plan_for(name, gpus=gpus, gib=gib).longest_sequence
     fits = [
@@ -204,11 +205,13 @@ def test_a_healthy_job_gets_no_warning(warnings):
         ({"overrides": {"train.global_batch_size": 6}}, "2 of the 8 ranks idle"),
     ],
 )
+@pytest.mark.slow
 def test_each_shortage_is_warned_of_with_its_fix(warnings, shortage, fix):
     (warning,) = warnings(**shortage)
     assert fix in warning
 
 
+@pytest.mark.slow
 def test_a_plan_far_over_the_gpu_is_refused_with_settings_that_fit():
     plan = plan_for(gpus=1)
     with pytest.raises(
@@ -225,6 +228,7 @@ def test_each_nccl_communicator_is_counted():
     assert plan_for(device_type="cpu").usage.nccl_buffers == 0
 
 
+@pytest.mark.slow
 def test_a_gpu_without_bf16_is_never_advised_it():
     plan = plan_for("llama8b_lora", gpus=1, gib=30, overrides={"precision.policy": "fp32"})
     assert "bf16" in plan.advice and "bf16" not in Plan.of(replace(plan.job, capability=(7, 5))).advice
@@ -265,6 +269,7 @@ def test_json_gives_the_peak_and_its_parts(command):
     assert facts["peak_bytes"] == pytest.approx(SIMULATED_8B_PEAK, rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_plan_needs_no_config_file_and_estimates_the_time(command, tmp_path, capsys):
     assert main(["plan", "--model.source", str(tmp_path), "--gpus", "8", "--gpu", "a100", "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
@@ -284,11 +289,13 @@ def test_a_plan_needs_no_config_file_and_estimates_the_time(command, tmp_path, c
         (["--gpu", "T4", "--gpu-memory", "16GiB"], 16 * GIB, "fp16-mixed"),
     ],
 )
+@pytest.mark.slow
 def test_a_plan_is_for_the_cards_real_size_and_its_policy(command, words, size, policy):
     facts = json.loads(command(*words, "--gpus", "64", "--data.max_seq_len", "1024", "--json")[1].out)
     assert (facts["gpu_memory_bytes"], facts["policy"]) == (size, policy)
 
 
+@pytest.mark.slow
 def test_the_printed_flags_make_it_fit(command):
     _, output = command("--gpu-memory", "24GB")
     assert "It does not fit" in output.out and "gathered blocks" in output.out
