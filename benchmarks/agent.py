@@ -12,7 +12,6 @@ import argparse
 import json
 import tempfile
 import time
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
@@ -63,20 +62,18 @@ def with_trl(config, args):
     import trl
     from datasets import Dataset
     from peft import PeftModel
-    from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    grpo, files, moments = config.grpo, CodeFiles(), []
+    from benchmarks.trl_clock import StepClock
+
+    grpo, files = config.grpo, CodeFiles()
     success = files.find(grpo.rewards[0], "scorer")
 
     def reward(completions, berth, **_):
         last_replies = [turns[-1].get("content") or "" for turns in completions]
         return [float(success(reply, {"berth": x})) for reply, x in zip(last_replies, berth, strict=True)]
 
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_, **__):
-            moments.append(time.process_time())
-
-        on_train_begin = on_step_end
+    clock = StepClock(time.process_time)
 
     settings = trl.GRPOConfig(
         output_dir=config.run.dir,
@@ -112,11 +109,11 @@ def with_trl(config, args):
         ),
         processing_class=tokenizer,
         environment_factory=files.find(grpo.environment, "environment"),
-        callbacks=[Clock()],
+        callbacks=[clock],
     )
     trainer.train()
     rewards = [line["reward"] for line in trainer.state.log_history if "reward" in line]
-    return [(end - start, mean) for (start, end), mean in zip(pairwise(moments), rewards, strict=False)]
+    return list(zip(clock.seconds, rewards, strict=False))
 
 
 def main():

@@ -11,7 +11,6 @@ import argparse
 import json
 import tempfile
 import time
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
@@ -37,15 +36,11 @@ def with_trl(config, args):
     import trl
     from datasets import Dataset
     from peft import LoraConfig
-    from transformers import AutoModelForCausalLM, TrainerCallback
+    from transformers import AutoModelForCausalLM
 
-    moments = []
+    from benchmarks.trl_clock import StepClock
 
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_, **__):
-            moments.append(time.perf_counter())
-
-        on_train_begin = on_step_end
+    clock = StepClock(time.perf_counter)
 
     settings = trl.DistillationConfig(
         output_dir=config.run.dir,
@@ -71,11 +66,11 @@ def with_trl(config, args):
         peft_config=LoraConfig(
             r=config.adapter.rank, lora_alpha=config.adapter.alpha, target_modules="all-linear"
         ),
-        callbacks=[Clock()],
+        callbacks=[clock],
     )
     trainer.train()
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
-    return [(end - start, loss) for (start, end), loss in zip(pairwise(moments), losses, strict=True)]
+    return list(zip(clock.seconds, losses, strict=True))
 
 
 def main():

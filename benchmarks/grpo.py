@@ -15,7 +15,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
@@ -42,9 +41,11 @@ def with_trl(config, args):
     import trl
     from datasets import Dataset
     from peft import LoraConfig
-    from transformers import AutoModelForCausalLM, TrainerCallback
+    from transformers import AutoModelForCausalLM
 
-    grpo, rewards, moments = config.grpo, Rewards(config.needs.rewards), []
+    from benchmarks.trl_clock import StepClock
+
+    grpo, rewards = config.grpo, Rewards(config.needs.rewards)
     replies = config.train.global_batch_size * grpo.generations
 
     def read(file):
@@ -61,11 +62,7 @@ def with_trl(config, args):
             scores(turns[0]["content"], x)["reward"] for turns, x in zip(completions, record, strict=True)
         ]
 
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_, **__):
-            moments.append(time.perf_counter())
-
-        on_train_begin = on_step_end
+    clock = StepClock(time.perf_counter)
 
     settings = trl.GRPOConfig(
         output_dir=config.run.dir,
@@ -94,12 +91,12 @@ def with_trl(config, args):
         peft_config=LoraConfig(
             r=config.adapter.rank, lora_alpha=config.adapter.alpha, target_modules="all-linear"
         ),
-        callbacks=[Clock()],
+        callbacks=[clock],
     )
     trainer.train()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     curve = [line["reward"] for line in trainer.state.log_history if "reward" in line]
-    steps = [(end - start, mean) for (start, end), mean in zip(pairwise(moments), curve, strict=False)]
+    steps = list(zip(clock.seconds, curve, strict=False))
 
     held_out, tokenizer = read(config.data.eval), trainer.processing_class
     tokenizer.padding_side = "left"
